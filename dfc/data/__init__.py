@@ -1,0 +1,1 @@
+"""From downloads and folders to splits and batches of pixels."""

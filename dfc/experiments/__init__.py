@@ -1,0 +1,1 @@
+"""Many runs: sweeps, tables, statistics, the report and the W&B workspace."""

@@ -1,0 +1,1 @@
+"""Passes of a network over images, and the cache of frozen features."""
