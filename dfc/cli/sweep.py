@@ -1,0 +1,99 @@
+"""`dfc sweep`: many runs of `fit`."""
+
+import argparse
+import re
+import shlex
+import signal
+import sys
+from collections import Counter
+from collections.abc import Generator
+from contextlib import closing
+from pathlib import Path
+
+from dfc.errors import DfcError
+from dfc.experiments.grid import Grid
+from dfc.experiments.launch import Outcome, plan_slots, run_here, visible_gpus
+from dfc.experiments.records import is_finished
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dfc sweep",
+        description="Run fit for every dataset, method, target domain and seed. The same command again skips the "
+        "finished runs and resumes the others.",
+        epilog="Any other flag goes to every fit. A job layers its dataset, method, each --config, then those flags.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--grid", help="domain_bench, domainbed or a grid file; an axis given below replaces the file's")
+    add(
+        "-c", "--config", action="append", default=[], help="for every job; without --datasets the first is the dataset"
+    )
+    add("--datasets", nargs="+", metavar="NAME", help="names in configs/, or files")
+    add("--methods", nargs="+", metavar="NAME", help="names in configs/method/, or files (default: the dataset's own)")
+    add("--targets", nargs="+", metavar="DOMAIN", help="target domains of a multi-source dataset")
+    add("--seeds", nargs="+", type=int, metavar="SEED", help="default: 0 1 2 3 4")
+    add("--out", "--trainer.default_root_dir", type=Path, metavar="DIR", help="where the runs go (default: runs)")
+    add("--jobs", type=int, metavar="N", help="jobs at once, spread over the GPUs (default: one per GPU, or one)")
+    add("--gpus-per-job", type=int, default=1, metavar="N", help="default: 1; 0 keeps the jobs off the GPUs")
+    add("--slurm", nargs="*", metavar="KEY=VALUE", help="submit to SLURM with these sbatch options; time is in minutes")
+    add("--detach", action="store_true", help="with --slurm, return once the jobs are submitted")
+    add("--dry-run", action="store_true", help="list the jobs and run nothing")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    # argparse takes an unknown `--flag=two words` for a value of the option before it.
+    words = [part for word in argv for part in (word.split("=", 1) if re.match(r"--\S+=.* ", word) else [word])]
+    args, flags = _parser().parse_known_args(words)
+    if (args.jobs is not None and args.jobs < 1) or args.gpus_per_job < 0:
+        raise DfcError("--jobs must be at least 1, and --gpus-per-job at least 0.")
+    if args.detach and args.slurm is None:
+        raise DfcError("--detach needs --slurm: jobs on this machine end with the sweep.")
+    grid = Grid.read(args.grid) if args.grid else Grid()
+    for axis in ("datasets", "methods", "targets", "seeds"):
+        setattr(grid, axis, getattr(args, axis) or getattr(grid, axis))
+    grid.config += args.config
+    grid.flags += flags
+
+    jobs = grid.jobs(args.out)
+    pending = [job for job in jobs if not is_finished(job.folder)]
+    print(f"# {len(jobs)} jobs: {len(jobs) - len(pending)} already finished, {len(pending)} to run", flush=True)
+    if args.dry_run or not pending:
+        for job in pending:
+            print(shlex.join(job.command))
+        return 0
+    print(f"Each job writes its output to {pending[0].folder.parent / '<name>' / pending[0].log.name}", flush=True)
+    if args.slurm is None:
+        return _watch(run_here(pending, plan_slots(visible_gpus(), args.gpus_per_job, args.jobs)), len(pending))
+    try:
+        from dfc.experiments import slurm
+    except ModuleNotFoundError as error:
+        raise DfcError("--slurm needs submitit: pip install 'domain-feature-collapse[slurm]'") from error
+    submitted = slurm.submit(pending, args.slurm, args.gpus_per_job, args.jobs)
+    print(f"Submitted SLURM job {next(iter(submitted)).job_id.partition('_')[0]}", flush=True)
+    return 0 if args.detach else _watch(slurm.follow(submitted), len(pending))
+
+
+def _watch(outcomes: Generator[Outcome, None, None], total: int) -> int:
+    ended: list[Outcome] = []
+    # A signal that is ignored stays so, or a sweep under nohup would end with its terminal.
+    stops = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, signal.default_int_handler) for number in stops}
+    try:
+        with closing(outcomes):
+            for outcome in outcomes:
+                ended.append(outcome)
+                print(f"[{len(ended)}/{total}] {outcome.state}: {outcome.job.folder.name}", outcome.cause, flush=True)
+    except KeyboardInterrupt:
+        print("Stopped the sweep and its jobs. The same command resumes it.", file=sys.stderr)
+        return 130
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    counts = Counter(outcome.state for outcome in ended)
+    print(", ".join(f"{count} {state}" for state, count in counts.items()))
+    for outcome in ended:
+        if outcome.state == "failed":
+            print(f"  {outcome.job.log}: {outcome.cause}")
+    return int(counts["finished"] < total)

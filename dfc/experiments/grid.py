@@ -1,0 +1,113 @@
+"""A grid of datasets, methods, target domains and seeds, spelled out as `fit` commands."""
+
+import functools
+import hashlib
+import itertools
+import json
+import re
+import sys
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from dfc.errors import DfcError
+from dfc.experiments.records import flatten, read_yaml
+from dfc.locations import find_config
+
+FIT = (sys.executable, "-m", "dfc", "fit")
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    command: tuple[str, ...]
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "sweep.log"
+
+
+@dataclass
+class Grid:
+    """Each job layers its dataset, its method, every file in `config`, then `flags`.
+
+    Without `datasets`, the first file in `config` is the dataset.
+    """
+
+    datasets: list[str] = field(default_factory=list)
+    methods: list[str] = field(default_factory=list)
+    seeds: list[int] = field(default_factory=lambda: [0, 1, 2, 3, 4])
+    targets: list[str] | dict[str, list[str]] = field(default_factory=list)  # for every dataset, or by dataset
+    config: list[str] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, name: str) -> "Grid":
+        path = _resolve(name, "configs/sweep")
+        content, known = read_yaml(path), [entry.name for entry in fields(cls)]
+        for key, value in content.items():
+            if key not in known:
+                raise DfcError(f"{path} is not a grid: {key!r} is none of {', '.join(known)}.")
+            kind, noun = (int, "whole numbers") if key == "seeds" else (str, "strings (quote any numbers)")
+            for items in value.values() if key == "targets" and isinstance(value, dict) else [value]:
+                if not isinstance(items, list) or any(type(item) is not kind for item in items):
+                    raise DfcError(f"In {path}, {key} must be a list of {noun}, not {items!r}.")
+        return cls(**content)
+
+    def jobs(self, root: Path | None = None) -> list[Job]:
+        """Seed by seed, so that a sweep stopped early has covered the whole grid with fewer seeds."""
+        self._check()
+        overlays = self.config if self.datasets else self.config[1:]
+        layers = [_resolve(name, "configs") for name in overlays]
+        datasets = [_resolve(name, "configs") for name in self.datasets or self.config[:1]]
+        methods = [[_resolve(name, "configs/method")] for name in self.methods] or [[]]
+        read = functools.cache(lambda path: flatten(read_yaml(path)))
+        if self.methods and (clash := [path for path in layers if path.parent.name == "method"]):
+            raise DfcError(f"--config {clash[0]} would override every method of the sweep. List it under --methods.")
+
+        jobs = []
+        for seed, dataset, method in itertools.product(self.seeds, datasets, methods):
+            files = [dataset, *method, *layers]
+            contents = [read(path) for path in files]
+            roots = ["runs", *filter(None, (content.get("trainer.default_root_dir") for content in contents))]
+            targets = self.targets.get(dataset.stem, []) if isinstance(self.targets, dict) else self.targets
+            for target in targets or [""]:
+                # The name holds all that the job is given, so other settings never pass for this job's result.
+                given = json.dumps([contents, self.flags, target], sort_keys=True, default=str)
+                words = "-".join(filter(None, [*(path.stem for path in files), target]))
+                label = re.sub(r"[^\w-]+", "_", words, flags=re.ASCII).lstrip("-")[:120]
+                name = f"{label}-{hashlib.sha256(given.encode()).hexdigest()[:8]}-seed{seed}"
+                folder = (root or Path(roots[-1])).expanduser() / name
+                command = [
+                    *FIT,
+                    *(word for path in files for word in ("--config", str(path))),
+                    *("--ood.save_guard", "false"),  # before the flags, which may ask for guards
+                    *self.flags,
+                    *("--seed_everything", str(seed)),
+                    *(("--data.target_domain", target) if target else ()),
+                    *("--trainer.default_root_dir", str(folder.parent), "--run_name", name),
+                ]
+                jobs.append(Job(folder, tuple(command)))
+        return list({job.folder: job for job in jobs}.values())
+
+    def _check(self) -> None:
+        if not self.datasets and not self.config:
+            raise DfcError("Nothing to run: give --config, --datasets or --grid.")
+        if not self.seeds or not all(0 <= seed < 2**32 for seed in self.seeds):
+            raise DfcError(f"A sweep needs seeds between 0 and 2^32 - 1, not {self.seeds}.")
+        if self.flags and not self.flags[0].startswith("-"):
+            raise DfcError(f"{self.flags[0]!r} belongs to no flag. A grid goes after --grid, a config after --config.")
+        owned = {"--seed_everything": "Use --seeds.", "--run_name": "Each job gets a name of its own."}
+        if self.targets:
+            owned["--data.target_domain"] = "Use --targets."
+        for word, flag in itertools.product(self.flags, owned):
+            if word.partition("=")[0] in (flag, flag.partition("_")[0]):  # fit reads --seed as --seed_everything
+                raise DfcError(f"The sweep sets {flag} itself. {owned[flag]}")
+
+
+def _resolve(name: str, folder: str) -> Path:
+    """A file, or the short name of one in `folder`."""
+    for path in (find_config(name), find_config(f"{folder}/{name}.yaml")):
+        if path.is_file():
+            return path
+    known = ", ".join(sorted(path.stem for path in find_config(folder).glob("*.yaml")))
+    raise DfcError(f"{name!r} is neither a file nor one of the names in {folder}/: {known}.")

@@ -1,0 +1,99 @@
+"""Running jobs on this machine."""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Literal
+
+from dfc.errors import DfcError
+from dfc.experiments import supervisor
+from dfc.experiments.grid import Job
+from dfc.experiments.records import is_finished
+
+
+@dataclass(frozen=True)
+class Outcome:
+    job: Job
+    state: Literal["finished", "failed", "running elsewhere"]
+    cause: str = ""
+
+
+def start(job: Job, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+    """Closing the returned process's standard input ends the job."""
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"} | variables
+    # With this set, Lightning expects SLURM to have started its ranks, and does not start them itself.
+    environment.pop("SLURM_NTASKS", None)
+    command = [sys.executable, "-m", supervisor.__name__, str(job.folder / ".sweep.lock"), *job.command]
+    try:
+        job.folder.mkdir(parents=True, exist_ok=True)
+        with job.log.open("a", encoding="utf-8") as log:
+            print("$", shlex.join(job.command), file=log, flush=True)
+            return subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
+            )
+    except OSError as error:
+        raise DfcError(f"Cannot start a job in {job.folder}: {error.strerror or error}.") from error
+
+
+def judge(job: Job, status: int) -> Outcome:
+    if status == supervisor.BUSY:
+        return Outcome(job, "running elsewhere")
+    # The status alone is not enough: Lightning can exit with 0 after a SIGTERM.
+    if status == 0 and is_finished(job.folder):
+        return Outcome(job, "finished")
+    last = job.log.read_text(encoding="utf-8", errors="replace").strip().splitlines()[-1]
+    cause = f"exit status {status}" if status else "stopped before the run was finished"
+    return Outcome(job, "failed", cause if last.startswith("$ ") else f"{cause}: {last[:300]}")
+
+
+def visible_gpus() -> list[str]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed == "":
+        return []
+    import torch
+
+    count = torch.cuda.device_count()
+    return [name.strip() for name in listed.split(",")[:count]] if listed else [str(index) for index in range(count)]
+
+
+def plan_slots(gpus: list[str], gpus_per_job: int, at_once: int | None) -> list[dict[str, str]]:
+    """The environment of each job that may run at the same time."""
+    if gpus_per_job > max(len(gpus), 1):
+        raise DfcError(f"--gpus-per-job is {gpus_per_job}, but the number of visible GPUs is {len(gpus)}.")
+    shares = len(gpus) // gpus_per_job if gpus_per_job else 0
+    groups = [",".join(gpus[share * gpus_per_job : (share + 1) * gpus_per_job]) for share in range(shares)] or [""]
+    count = at_once or len(groups)
+    slots = [{"CUDA_VISIBLE_DEVICES": groups[slot % len(groups)]} for slot in range(count)]
+    if count == 1 or "OMP_NUM_THREADS" in os.environ:
+        return slots
+    from joblib import cpu_count  # unlike os.cpu_count, it heeds affinity and container quotas
+
+    return [slot | {"OMP_NUM_THREADS": str(max(1, cpu_count() // count))} for slot in slots]
+
+
+def run_here(jobs: list[Job], slots: list[dict[str, str]]) -> Generator[Outcome, None, None]:
+    """Yield each job's outcome as it ends. Closing the generator ends the jobs that still run."""
+    waiting = deque(jobs)
+    running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
+    try:
+        while waiting or running:
+            for slot, variables in enumerate(slots):
+                if slot in running and running[slot][1].poll() is not None:
+                    job, process = running.pop(slot)
+                    process.communicate()
+                    yield judge(job, process.returncode)
+                while slot not in running and waiting:
+                    job = waiting.popleft()
+                    if is_finished(job.folder):  # by another sweep on the same folder, meanwhile
+                        yield Outcome(job, "finished")
+                    else:
+                        running[slot] = job, start(job, variables)
+            time.sleep(0.05)
+    finally:
+        for _, process in running.values():
+            process.communicate()

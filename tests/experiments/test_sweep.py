@@ -1,0 +1,231 @@
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from dfc.cli import sweep
+from dfc.errors import DfcError
+from dfc.experiments import grid, launch, slurm
+from dfc.experiments.grid import Grid
+
+STAND_IN = (sys.executable, str(Path(__file__).with_name("stand_in.py")))
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    (tmp_path / "configs/method").mkdir(parents=True)
+    for name in ("a", "b", "overlay", "method/x", "method/y"):
+        (tmp_path / f"configs/{name}.yaml").write_text(f"name: {name}\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(grid, "FIT", STAND_IN)
+
+
+def run(line):
+    return sweep.main(shlex.split(line))
+
+
+def listed(line, capsys):
+    assert run(f"{line} --dry-run") == 0
+    return [shlex.split(command) for command in capsys.readouterr().out.splitlines()[1:]]
+
+
+def values(command, flag):
+    return [command[place + 1] for place, word in enumerate(command) if word == flag]
+
+
+def calls():
+    return [
+        [json.loads(line) for line in path.read_text().splitlines()] for path in sorted(Path().glob("runs/*/calls"))
+    ]
+
+
+def until(condition):
+    deadline = time.monotonic() + 50
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+def hanging_processes():
+    path = until(lambda: next(Path().glob("runs/*/pids"), None))
+    return [int(pid) for pid in path.read_text().split()]
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("line", "layers"),
+    [
+        ("--config configs/a.yaml --config configs/overlay.yaml", ["a overlay"]),
+        ("--config configs/a.yaml --config configs/overlay.yaml --methods x y", ["a x overlay", "a y overlay"]),
+        ("--datasets a configs/b.yaml a --methods x --config overlay", ["a x overlay", "b x overlay"]),
+    ],
+)
+def test_layers(line, layers, capsys):
+    commands = listed(f"{line} --seeds 3 3", capsys)
+    assert [" ".join(Path(name).stem for name in values(command, "--config")) for command in commands] == layers
+    assert not Path("runs").exists()
+
+
+def test_flags_and_targets_reach_fit_as_typed(capsys):
+    targets = ["Real World", "Real_World", "../$(id)"]
+    line = f"--datasets a --targets {shlex.join(targets)} --seeds 1 '--data.path=my images' --ood.save_guard true"
+    commands = listed(line, capsys)
+    assert [values(command, "--data.target_domain")[0] for command in commands] == targets
+    names = {values(command, "--run_name")[0] for command in commands}
+    assert len(names) == 3 and not any("/" in name for name in names)
+    assert values(commands[0], "--data.path") == ["my images"]
+    assert values(commands[0], "--ood.save_guard")[-1] == "true"
+    assert values(listed("--datasets a", capsys)[0], "--ood.save_guard") == ["false"]
+
+
+def test_a_job_is_named_by_what_it_is_given():
+    def folder(**options):
+        return Grid(datasets=["a"], seeds=[0], **options).jobs()[0].folder
+
+    plain = folder()
+    assert folder(flags=["--trainer.max_epochs", "2"]) != plain
+    Path("configs/a.yaml").write_text("# only a comment is new\nname: a\n")
+    assert folder() == plain
+    Path("configs/a.yaml").write_text("name: a\ntrainer: {default_root_dir: elsewhere}\n")
+    assert folder().name != plain.name and folder().parent == Path("elsewhere")
+
+
+@pytest.mark.parametrize(("name", "count"), [("domain_bench", 165), ("domainbed", 198)])
+def test_shipped_grids(name, count):
+    shipped = Grid.read(name)
+    for stem in [*shipped.datasets, *(f"method/{method}" for method in shipped.methods)]:
+        Path(f"configs/{stem}.yaml").write_text("{}")
+    assert len(shipped.jobs()) == count
+
+
+def test_an_axis_on_the_command_line_replaces_the_grids(capsys):
+    Path("grid.yaml").write_text("datasets: [a, b]\nmethods: [x, y]\nseeds: [7]\ntargets: {a: [p], b: [q, r]}\n")
+    commands = listed("--grid grid.yaml --datasets b --methods y", capsys)
+    assert [values(c, "--data.target_domain") + values(c, "--seed_everything") for c in commands] == [
+        ["q", "7"],
+        ["r", "7"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "Nothing to run"),
+        ("--datasets c", "'c' is neither a file nor .*: a, b, overlay"),
+        ("--datasets a --seed 3", "Use --seeds"),
+        ("--datasets a --seeds -1", "seeds between"),
+        ("--datasets a --targets p --data.target_domain=q", "Use --targets"),
+        ("--datasets a --methods x --config configs/method/y.yaml", "override every method"),
+        ("stray --datasets a", "belongs to no flag"),
+        ("--grid configs/a.yaml", "not a grid"),
+        ("--grid bad.yaml", "seeds must be a list"),
+        ("--datasets a --jobs 0", "at least 1"),
+        ("--datasets a --gpus-per-job 2", "visible GPUs is 0"),
+        ("--datasets a --detach", "needs --slurm"),
+        ("--datasets a --slurm gpu", "KEY=VALUE"),
+        ("--datasets a --slurm time=1:00:00", "minutes"),
+        ("--datasets a --out bad.yaml", "Cannot start a job"),
+    ],
+)
+def test_bad_input(line, message):
+    Path("bad.yaml").write_text("seeds: 5")
+    with pytest.raises(DfcError, match=message):
+        run(line)
+
+
+@pytest.mark.parametrize(("act", "cause"), [("fail", "exit status 1: no such dataset"), ("quit", "stopped before")])
+def test_a_failure_spares_the_rest_and_alone_runs_again(act, cause, capsys):
+    line = f"--datasets a --seeds 0 1 --act {act} --on 0"
+    assert run(line) == 1
+    summary = capsys.readouterr().out.partition("1 failed, 1 finished")[2]
+    assert "seed0/sweep.log" in summary and cause in summary
+    assert run(line) == 0 and run(line) == 0
+    again, once = calls()
+    assert len(once) == 1 and again == [again[0]] * 2
+
+
+def test_jobs_run_together_on_the_visible_gpus(monkeypatch):
+    monkeypatch.setattr(sweep, "visible_gpus", lambda: ["2", "5"])
+    assert run("--datasets a --seeds 0 1 2 --jobs 3 --act meet") == 0
+    assert [job[0]["gpus"] for job in calls()] == ["2", "5", "2"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "each", "at_once", "shares"),
+    [
+        ("", 1, None, [""]),
+        ("", 1, 2, ["", ""]),
+        ("01234", 2, None, ["0,1", "2,3"]),
+        ("01", 0, None, [""]),
+        ("01", 1, 1, ["0"]),
+    ],
+)
+def test_slots(gpus, each, at_once, shares):
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in launch.plan_slots(list(gpus), each, at_once)] == shares
+
+
+def test_visible_gpus_keep_their_names(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 2)))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, GPU-ab,-1")
+    assert launch.visible_gpus() == ["3", "GPU-ab"]
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert launch.visible_gpus() == ["0", "1"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_jobs_end_with_the_sweep_and_never_run_twice(number, capsys):
+    line = "--datasets a --seeds 0 --act hang"
+    code = f"import dfc.cli.sweep as s, dfc.experiments.grid as g; g.FIT = {STAND_IN}; exit(s.main({line.split()}))"
+    with subprocess.Popen([sys.executable, "-c", code]) as first:
+        try:
+            pids = hanging_processes()
+            assert run(line) == 1 and "1 running elsewhere" in capsys.readouterr().out
+        finally:
+            first.send_signal(number)
+    assert first.returncode != 0
+    until(lambda: all(map(gone, pids)))
+    assert run(line) == 0
+
+
+@pytest.mark.slow
+def test_submitit_runs_and_reports_each_job():
+    jobs = Grid(datasets=["a"], seeds=[0, 1], flags=["--act", "fail", "--on", "1"]).jobs()
+    outcomes = {outcome.job: outcome for outcome in slurm.follow(slurm.submit(jobs, [], 0, None, cluster="local"))}
+    assert [outcomes[job].state for job in jobs] == ["finished", "failed"]
+    assert "no such dataset" in outcomes[jobs[1]].cause
+
+
+@pytest.mark.slow
+def test_a_preempted_job_is_requeued_and_resumes():
+    submitted = slurm.submit(Grid(datasets=["a"], seeds=[0], flags=["--act", "hang"]).jobs(), [], 0, None, "local")
+    pids = hanging_processes()
+    psutil.Process(pids[0]).parent().parent().send_signal(signal.SIGUSR2)  # SLURM's warning, to submitit's process
+    assert [outcome.state for outcome in slurm.follow(submitted)] == ["finished"]
+    assert len(calls()[0]) == 2 and all(map(gone, pids))
+
+
+def test_the_sbatch_script(monkeypatch, tmp_path, capsys):
+    for name in ("sbatch", "srun"):
+        (tmp_path / name).write_text('#!/bin/sh\ncp "$1" script; echo Submitted batch job 42\n')
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    assert run("--datasets a --jobs 2 --gpus-per-job 4 --slurm partition=gpu time=90 cpus-per-task=3 --detach") == 0
+    assert "Submitted SLURM job 42" in capsys.readouterr().out
+    wanted = ["array=0-4%2", "partition=gpu", "time=90", "cpus-per-task=3", "gpus-per-node=4"]
+    assert {f"#SBATCH --{option}" for option in wanted} <= set(Path("script").read_text().splitlines())
