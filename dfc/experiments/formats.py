@@ -1,0 +1,89 @@
+"""Tables as CSV, Markdown and LaTeX. Every name is escaped, since users choose them."""
+
+import re
+from collections.abc import Callable
+
+import pandas as pd
+
+from dfc.experiments.table import Cell, Pane, Table
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {character: f"{{{character}}}" for character in "[]*"}  # after \\ these would start an option
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "→": r"$\to$", "′": "$'$", "√": r"$\surd$"}
+    | {"–": "--", "\n": " ", "\r": " "}
+)
+
+
+def to_csv(data: pd.DataFrame) -> str:
+    def defuse(value: object) -> object:
+        # A spreadsheet would run text that starts like a formula.
+        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
+
+    return data.map(defuse).to_csv(index=False, lineterminator="\n", float_format="%.10g")
+
+
+def escape_markdown(text: str) -> str:
+    # An underscore inside a word is plain text, and names are full of them.
+    return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def escape_latex(text: str) -> str:
+    return text.translate(_LATEX)
+
+
+def _cell(cell: Cell, escape: Callable[[str], str], bold: str) -> str:
+    value = bold % escape(cell.value) if cell.bold else escape(cell.value)
+    extras = [cell.spread, cell.published and f"({cell.published})", cell.note and f"[{cell.note}]"]
+    return " ".join([value, *map(escape, filter(None, extras))])
+
+
+def _legend(pane: Pane) -> str:
+    return ", ".join([*pane.choice, f"n = {pane.n}"]) + (
+        "; published figures in parentheses." if pane.quotes_published else "."
+    )
+
+
+def to_markdown(table: Table) -> str:
+    def line(cells: list[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    lines = [f"## {table.title}", "", escape_markdown(table.caption)]
+    for pane in table.panes:
+        levels = [[text for text, span in level for _ in range(span)] for level in pane.header]
+        heads = [escape_markdown(", ".join(path)) for path in zip(*levels, strict=True)]
+        lines += ["", f"**{escape_markdown(_legend(pane))}**", "", line([""] * len(table.rows) + heads)]
+        lines.append(line([":--"] * len(table.rows) + ["--:"] * len(heads)))
+        for names, cells in pane.rows:
+            lines.append(line([*map(escape_markdown, names), *(_cell(c, escape_markdown, "**%s**") for c in cells)]))
+    return "\n".join(lines) + "\n"
+
+
+def to_latex(table: Table) -> str:
+    def line(cells: list[str]) -> str:
+        return " & ".join(cells) + r" \\"
+
+    lines = [r"% Needs \usepackage{booktabs,adjustbox}"]
+    for number, pane in enumerate(table.panes, start=1):
+        lines += [
+            r"\begin{table}[htbp]\centering",
+            rf"\caption{{{escape_latex(f'{table.title}: {_legend(pane)} {table.caption}')}}}",
+            r"\begin{adjustbox}{max width=\linewidth}",
+            rf"\begin{{tabular}}{{{'l' * len(table.rows)}{'r' * len(pane.rows[0][1])}}}\toprule",
+            *(
+                line(
+                    [""] * len(table.rows)
+                    + [rf"\multicolumn{{{span}}}{{c}}{{{escape_latex(text)}}}" for text, span in level]
+                )
+                for level in pane.header
+            ),
+            r"\midrule",
+            *(
+                line([*map(escape_latex, names), *(_cell(cell, escape_latex, r"\textbf{%s}") for cell in cells)])
+                for names, cells in pane.rows
+            ),
+            r"\bottomrule\end{tabular}\end{adjustbox}\end{table}",
+            r"\clearpage" if number % 12 == 0 else "",  # LaTeX can hold back only so many floats
+        ]
+    return "\n".join(lines)

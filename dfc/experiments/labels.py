@@ -1,0 +1,81 @@
+"""How the built-in names are printed and ordered. A name from elsewhere is printed as it is, and comes last."""
+
+import re
+
+DETECTORS = {
+    "pt_knn": "PT KNN",
+    "msp": "MSP",
+    "energy": "Energy",
+    "mahalanobis": "Mahalanobis",
+    "mahalanobis_pp": "Mahalanobis++",
+    "nci": "NCI",
+    "knn": "KNN",
+    "react": "ReAct",
+    "df_knn": "DF + KNN",
+    "df_react": "DF + ReAct",
+    "df_mahalanobis": "DF + Mahalanobis",
+    "df_mahalanobis_pp": "DF + Mahalanobis++",
+    "fused": "Fused",
+}
+KINDS = {"in_domain": "In-domain", "out_of_domain": "Out-of-domain"}
+ALL, ALL_BUT_ROCK, AVERAGE = "All datasets", "All but Rock", "Average"
+DOMAIN_BENCH = (
+    "butterfly",
+    "cards",
+    "colon",
+    "eurosat",
+    "fashion",
+    "food",
+    "garbage",
+    "plant",
+    "rock",
+    "tissue",
+    "yoga",
+)
+FILTERED = re.compile(r"df(?P<percentile>\d+(?:\.\d+)?)?_(?P<inner>.+)")
+
+_NAMES = {
+    "detector": DETECTORS,
+    "baseline": {name: f"against {text}" for name, text in DETECTORS.items()},
+    "ood_kind": KINDS,
+    "ood_set": {"adjacent": "In-domain (adjacent)"},
+    "metric": {"fpr95": "FPR@95", "auroc": "AUROC"},
+    "split": {"val": "Validation", "test": "Test"},
+    "reader": {"detector": "Detector", "probe": "Probe"},
+    "features": {"classifier": "Classifier", "z": "z", "z_prime": "z′", "untrained": "Untrained", "dinov2": "DINOv2"},
+    "method": {
+        "ce_resnet": "CE ResNet",
+        "ce_dinov2": "CE DINOv2",
+        "supcon": "SupCon ResNet",
+        "erm": "ERM",
+        "erm_sma": "ERM + SMA",
+        "insure": "INSURE",
+    },
+    "dataset": {ALL_BUT_ROCK: ALL_BUT_ROCK}
+    | {name: name.title() for name in DOMAIN_BENCH}
+    | {"eurosat": "EuroSAT", "pacs": "PACS", "vlcs": "VLCS", "office_home": "OfficeHome"}
+    | {"terra_incognita": "TerraIncognita", "domain_net": "DomainNet"},
+}
+
+
+def label(key: str, value: str) -> str:
+    """`key` is the column that holds `value`."""
+    names = _NAMES.get(key, {})
+    if key == "detector" and (parts := FILTERED.fullmatch(value)) and parts["inner"] in names:
+        return f"DF{parts['percentile'] or ''} + {names[parts['inner']]}"
+    stem, suffix = _split(value)
+    return names.get(stem, stem) + suffix
+
+
+def rank(key: str, value: str) -> tuple[bool, int, float, str]:
+    names, percentile = list(_NAMES.get(key, {})), 99.0
+    stem = _split(value)[0]
+    if key == "detector" and (parts := FILTERED.fullmatch(value)):
+        stem, percentile = f"df_{parts['inner']}", float(parts["percentile"] or percentile)
+    return value in (ALL, AVERAGE), names.index(stem) if stem in names else len(names), percentile, value
+
+
+def _split(value: str) -> tuple[str, str]:
+    """A name, and what follows it: a variant's ` #2`, or ` → target`."""
+    stem = re.split(r" [#→]", value)[0]
+    return stem, value[len(stem) :]

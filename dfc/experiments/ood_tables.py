@@ -1,0 +1,177 @@
+"""The tables of OOD detection."""
+
+import pandas as pd
+
+from dfc.experiments import published
+from dfc.experiments.labels import ALL, ALL_BUT_ROCK, DOMAIN_BENCH, FILTERED, label
+from dfc.experiments.statistics import across_seeds, pooled, shared_seeds, wilcoxon_less, with_interval
+from dfc.experiments.study import METRICS
+from dfc.experiments.table import Cell, Row, Table
+
+CELL = ["method", "recipe", "detector", "ood_kind", "metric"]
+LOWER_IS_BETTER = ["fpr95", "fpr95_id_positive"]
+SPREAD = "Mean ± standard deviation across seeds, in percent."
+BOLD = "The best of a column is bold, PT KNN aside."
+
+
+def by_set(results: pd.DataFrame) -> pd.DataFrame:
+    """One `value` per run, detector, OOD set and metric. A dataset's target domains count as datasets of their own."""
+    keys = ["dataset", "seed", "ood_set", *CELL[:-1]]
+    return results.assign(dataset=results["task"]).melt(keys, METRICS, "metric", "value").dropna(subset="value")
+
+
+def by_kind(results: pd.DataFrame) -> pd.DataFrame:
+    """The same, with the sets of a kind averaged, each at equal weight."""
+    return by_set(results).groupby(["dataset", "seed", *CELL])["value"].mean().reset_index()
+
+
+def with_published(summary: pd.DataFrame) -> pd.DataFrame:
+    figures = published.domain_bench()
+    if "ood_set" not in summary:
+        figures = figures[figures["ood_set"] == ""].drop(columns="ood_set")
+    return summary.merge(figures, how="left")
+
+
+def ood_tables(results: pd.DataFrame) -> list[Table]:
+    if results.empty:
+        return []
+    values = by_kind(results)
+    parts = values["detector"].str.extract(f"^{FILTERED.pattern}$")
+    main = values[parts["percentile"].isna()]
+    swept = set(parts.dropna()["inner"])
+    family = values[parts["inner"].fillna(values["detector"]).isin(swept)]
+    tables = [
+        _summary("summary", "Summary", main[main["dataset"] != "rock"]),
+        *([_summary("summary_with_rock", "Summary with Rock", main)] if "rock" in set(main["dataset"]) else []),
+        Table(
+            "per_dataset",
+            "By dataset",
+            f"{SPREAD} {BOLD} Published: Tables 4–9 of the paper.",
+            _mark_best(with_published(across_seeds(main, ["dataset", *CELL])), ["dataset", "ood_kind"]),
+            rows=["ood_kind", "detector"],
+            columns=["dataset"],
+            pane_keys=["method", "metric"],
+        ),
+        Table(
+            "per_ood_set",
+            "By OOD set",
+            f"{SPREAD} {BOLD} Published: the paper's Table 3, for Colon.",
+            _mark_best(
+                with_published(across_seeds(by_set(results), ["dataset", "ood_set", *CELL])), ["dataset", "ood_set"]
+            ),
+            rows=["detector"],
+            columns=["ood_set"],
+            pane_keys=["dataset", "method", "metric"],
+        ),
+        _per_percentile(family),
+        _wilcoxon(main),
+        _fused(main),
+    ]
+    return [table for table in tables if not table.data.empty]
+
+
+def _over_datasets(values: pd.DataFrame) -> pd.DataFrame:
+    """Means over the datasets, each beside the published figure for those very datasets."""
+    figures = published.domain_bench().query("ood_set == ''").set_index([*CELL[1:], "dataset"])["published"].to_dict()
+    summary = pooled(values, CELL, "dataset")
+
+    def look_up(row: Row) -> float:
+        # The paper's summary differs from the mean of its own per-dataset tables, so it is quoted where it applies.
+        datasets = [ALL_BUT_ROCK] if set(row["members"]) == set(DOMAIN_BENCH) - {"rock"} else row["members"]
+        found = [figures.get((*(row[key] for key in CELL[1:]), name), float("nan")) for name in datasets]
+        return sum(found) / len(found)
+
+    counts, total = summary["members"].map(len), values["dataset"].nunique()
+    return summary.assign(
+        published=[look_up(row) for row in summary.to_dict("records")],
+        datasets=summary["members"].map(", ".join),
+        note=[f"{count} of {total} datasets" if count < total else "" for count in counts],
+    ).drop(columns="members")
+
+
+def _summary(name: str, title: str, values: pd.DataFrame) -> Table:
+    datasets = ", ".join(label("dataset", name) for name in sorted(set(values["dataset"])))
+    caption = (
+        f"Datasets, each at equal weight and with its own settings: {datasets}. {SPREAD} {BOLD} Published: the paper's "
+        "Table 1 when these are its ten datasets (it leaves out Rock), otherwise the mean of its figures for these."
+    )
+    data = _mark_best(_over_datasets(values), ["ood_kind", "datasets"]) if len(values) else values
+    return Table(name, title, caption, data, ["detector"], ["method", "ood_kind"], ["metric"])
+
+
+def _per_percentile(values: pd.DataFrame) -> Table:
+    data = with_published(across_seeds(values, ["dataset", *CELL])).assign(note="")
+    rest = values[values["dataset"] != "rock"]
+    if rest["dataset"].nunique() > 1:
+        data = pd.concat([_over_datasets(rest).assign(dataset=ALL_BUT_ROCK), data], ignore_index=True)
+    caption = (
+        "DF98 is the domain filter with its threshold at the 98th percentile; DF alone has the run's own percentile. "
+        f"{SPREAD} Published: the paper's Tables 10 and 11."
+    )
+    return Table(
+        "per_percentile",
+        "By filter percentile",
+        caption,
+        data,
+        ["detector"],
+        ["method", "ood_kind"],
+        ["dataset", "metric"],
+    )
+
+
+def _mark_best(summary: pd.DataFrame, within: list[str]) -> pd.DataFrame:
+    loss = summary["mean"].round(1) * summary["metric"].isin(LOWER_IS_BETTER).map({True: 1, False: -1})
+    loss = loss.where(summary["detector"] != "pt_knn")
+    rivals = loss.groupby([summary[key] for key in ("method", "metric", *within)])
+    return summary.assign(best=(loss == rivals.transform("min")) & (rivals.transform("count") > 1))
+
+
+def _paired(values: pd.DataFrame, pairs: list[tuple[str, str]]) -> pd.DataFrame:
+    """Each seed's FPR@95 under a detector, less that under its baseline."""
+    fpr = values[values["metric"] == "fpr95"]
+    baselines = fpr.rename(columns={"detector": "baseline", "value": "baseline_value"})
+    rows = fpr.merge(pd.DataFrame(pairs, columns=["detector", "baseline"], dtype="str")).merge(baselines)
+    return rows.assign(value=rows["value"] - rows["baseline_value"])
+
+
+def _wilcoxon(values: pd.DataFrame) -> Table:
+    pairs = [(f"df_{name}", name) for name in set(values["detector"])]
+    groups = _paired(values[values["ood_kind"] == "out_of_domain"], pairs).groupby(["dataset", *CELL, "baseline"])
+    data = groups["value"].agg(
+        mean_difference="mean",
+        n="count",
+        improved=lambda changes: int((changes.round(9) < 0).sum()),
+        p=lambda changes: wilcoxon_less(changes.to_numpy()),
+    )
+    data = data.reset_index()
+    # Table 12 prints 0.03 in every cell, and its caption gives the exact figure.
+    tested = with_published(data)["published"].notna() & (data["detector"] == "df_knn")
+    data["published"] = tested.map({True: 0.03125, False: float("nan")})
+
+    def cell(row: Row) -> Cell:
+        quoted = f"{row['published']:g}" if pd.notna(row["published"]) else ""
+        return Cell(f"{row['p']:.4g}", f"{row['improved']} of {row['n']}", published=quoted, bold=row["p"] < 0.05)
+
+    caption = (
+        "One-sided Wilcoxon signed-rank test across seeds, that the filter lowers a detector's out-of-domain FPR@95: "
+        "p, and the seeds that improved. Five of five gives 0.03125, the least that five seeds allow. Bold is "
+        "p < 0.05, uncorrected for the number of tests. Published: the paper's Table 12."
+    )
+    return Table("wilcoxon", "Does the filter help?", caption, data, ["dataset"], ["method"], ["detector"], cell)
+
+
+def _fused(values: pd.DataFrame) -> Table:
+    keys = [*CELL, "baseline"]
+    changes = _paired(values, [("fused", "df_knn"), ("fused", "df_mahalanobis_pp")])
+    overall = shared_seeds(changes, keys, "dataset").assign(dataset=ALL)
+    data = with_interval(across_seeds(pd.concat([changes, overall]), ["dataset", *keys]))
+
+    def cell(row: Row) -> Cell:
+        interval = f"[{row['low']:+z.2f}, {row['high']:+z.2f}]" if row["n"] > 1 else ""
+        return Cell(f"{row['mean']:+z.2f}", interval, bold=row["low"] > 0 or row["high"] < 0)
+
+    caption = (
+        "FPR@95 of the fused detector less the baseline's, in points, paired by seed, with a 95% t interval. Negative "
+        "favours the fused detector; bold intervals exclude zero. The last row averages each seed over all datasets."
+    )
+    return Table("fused", "Does fusion help?", caption, data, ["dataset"], ["ood_kind", "baseline"], ["method"], cell)

@@ -1,0 +1,95 @@
+"""Writing a study out: its tables in three formats, and one self-contained page."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from dfc import __version__
+from dfc.experiments import formats
+from dfc.experiments.figures import detail_figure, seeds_figure
+from dfc.experiments.labels import KINDS, label, rank
+from dfc.experiments.model_tables import model_tables
+from dfc.experiments.ood_tables import by_kind, ood_tables, with_published
+from dfc.experiments.study import KEYS, Study
+from dfc.experiments.table import Table
+from dfc.files import write_file
+from dfc.progress import progress_bar
+
+TABLE_NAMES = (
+    *("summary", "summary_with_rock", "per_dataset", "per_ood_set", "per_percentile", "wilcoxon", "fused"),
+    *("collapse", "accuracy", "domainbed", "single_source"),
+)
+
+
+def write_report(study: Study, out: Path, title: str) -> list[Table]:
+    tables = [*ood_tables(study.results), *model_tables(study.accuracy, study.collapse)]
+    runs = study.runs[[*KEYS, "held_out_classes", "ood_sets", "run"]]
+    heading = [f"# {formats.escape_markdown(title)}\n", *(f"- {formats.escape_markdown(note)}" for note in study.notes)]
+    files = {
+        "index.html": _page(study, tables, title),
+        "report.md": "\n".join([*heading, "", *map(formats.to_markdown, tables)]),
+        "runs.csv": formats.to_csv(runs),
+    }
+    for table in tables:
+        files[f"{table.name}.csv"] = formats.to_csv(table.data)
+        files[f"{table.name}.md"] = formats.to_markdown(table)
+        files[f"{table.name}.tex"] = formats.to_latex(table)
+    for name, content in files.items():
+        write_file(out / name, content)
+    # A table that an earlier report had, and this one lacks, would pass for a current result.
+    for name in {f"{stem}.{suffix}" for stem in TABLE_NAMES for suffix in ("csv", "md", "tex")} - set(files):
+        (out / name).unlink(missing_ok=True)
+    return tables
+
+
+def _page(study: Study, tables: list[Table], title: str) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("dfc.experiments"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("index.html").render(
+        title=title,
+        version=__version__,
+        runs=study.runs.to_dict("records"),
+        notes=study.notes,
+        tables=tables,
+        headlines=_headlines(tables),
+        label=label,
+        **_figures(study),
+    )
+
+
+def _headlines(tables: list[Table]) -> list[dict[str, Any]]:
+    """For each method in the summary, KNN's FPR@95 without and with the filter."""
+    if not tables or not tables[0].name.startswith("summary"):
+        return []
+    cards = []
+    for method, rows in tables[0].data.query("metric == 'fpr95' and detector in ['knn', 'df_knn']").groupby("method"):
+        means = rows.pivot(index="ood_kind", columns="detector", values="mean").reindex(list(KINDS)[::-1]).dropna()
+        if means.shape[1] == 2 and rows.groupby("ood_kind")["datasets"].nunique().max() == 1:
+            changes = [(KINDS[kind], pair["knn"], pair["df_knn"]) for kind, pair in means.iterrows()]
+            cards.append({"method": method, "changes": changes, "datasets": max(rows["datasets"], key=len)})
+    return sorted(cards, key=lambda card: rank("method", card["method"]))
+
+
+def _figures(study: Study) -> dict[str, list[dict[str, Any]]]:
+    rows = with_published(by_kind(study.results).query("metric == 'fpr95'"))
+    methods = sorted(set(rows["method"]), key=lambda name: rank("method", name))
+    seeds = [{"choice": [label("method", name)], "uri": seeds_figure(rows[rows["method"] == name])} for name in methods]
+    groups = sorted(
+        rows.groupby(["dataset", "method"]), key=lambda item: list(map(rank, ("dataset", "method"), item[0]))
+    )
+    details = []
+    with progress_bar("Drawing", len(groups), "figures") as bar:
+        for (task, method), group in groups:
+            runs = study.runs[(study.runs["task"] == task) & (study.runs["method"] == method)]
+            paths = {run.seed: run.folder / "scores.parquet" for run in runs.itertuples()}
+            seed = min((seed for seed, path in paths.items() if path.exists()), default=None)
+            choice = [label("dataset", task), label("method", method)]
+            details.append({"choice": choice, "seed": seed, "uri": detail_figure(group, paths.get(seed))})
+            bar.update()
+    return {"seeds": seeds, "details": details}

@@ -1,0 +1,39 @@
+"""Means, tests and intervals. The seed is always the unit that is repeated."""
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+
+def across_seeds(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """`mean`, sample deviation `sd` and `n` of the column `value`, which has one row per seed and `keys`."""
+    return rows.groupby(keys)["value"].agg(mean="mean", sd="std", n="count").reset_index()
+
+
+def shared_seeds(rows: pd.DataFrame, keys: list[str], over: str) -> pd.DataFrame:
+    """Each seed's mean `value` over the column `over`, for the seeds that none of its members lacks."""
+    members = rows.groupby(keys)[over].transform("nunique")
+    complete = rows.groupby([*keys, "seed"])[over].transform("nunique") == members
+    return rows[complete].groupby([*keys, "seed"])["value"].mean().reset_index()
+
+
+def pooled(rows: pd.DataFrame, keys: list[str], over: str) -> pd.DataFrame:
+    """The mean of the members' means, the deviation across their shared seeds, and the fewest seeds of any member."""
+    each = across_seeds(rows, [*keys, over])
+    means = each.groupby(keys).agg(mean=("mean", "mean"), n=("n", "min"), members=(over, tuple)).reset_index()
+    spread = across_seeds(shared_seeds(rows, keys, over), keys)[[*keys, "sd"]]
+    return means.merge(spread, on=keys, how="left")
+
+
+def wilcoxon_less(differences: np.ndarray) -> float:
+    """The one-sided signed-rank p-value for differences below zero. Zeros are dropped, as Wilcoxon did."""
+    # Rounding keeps floating-point noise from breaking a tie or passing for a change.
+    changes = np.round(differences, 9)
+    changes = changes[changes != 0]
+    return float(stats.wilcoxon(changes, alternative="less").pvalue) if len(changes) else 1.0
+
+
+def with_interval(summary: pd.DataFrame) -> pd.DataFrame:
+    """Add the 95% t interval of the mean, which one seed leaves undefined."""
+    half = stats.t.ppf(0.975, summary["n"] - 1) * summary["sd"] / np.sqrt(summary["n"])
+    return summary.assign(low=summary["mean"] - half, high=summary["mean"] + half)

@@ -1,0 +1,88 @@
+import base64
+import csv
+import html
+import re
+from xml.etree import ElementTree
+
+import pandas as pd
+import pytest
+from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
+
+from dfc.cli import report
+from dfc.errors import DfcError
+from dfc.experiments import figures
+
+AWKWARD = r"""=1+1 <b x="'">a|b</b> $\frac$ 50% & _c_ [d](e) 猫"""
+
+
+def write(runs, *options):
+    out = runs.parent / "report"
+    assert report.main([str(runs), "--out", str(out), *options]) == 0
+    return out
+
+
+def test_the_page_is_self_contained_and_agrees_with_the_tables(add_run, runs):
+    for seed in range(2):
+        add_run(seed=seed, images=30)
+    out = write(runs)
+    page = (out / "index.html").read_text()
+    assert {link.split(";")[0] for link in re.findall(r'(?:src|href)="([^#].*?)"', page)} == {
+        "data:image/svg+xml",
+        "data:image/webp",
+    }
+    assert str(runs) not in page
+    row = pd.read_csv(out / "summary.csv").query(
+        "detector == 'knn' and metric == 'fpr95' and ood_kind == 'out_of_domain'"
+    )
+    mean, sd = f"{row['mean'].item():.1f}", f"{row['sd'].item():.1f}"
+    assert f"{mean} <small>±{sd}</small> <cite>31.3</cite>" in page and f"{mean} → " in page
+    assert f"{mean} ±{sd} (31.3)" in (out / "report.md").read_text()
+    assert rf"{mean} $\pm${sd} (31.3)" in (out / "summary.tex").read_text()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_users_names_stay_text(add_run, runs):
+    add_run(AWKWARD, AWKWARD, sets=(AWKWARD,), fpr={AWKWARD: (5, 5)}, images=10, held_out_classes=[AWKWARD])
+    out = write(runs, "--title", AWKWARD)
+    page = (out / "index.html").read_text()
+    assert "<b x" not in page and AWKWARD in html.unescape(page)
+    drawing = ElementTree.fromstring(base64.b64decode(re.search(r'svg\+xml;base64,(.*?)"', page)[1]))
+    assert AWKWARD in drawing.itertext()
+    rendered = MarkdownIt().enable("table").render((out / "per_ood_set.md").read_text())
+    assert AWKWARD in map(html.unescape, re.findall(r"<td[^>]*>([^<]*)</td>", rendered))
+    latex = (out / "per_ood_set.tex").read_text()
+    assert r"a\textbar{}b" in latex and r"\$\textbackslash{}frac\$ 50\% \& \_c\_ {[}d{]}" in latex
+    for path in out.glob("*.csv"):
+        assert not any(cell.startswith("=") for row in csv.reader(path.read_text().splitlines()) for cell in row)
+
+
+def test_runs_without_ood_results_replace_an_earlier_report(add_run, runs):
+    add_run("pacs", "erm", sets=(), targets=["sketch"], sources=["photo", "cartoon"])
+    (runs.parent / "report").mkdir()
+    for name in ("summary.csv", "mine.csv"):
+        (runs.parent / "report" / name).write_text("old")
+    assert {path.stem for path in write(runs).iterdir()} == {"index", "report", "runs", "domainbed", "mine"}
+
+
+def test_a_run_with_no_out_of_domain_set_and_no_scores(add_run, runs):
+    add_run(sets=("adjacent",))
+    out = write(runs)
+    assert (out / "fused.csv").exists() and not (out / "wilcoxon.csv").exists()
+    assert not re.search(r"\bnan\b", (out / "report.md").read_text())
+
+
+def test_roc_weighs_sets_equally(tmp_path):
+    scores = pd.DataFrame({"set": ["test", "small", *["large"] * 9, "adjacent"], "knn": [1.0, 2, *[0] * 9, 5]})
+    scores.to_parquet(tmp_path / "scores.parquet")
+    axes = Figure().add_subplot()
+    figures._roc(axes, figures._read_scores(tmp_path / "scores.parquet", ["knn"]), {"knn": "k"}, "out_of_domain")
+    assert axes.lines[0].get_xydata().ravel() == pytest.approx([0, 0, 0, 50, 100, 50, 100, 100])
+
+
+def test_bad_input(add_run, runs):
+    with pytest.raises(DfcError, match="is not a folder"):
+        write(runs)
+    (add_run() / "scores.parquet").write_text("cut short")
+    with pytest.raises(DfcError, match=r"Cannot read .*scores\.parquet"):
+        write(runs)
