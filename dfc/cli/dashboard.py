@@ -1,0 +1,40 @@
+"""`dfc dashboard`: a W&B workspace for comparing seeds."""
+
+import argparse
+import os
+
+from dfc.errors import DfcError
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="dfc dashboard", description="Save a W&B workspace that shows each group of seeds as a mean and a spread."
+    )
+    add = parser.add_argument
+    add("--entity", default=os.environ.get("WANDB_ENTITY", ""), help="user or team (default: your account's)")
+    add("--project", default="dfc", help="default: dfc")
+    add("--name", default="Seeds compared", help="the saved view's name")
+    add("--datasets", nargs="+", metavar="NAME", help="show only these (default: all)")
+    add("--detectors", nargs="+", metavar="NAME", help="detectors in the final results (default: the built-in ones)")
+    add("--curves", nargs="+", metavar="NAME", help="detectors drawn over the epochs (default: knn pt_knn df_knn)")
+    add("--dry-run", action="store_true", help="list the panels and their keys, and contact no server")
+    args = parser.parse_args(argv)
+    try:
+        from dfc.experiments import dashboard
+    except ModuleNotFoundError as error:
+        raise DfcError("This needs wandb-workspaces: pip install 'domain-feature-collapse[dashboard]'") from error
+
+    chosen = {key: getattr(args, key) for key in ("datasets", "detectors", "curves") if getattr(args, key)}
+    try:
+        workspace = dashboard.build_workspace(args.entity, args.project, args.name, **chosen)
+    except ValueError as error:
+        raise DfcError(f"W&B does not accept this workspace: {error}") from error
+    if not args.dry_run:
+        print(dashboard.publish(workspace))
+        return 0
+    print(f"{workspace.name}, in project {workspace.project}, grouped by {', '.join(dashboard.GROUPS)}")
+    for section in workspace.sections:
+        print(section.name)
+        for title, keys in dashboard.panel_keys(section).items():
+            print(f"  {title}: {' '.join(keys)}")
+    return 0
