@@ -29,3 +29,9 @@ def replacing(target: Path) -> Iterator[Path]:
 def write_file(target: Path, content: str | bytes | memoryview) -> None:
     with replacing(target) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def remove_partials(target: Path) -> None:
+    """Delete what killed writers of `target` left. Call it only while no other process can be writing there."""
+    for partial in target.parent.glob(f".{target.name}.*.partial"):
+        partial.unlink()

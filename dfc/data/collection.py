@@ -1,23 +1,62 @@
 """A dataset as read from disk, before any split."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
 from dfc.data.images import Images
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Collection:
-    """Every array has one str object per image."""
+    """Every array has one entry per image."""
 
     images: Images
-    labels: np.ndarray
-    given_splits: np.ndarray | None = None  # "train", "val" or "test", where the data's own split is to be kept
-    groups: np.ndarray | None = None
+    labels: np.ndarray  # class names
+    given_splits: np.ndarray | None = None  # "train", "val" or "test", where the data's own split is kept
+    groups: np.ndarray | None = None  # "" is no group
     domains: np.ndarray | None = None
-    skipped: dict[str, str] = field(default_factory=dict)  # unreadable file -> why
+    # [N, 2]: the image's place in its domain's listing, and that listing's length, unreadable files included.
+    domain_places: np.ndarray | None = None
+    skipped: dict[str, str] = field(default_factory=dict)  # file -> why it is left out
 
     @property
     def classes(self) -> list[str]:
         return sorted(set(self.labels))
+
+    def take(self, indices: np.ndarray) -> Self:
+        columns = {name: value[indices] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return replace(self, images=self.images.take(indices), **columns)  # type: ignore[arg-type]
+
+    def sample(self, limit: int | None) -> Self:
+        """About `limit` images, the same for every seed, with every class, split and domain in its proportion."""
+        if limit is None or limit >= len(self.images):
+            return self
+        columns = [column for column in (self.labels, self.given_splits, self.domains) if column is not None]
+        share = limit / len(self.images)
+        kept = [
+            members[fixed_sample(len(members), max(1, round(share * len(members))))]
+            for members in positions_by_key(zip(*columns, strict=True)).values()
+        ]
+        return self.take(np.sort(np.concatenate(kept)))
+
+
+def fixed_sample(count: int, limit: int | None) -> np.ndarray:
+    """Sorted indices. A smaller sample lies inside a larger one, so the two share cached features."""
+    return np.sort(np.random.RandomState(0).permutation(count)[:limit])
+
+
+def positions_by_key(keys: Iterable[object]) -> dict[object, np.ndarray]:
+    positions: dict[object, list[int]] = {}
+    for position, key in enumerate(keys):
+        positions.setdefault(key, []).append(position)
+    return {key: np.array(members) for key, members in positions.items()}
+
+
+def describe_skipped(skipped: dict[str, str], most: int | None = 10) -> str:
+    lines = [f"  {name}: {reason}" for name, reason in list(skipped.items())[:most]]
+    if len(skipped) > len(lines):
+        lines.append(f"  and {len(skipped) - len(lines):,} more")
+    return "\n".join([f"Skipped {len(skipped):,} file(s):", *lines])

@@ -1,0 +1,6 @@
+# Playing cards: 53 ranks and suits. The defaults are the paper's cross-entropy ResNet-50 recipe.
+method: ce_resnet
+model:
+  class_path: dfc.models.CrossEntropyModule
+data:
+  class_path: dfc.datamodules.CardsDataModule

@@ -1,0 +1,10 @@
+# The whole pipeline with no dataset download: a Fashion-MNIST sample against scikit-learn's images.
+method: ce_resnet
+model:
+  class_path: dfc.models.CrossEntropyModule
+quick: true
+data:
+  class_path: dfc.datamodules.DemoDataModule
+ood:
+  sets: [sklearn_china, sklearn_digits]
+  tuning_set: sklearn_flower

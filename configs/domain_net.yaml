@@ -1,0 +1,11 @@
+# DomainNet with INSURE, leaving one domain out: add --data.target_domain.
+method: insure
+model:
+  class_path: dfc.models.InsureModule
+data:
+  class_path: dfc.datamodules.DomainNetDataModule
+  init_args:
+    steps_per_epoch: 1000
+trainer:
+  max_epochs: -1
+  max_steps: 5000

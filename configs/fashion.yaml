@@ -1,0 +1,6 @@
+# Fashion-MNIST: 10 kinds of clothing. The defaults are the paper's cross-entropy ResNet-50 recipe.
+method: ce_resnet
+model:
+  class_path: dfc.models.CrossEntropyModule
+data:
+  class_path: dfc.datamodules.FashionDataModule

@@ -1,0 +1,26 @@
+# Cross-entropy DINOv2 ViT-S/14 (the paper's F.3, whose rate is used; its section 5.1 says 1.0e-4).
+method: ce_dinov2
+model:
+  class_path: dfc.models.CrossEntropyModule
+  init_args:
+    backbone: facebook/dinov2-small
+    weights: null
+    pretrained: true
+    optimizer: adam
+    lr: 1.0e-5
+    momentum: 0.9
+    nesterov: true
+    weight_decay: 5.0e-4
+    schedule: cosine
+    final_lr: 1.0e-6
+    warmup_epochs: 0
+    freeze_batch_norm: false
+    average_from_step: null
+data:
+  init_args:
+    image_size: 224
+    batch_size: 128
+    augmentation: flip_crop
+trainer:
+  max_epochs: 75
+  max_steps: -1

@@ -1,0 +1,26 @@
+# Cross-entropy ResNet-50 (the paper's F.2).
+method: ce_resnet
+model:
+  class_path: dfc.models.CrossEntropyModule
+  init_args:
+    backbone: resnet50.a1_in1k
+    weights: null
+    pretrained: true
+    optimizer: sgd
+    lr: 0.1
+    momentum: 0.9
+    nesterov: true
+    weight_decay: 5.0e-4
+    schedule: cosine
+    final_lr: 1.0e-6
+    warmup_epochs: 0
+    freeze_batch_norm: false
+    average_from_step: null
+data:
+  init_args:
+    image_size: 64
+    batch_size: 256
+    augmentation: flip_crop
+trainer:
+  max_epochs: 300
+  max_steps: -1

@@ -1,0 +1,9 @@
+# OfficeHome with INSURE, leaving one domain out: add --data.target_domain.
+method: insure
+model:
+  class_path: dfc.models.InsureModule
+data:
+  class_path: dfc.datamodules.OfficeHomeDataModule
+trainer:
+  max_epochs: -1
+  max_steps: 5000

@@ -1,0 +1,11 @@
+# PACS with INSURE, leaving one domain out: add --data.target_domain.
+method: insure
+model:
+  class_path: dfc.models.InsureModule
+  init_args:
+    bottleneck_weight: 1.0e-7
+data:
+  class_path: dfc.datamodules.PACSDataModule
+trainer:
+  max_epochs: -1
+  max_steps: 5000

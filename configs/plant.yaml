@@ -1,0 +1,6 @@
+# PlantVillage leaves: 38 plants and diseases. The defaults are the paper's cross-entropy ResNet-50 recipe.
+method: ce_resnet
+model:
+  class_path: dfc.models.CrossEntropyModule
+data:
+  class_path: dfc.datamodules.PlantDataModule

@@ -1,0 +1,6 @@
+# TissueMNIST kidney cortex: 8 cell types. The defaults are the paper's cross-entropy ResNet-50 recipe.
+method: ce_resnet
+model:
+  class_path: dfc.models.CrossEntropyModule
+data:
+  class_path: dfc.datamodules.TissueDataModule

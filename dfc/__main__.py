@@ -1,0 +1,5 @@
+import sys
+
+from dfc.cli.main import main
+
+sys.exit(main())

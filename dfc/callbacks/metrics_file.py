@@ -1,0 +1,39 @@
+"""metrics.csv. Lightning's CSVLogger would erase it on resuming, and could be killed in mid-row."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+
+from dfc.files import write_file
+
+
+class MetricsFile(Logger):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._rows: dict[int, dict[str, Any]] = {}  # by step
+
+    name = "metrics"
+    version = ""
+
+    @property
+    def save_dir(self) -> str:
+        return str(self.path.parent)
+
+    @rank_zero_only
+    def keep_steps_before(self, step: int) -> None:
+        if self.path.exists():
+            rows = pd.read_csv(self.path, float_precision="round_trip").to_dict("records")
+            self._rows = {row["step"]: row for row in rows if row["step"] < step}
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """They are in config.yaml."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        step = max(self._rows, default=0) if step is None else step
+        self._rows.setdefault(step, {"epoch": None, "step": step}).update(metrics)
+        write_file(self.path, pd.DataFrame(self._rows.values()).to_csv(index=False))

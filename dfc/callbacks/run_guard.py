@@ -1,0 +1,2 @@
+def guard_of_run(*a):
+    return "todo"

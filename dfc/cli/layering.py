@@ -1,0 +1,80 @@
+"""Reading the command line before the parser does: which config files, and what the user set explicitly."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dfc.errors import DfcError
+from dfc.locations import find_config
+
+Flags = list[tuple[str, str | None]]
+
+
+def split_flags(arguments: Sequence[str]) -> Flags:
+    """(flag, value) pairs, with packaged configs found. Every flag of these commands takes at most one value."""
+    flags: Flags = []
+    for argument in arguments:
+        if re.match(r"--?[a-z]", argument):
+            name, equals, value = argument.partition("=")
+            flags.append(("--config" if name == "-c" else name, value if equals else None))
+        elif flags and flags[-1][1] is None:
+            flags[-1] = (flags[-1][0], argument)
+        else:
+            raise DfcError(f"{argument!r} follows no flag. Write a list as one value, like '[a, b]'.")
+    return [(name, _existing_config(value) if name == "--config" and value else value) for name, value in flags]
+
+
+def join_flags(flags: Flags) -> list[str]:
+    return [name if value is None else f"{name}={value}" for name, value in flags]
+
+
+def last_value(flags: Flags, name: str) -> str | None:
+    return {plain_key(flag): value for flag, value in flags}.get(name)
+
+
+def plain_key(key: str) -> str:
+    return key.lstrip("-").rstrip("+").replace(".init_args", "")
+
+
+def flatten(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(content, dict) and content:
+        for key, value in content.items():
+            yield from flatten(value, f"{prefix}.{key}" if prefix else str(key))
+    else:
+        yield plain_key(prefix), content
+
+
+def explicit_keys(flags: Flags) -> set[str]:
+    """What wins over `quick`: flags, the file that asks for it, and later files that are not method recipes."""
+    explicit: set[str] = set()
+    after_quick = False
+    for name, value in flags:
+        if name == "--config" and value:
+            content = _read_config(value)
+            if content.get("quick") is True or (after_quick and "method" not in content):
+                after_quick = True
+                explicit |= dict(flatten(content)).keys()
+        else:
+            explicit.add(plain_key(name))
+    return explicit
+
+
+def _existing_config(name: str) -> str:
+    path = find_config(name)
+    if not path.is_file():
+        raise DfcError(f"There is no config file {name}, here or in the package.")
+    _read_config(str(path))
+    return str(path)
+
+
+def _read_config(file: str) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(Path(file).read_text(encoding="utf-8-sig"))
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        raise DfcError(f"{file} is not valid UTF-8 YAML: {error}") from error
+    if not isinstance(content, dict):
+        raise DfcError(f"{file} holds no settings; it should have `key: value` lines.")
+    return content

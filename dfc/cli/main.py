@@ -1,0 +1,65 @@
+"""`dfc`, `lightning` and `python -m dfc`. A command's libraries are imported only when it is called."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import dfc
+from dfc.cli.orphans import end_with_launcher
+from dfc.errors import DfcError
+
+_TRAINER_COMMANDS = {
+    "fit": "train, then evaluate the best checkpoint",
+    "validate": "validation accuracy and OOD curves of a checkpoint",
+    "test": "evaluate a checkpoint on the test data",
+    "predict": "verdicts for images, from a run's guard",
+}
+_OTHER_COMMANDS = {
+    "data": "list, fetch or check datasets",
+    "guard": "fit, score with, calibrate or export a guard",
+    "sweep": "run a grid of configs, methods and seeds",
+    "report": "tables and an HTML page from run folders",
+    "dashboard": "create the W&B workspace that compares seeds",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    _show_messages()
+    try:
+        if command in _TRAINER_COMMANDS:
+            end_with_launcher()
+            return importlib.import_module("dfc.cli.trainer").main(command, arguments)
+        if command in _OTHER_COMMANDS:
+            return importlib.import_module(f"dfc.cli.{command}").main(arguments)
+    except (DfcError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    if command == "--version":
+        print(dfc.__version__)
+        return 0
+    lines = [f"  {name:<10} {purpose}" for name, purpose in (_TRAINER_COMMANDS | _OTHER_COMMANDS).items()]
+    usage = "\n".join(["usage: dfc COMMAND [--help]    (`lightning` is the same program)", "", *lines])
+    if command in ("-h", "--help"):
+        print(usage)
+        return 0
+    print(f"Error: there is no command {command!r}.\n{usage}" if command else usage, file=sys.stderr)
+    return 2
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _show_messages() -> None:
+    """Once, not once for each rank."""
+    is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+    logger = logging.getLogger("dfc")
+    logger.handlers, logger.propagate = [_Messages()], False
+    logger.setLevel(logging.INFO if is_first else logging.ERROR)

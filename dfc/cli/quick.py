@@ -1,0 +1,63 @@
+"""What `quick: true` means for each method."""
+
+from typing import Any
+
+from jsonargparse import Namespace
+
+from dfc.cli.layering import plain_key
+from dfc.networks import dinov2
+
+_SMALL_BACKBONE = "resnet18.a1_in1k"
+_EVERY_METHOD = {
+    "ood.filter_image_size": 112,
+    "ood.max_images": 300,
+    "ood.curve_images": 250,
+    "ood.every_n_epochs": 2,
+    "model.init_args.backbone": _SMALL_BACKBONE,
+    "model.init_args.optimizer": "adamw",
+    "model.init_args.warmup_epochs": 0,
+    "data.init_args.image_size": 64,
+    "data.init_args.batch_size": 64,
+    "data.init_args.max_images": 4000,
+    "trainer.max_epochs": 6,
+    "trainer.max_steps": -1,
+}
+_CROSS_ENTROPY = {"model.init_args.lr": 1e-3}
+_DOMAINBED = {"model.init_args.lr": 3e-4, "model.init_args.optimizer": "adam"}
+_BY_METHOD: dict[str, dict[str, Any]] = {
+    "ce_resnet": _CROSS_ENTROPY,
+    "ce_dinov2": {
+        "model.init_args.backbone": dinov2.NAME,
+        "model.init_args.lr": 2e-5,
+        "data.init_args.image_size": 56,
+        "data.init_args.batch_size": 32,
+        "trainer.max_epochs": 2,
+    },
+    "supcon": {"model.init_args.lr": 1e-3, "model.init_args.warmup_epochs": 1},
+    "erm": _DOMAINBED,
+    "erm_sma": _DOMAINBED,
+    "insure": _DOMAINBED,
+}
+_MULTI_SOURCE = {
+    "data.init_args.batch_size": 16,
+    "data.init_args.max_images": 10_000,
+    "data.init_args.steps_per_epoch": 50,
+    "trainer.max_epochs": 8,
+}
+
+
+def resolve_quick(config: Namespace, explicit: set[str]) -> None:
+    """Put the quick values in the place of all but the `explicit` ones, so that a saved config repeats as it is."""
+    values = _EVERY_METHOD | _BY_METHOD.get(config.method, _CROSS_ENTROPY)
+    if "data.init_args.steps_per_epoch" in config:
+        values |= _MULTI_SOURCE
+    if config.get("model.init_args.backbone") == dinov2.NAME:
+        values |= _BY_METHOD["ce_dinov2"]
+    if config.get("model.init_args.weights"):  # the user's file fits the backbone that they had in mind
+        del values["model.init_args.backbone"]
+    if "trainer.max_steps" in explicit:
+        values["trainer.max_epochs"] = -1
+    for key, value in values.items():
+        if key in config and plain_key(key) not in explicit:
+            config[key] = value
+    config.quick = False

@@ -1,0 +1,25 @@
+"""How an image of any size becomes a network's square input."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: int
+    fit: Literal["crop", "squash"] = "crop"  # the central square, or the whole image whatever its shape
+    crop_fraction: float = 1.0  # the central square's side over the image's shorter side
+    interpolation: str = "bilinear"
+
+    def __call__(self, image: Image.Image) -> np.ndarray:
+        """uint8 [3, size, size]."""
+        width, height = image.size
+        box = None
+        if self.fit == "crop":
+            side = min(width, height) * self.crop_fraction
+            box = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
+        resized = image.resize((self.size, self.size), Image.Resampling[self.interpolation.upper()], box)
+        return np.asarray(resized).transpose(2, 0, 1)

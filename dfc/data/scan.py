@@ -1,0 +1,91 @@
+"""Decode and hash every file once, before training, and remember the outcome until the file changes."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from filelock import FileLock
+
+from dfc.data.collection import describe_skipped
+from dfc.data.decoding import UnreadableImage, read_image
+from dfc.data.images import FileImages, content_hash, texts
+from dfc.data.listing import as_text
+from dfc.data.threads import map_in_threads
+from dfc.errors import DfcError
+from dfc.files import write_file
+from dfc.locations import cache_root
+from dfc.progress import progress_bar
+
+
+class Scan(NamedTuple):
+    images: FileImages
+    kept: np.ndarray  # the readable files' positions in the list that was given
+    skipped: dict[str, str]
+
+
+class _Record(NamedTuple):
+    stamp: str
+    digest: str
+    width: int
+    height: int
+
+
+def scan_files(root: Path, files: Sequence[str]) -> Scan:
+    root = root.resolve()
+    index_file = cache_root() / "scans-1" / f"{content_hash(os.fsencode(root)).hexdigest()}.json"
+    skipped: dict[str, str] = {}
+    with FileLock(index_file.with_suffix(".lock")):
+        index = _read_index(index_file)
+        stale = [file for file in dict.fromkeys(files) if file not in index or index[file].stamp != _stamp(root, file)]
+        with progress_bar(f"Checking {root.name}", len(stale)) as bar:
+            for file, outcome in zip(stale, map_in_threads(lambda f: _inspect(root, f), stale), strict=True):
+                if isinstance(outcome, str):
+                    skipped[file] = outcome
+                else:
+                    index[file] = outcome
+                bar.update()
+        if len(stale) > len(skipped):
+            write_file(index_file, json.dumps(index))
+    kept = [position for position, file in enumerate(files) if file not in skipped]
+    reasons = {as_text(file): reason for file, reason in skipped.items()}
+    if not kept:
+        raise DfcError(f"{root} holds no readable image." + (f" {describe_skipped(reasons)}" if reasons else ""))
+    readable = [files[position] for position in kept]
+    images = FileImages(
+        names=texts([as_text(file) for file in readable]),
+        digests=texts([index[file].digest for file in readable]),
+        sizes=np.array([index[file][2:] for file in readable]),
+        locations=texts(readable),
+        root=root,
+    )
+    return Scan(images, np.array(kept), reasons)
+
+
+def _read_index(index_file: Path) -> dict[str, _Record]:
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):  # absent or damaged: it is rebuilt
+        return {file: _Record(*record) for file, record in json.loads(index_file.read_bytes()).items()}
+    return {}
+
+
+def _stamp(root: Path, file: str) -> str:
+    """The change time is included because copying tools restore the modification time."""
+    try:
+        status = os.stat(f"{root}/{file}")  # noqa: PTH116 - a Path for each of 600,000 files doubles the time
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def _inspect(root: Path, file: str) -> _Record | str:
+    stamp, path = _stamp(root, file), root / file
+    try:
+        width, height = read_image(path).size
+    except UnreadableImage as error:
+        return str(error)
+    with path.open("rb") as content:
+        return _Record(stamp, hashlib.file_digest(content, content_hash).hexdigest(), width, height)

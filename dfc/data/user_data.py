@@ -1,0 +1,54 @@
+"""A user's own images, in whichever of the supported forms they come."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from dfc.data.arrays import read_medmnist
+from dfc.data.collection import Collection
+from dfc.data.folders import read_class_folders
+from dfc.data.images import texts
+from dfc.data.tables import read_csv, read_image_list
+from dfc.errors import DfcError
+
+
+def read_user_data(
+    path: str | Path,
+    *,
+    image_root: str | Path | None = None,
+    group_column: str | None = None,
+    group_pattern: str | None = None,
+    flat_label: str | None = None,
+) -> Collection:
+    path = Path(path).expanduser()
+    root = Path(image_root).expanduser() if image_root else None
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if not path.exists():
+        raise DfcError(f"{path} does not exist.")
+    if group_column and (group_pattern or suffix not in (".csv", ".tsv")):
+        raise DfcError("A group comes from a column of a CSV file, or from a pattern on the path; give one of them.")
+    if path.is_dir():
+        collection = read_class_folders(path, flat_label=flat_label)
+    elif suffix in (".csv", ".tsv"):
+        collection = read_csv(path, root, group_column)
+    elif suffix == ".txt":
+        collection = read_image_list(path, root)
+    elif suffix == ".npz":
+        collection = read_medmnist(path)
+    else:
+        raise DfcError(f"{path} is not a folder, a .csv table, a .txt image list or a MedMNIST .npz file.")
+    return _grouped(collection, group_pattern) if group_pattern else collection
+
+
+def _grouped(collection: Collection, pattern: str) -> Collection:
+    try:
+        expression = re.compile(pattern)
+    except re.error as error:
+        raise DfcError(f"The group pattern {pattern!r} is not a regular expression: {error}.") from error
+    groups = []
+    for name in collection.images.names:
+        match = expression.search(name)
+        if match is None:
+            raise DfcError(f"The group pattern {pattern!r} does not match {name}. It must match every path.")
+        groups.append("/".join(match.groups("")) if expression.groups else match[0])
+    return replace(collection, groups=texts(groups))

@@ -1,0 +1,180 @@
+"""What single-domain and multi-source DataModules share."""
+
+import logging
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader, Dataset
+
+from dfc.data.augmentation import AUGMENTATIONS, AugmentationName, to_float
+from dfc.data.batch import Batch
+from dfc.data.catalogue import DATASETS
+from dfc.data.collection import Collection, describe_skipped
+from dfc.data.images import Images
+from dfc.data.preprocessing import Preprocessing
+from dfc.data.splits import Splits, choose_held_out
+from dfc.data.store import Pixels, StoredPixels, open_pixels
+from dfc.data.threads import CORES
+from dfc.datamodules.sampling import GlobalBatches, ShuffledBatches
+from dfc.errors import DfcError
+from dfc.features import ranks
+
+log = logging.getLogger(__name__)
+
+
+class _Batches(Dataset[Batch]):
+    """Indexed by a whole batch's positions."""
+
+    def __init__(self, pixels: Pixels, labels: np.ndarray, domains: np.ndarray) -> None:
+        self.pixels, self.labels, self.domains = pixels, labels, domains
+        self.aspects = (pixels.images.sizes[:, 0] / pixels.images.sizes[:, 1]).astype(np.float32)
+
+    def __getitem__(self, indices: np.ndarray) -> Batch:
+        columns = (self.labels[indices], self.domains[indices], indices, self.aspects[indices])
+        return Batch(self.pixels[indices], *map(torch.tensor, columns))
+
+
+class _Loader(DataLoader[Batch]):
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        # Lazy: on resuming, Lightning makes the iterator before it sets the epoch, and workers would run ahead.
+        yield from super().__iter__()
+
+
+class ImageDataModule(LightningDataModule):
+    """The base of all DataModules.
+
+    Args:
+        image_size: The classifier's input side, in pixels.
+        batch_size: Over all devices together; with several source domains, for each domain.
+        augmentation: The training transform.
+        held_out_fraction: The share of classes, chosen by the seed, that serve as in-domain OOD.
+        held_out_classes: Their names, in place of the fraction.
+        max_images: Use a fixed sample of the dataset, the same for every seed.
+        max_store_gb: Decode once into the cache up to this size; beyond it, decode in every epoch.
+        num_workers: Loader processes for each device. By default none, unless images are decoded in every epoch.
+        seed: Chooses the splits and the batches. By default the run's seed.
+    """
+
+    name: str  # the dataset's, in the catalogue and in results
+
+    def __init__(
+        self,
+        image_size: int = 64,
+        batch_size: int = 256,
+        augmentation: AugmentationName = "flip_crop",
+        held_out_fraction: float = 1 / 3,
+        held_out_classes: list[str] | None = None,
+        max_images: int | None = None,
+        max_store_gb: float = 16.0,
+        num_workers: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        for setting, value in {"image_size": image_size, "batch_size": batch_size, "max_images": max_images}.items():
+            if value is not None and value < 1:
+                raise DfcError(f"--data.{setting} must be at least 1, not {value}.")
+        self.image_size, self.batch_size, self.augmentation = image_size, batch_size, AUGMENTATIONS[augmentation]
+        self.held_out_fraction, self.held_out_classes = held_out_fraction, held_out_classes
+        self.max_images, self.max_store_gb, self.num_workers = max_images, max_store_gb, num_workers
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+        self.preprocessing = Preprocessing(image_size, self.augmentation.evaluation_fit)
+
+    def load(self) -> Collection:
+        return DATASETS[self.name].load()
+
+    def split(self, collection: Collection, held_out: list[str]) -> Splits:
+        raise NotImplementedError
+
+    def training_batches(self) -> ShuffledBatches:
+        return ShuffledBatches(self.splits.indices("train"), self.batch_size, self.seed)
+
+    @cached_property
+    def splits(self) -> Splits:
+        whole = self.load()
+        held_out = choose_held_out(whole.classes, self.seed, self.held_out_fraction, self.held_out_classes)
+        splits = self.split(whole.sample(self.max_images), held_out)
+        if whole.skipped:
+            log.warning(describe_skipped(whole.skipped))
+        splits.require(["train", "val", "test"])
+        log.info(f"{self.name}: {splits.describe()}")
+        return splits
+
+    @property
+    def classes(self) -> list[str]:
+        return self.splits.classes
+
+    @cached_property
+    def domains(self) -> np.ndarray:
+        """Each image's domain name. A single-domain dataset is its own domain."""
+        named = self.splits.collection.domains
+        return np.full(len(self.splits.parts), self.name, dtype=object) if named is None else named
+
+    @cached_property
+    def source_domains(self) -> list[str]:
+        return sorted(set(self.domains[self.splits.indices("train")]))
+
+    def pixels_of(self, images: Images) -> Pixels:
+        """Any images, as the classifier sees them in evaluation."""
+        return open_pixels(images, self.preprocessing, self.max_store_gb)
+
+    @cached_property
+    def evaluation_pixels(self) -> Pixels:
+        return self.pixels_of(self.splits.collection.images)
+
+    @cached_property
+    def training_pixels(self) -> Pixels:
+        images = self.splits.collection.images
+        stored_as = self.augmentation.stored_as(self.image_size, int(images.sizes.max()))
+        return open_pixels(images, stored_as, self.max_store_gb)
+
+    def setup(self, stage: str) -> None:
+        """Downloads, checks and decodes. File locks make this safe on every rank and in concurrent runs."""
+        _ = self.evaluation_pixels
+        if stage == "fit":
+            _ = self.training_pixels
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        return self._loader(self.training_pixels, self.training_batches())
+
+    def val_dataloader(self) -> DataLoader[Batch]:
+        return self._evaluation_loader("val")
+
+    def test_dataloader(self) -> DataLoader[Batch]:
+        return self._evaluation_loader("test")
+
+    def predict_dataloader(self) -> DataLoader[Batch]:
+        return self._evaluation_loader("test")
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        moved = (part.to(device, non_blocking=device.type == "cuda") for part in batch[:-1])
+        return Batch._make([*moved, batch.aspects])  # crops are drawn on the CPU
+
+    def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        if self.trainer is not None and self.trainer.training:
+            return self.augment(batch)
+        return batch._replace(images=to_float(batch.images))
+
+    def augment(self, batch: Batch) -> Batch:
+        if self.augmentation.views > 1:
+            batch = Batch._make(torch.cat([part] * self.augmentation.views) for part in batch)
+        return batch._replace(images=self.augmentation(batch.images, batch.aspects, self.image_size))
+
+    def _evaluation_loader(self, part: str) -> DataLoader[Batch]:
+        batches = GlobalBatches(self.splits.indices(part), self.batch_size * len(self.source_domains))
+        return self._loader(self.evaluation_pixels, batches)
+
+    def _loader(self, pixels: Pixels, batches: GlobalBatches) -> DataLoader[Batch]:
+        workers = self.num_workers
+        if workers is None:
+            workers = 0 if isinstance(pixels, StoredPixels) else max(1, CORES // ranks.world_size())
+        numbers = {name: number for number, name in enumerate(self.source_domains)}
+        dataset = _Batches(pixels, self.splits.labels, np.array([numbers.get(name, -1) for name in self.domains]))
+        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        # Its own generator, since every pass over a loader draws a seed and would shift training's random numbers.
+        options: dict[str, Any] = {"num_workers": workers, "pin_memory": on_gpu, "generator": torch.Generator()}
+        return _Loader(dataset, batch_size=None, sampler=batches, **options)

@@ -1,0 +1,87 @@
+"""Datasets of several domains, on DomainBed's protocol."""
+
+from pathlib import Path
+from typing import Any
+
+from dfc.data.augmentation import AugmentationName
+from dfc.data.collection import Collection
+from dfc.data.domain_splits import split_domains
+from dfc.data.folders import read_domain_folders
+from dfc.data.splits import Splits
+from dfc.datamodules.base import ImageDataModule
+from dfc.datamodules.sampling import DomainBatches
+from dfc.datamodules.single_domain import name_of
+from dfc.errors import DfcError
+
+_HELD_BACK_WITH_OOD = 0.2
+
+
+class MultiSourceDataModule(ImageDataModule):
+    """Leave one domain out.
+
+    Args:
+        target_domain: The domain that is tested and never trained on.
+        source_domains: The domains to train on; without a target, all others are targets. By default all but the target.
+        steps_per_epoch: The steps between validations.
+        held_back_fraction: The share of source training images kept for OOD evaluation, which runs only if there
+            are some. By default 0.2 when classes are held out, and otherwise 0.
+    """
+
+    def __init__(
+        self,
+        target_domain: str | None = None,
+        source_domains: list[str] | str | None = None,
+        steps_per_epoch: int = 300,
+        held_back_fraction: float | None = None,
+        image_size: int = 224,
+        batch_size: int = 32,
+        augmentation: AugmentationName = "domainbed",
+        held_out_fraction: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            image_size=image_size,
+            batch_size=batch_size,
+            augmentation=augmentation,
+            held_out_fraction=held_out_fraction,
+            **kwargs,
+        )
+        if steps_per_epoch < 1:
+            raise DfcError(f"--data.steps_per_epoch must be at least 1, not {steps_per_epoch}.")
+        self.target_domain, self.steps_per_epoch = target_domain, steps_per_epoch
+        self.chosen_sources = [source_domains] if isinstance(source_domains, str) else source_domains
+        self.held_back_fraction = held_back_fraction
+
+    def split(self, collection: Collection, held_out: list[str]) -> Splits:
+        held_back = self.held_back_fraction
+        if held_back is None:
+            held_back = _HELD_BACK_WITH_OOD if held_out else 0
+        return split_domains(
+            collection,
+            self.seed,
+            target=self.target_domain,
+            sources=self.chosen_sources,
+            held_out=held_out,
+            held_back_fraction=held_back,
+        )
+
+    def training_batches(self) -> DomainBatches:
+        train = self.splits.indices("train")
+        members = [train[self.domains[train] == name] for name in self.source_domains]
+        return DomainBatches(members, self.batch_size, self.steps_per_epoch, self.seed)
+
+
+class DomainFolderDataModule(MultiSourceDataModule):
+    """Your own domains.
+
+    Args:
+        path: A folder laid out as <domain>/<class>/<image>.
+        name: The dataset's name in results. By default the folder's.
+    """
+
+    def __init__(self, path: str, name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.path, self.name = path, name or name_of(path)
+
+    def load(self) -> Collection:
+        return read_domain_folders(Path(self.path).expanduser())

@@ -1,0 +1,33 @@
+"""Sharing work between the processes of a DDP run. Without a process group there is one rank."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from torch import distributed
+
+Item = TypeVar("Item")
+
+
+def _is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def rank() -> int:
+    return distributed.get_rank() if _is_distributed() else 0
+
+
+def world_size() -> int:
+    return distributed.get_world_size() if _is_distributed() else 1
+
+
+def own_share(items: Sequence[Item]) -> Sequence[Item]:
+    return items[rank() :: world_size()]
+
+
+def gather(item: Item) -> list[Item]:
+    """Every rank's item, on every rank. As objects, because `all_gather` aborts on uneven shapes."""
+    if world_size() == 1:
+        return [item]
+    items = [item] * world_size()
+    distributed.all_gather_object(items, item)
+    return items

@@ -1,0 +1,7 @@
+"""LightningModules."""
+
+from dfc.models.cross_entropy import CrossEntropyModule
+from dfc.models.insure import InsureModule
+from dfc.models.supcon import SupConModule
+
+__all__ = ["CrossEntropyModule", "InsureModule", "SupConModule"]

@@ -1,0 +1,24 @@
+"""Simple moving average of the weights (Arpit et al. 2022)."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from lightning.pytorch.callbacks import WeightAveraging
+from torch import Tensor
+
+
+def moving_average(from_step: int) -> WeightAveraging:
+    """Validation and checkpoints see the plain mean of the weights after updates `from_step` − 1, `from_step`, ..."""
+    return WeightAveraging(use_buffers=True, multi_avg_fn=partial(_update, from_step=from_step))
+
+
+@torch.no_grad()
+def _update(
+    averages: Sequence[Tensor], current: Sequence[Tensor], earlier_updates: Tensor | int, from_step: int
+) -> None:
+    members = max(1, int(earlier_updates) + 1 - max(1, from_step - 1) + 1)
+    if averages[0].is_floating_point():
+        torch._foreach_lerp_(list(averages), list(current), 1 / members)
+    else:  # BatchNorm's batch counters
+        torch._foreach_copy_(list(averages), list(current))

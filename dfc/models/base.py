@@ -1,0 +1,203 @@
+"""What the training methods share: the backbone, the optimiser, exact validation and the checkpoint's form."""
+
+import math
+from functools import partial
+from typing import Any, Literal, Protocol
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from torch import Tensor, nn
+
+from dfc.data.batch import Batch
+from dfc.errors import DfcError
+from dfc.features import ranks
+from dfc.models.averaging import moving_average
+from dfc.models.schedule import ScheduleName, rate_factor
+from dfc.networks.backbone import Backbone
+from dfc.networks.blueprint import blueprint_of, build_from
+from dfc.networks.classifier import BackboneClassifier, Encoding
+from dfc.networks.weights import find_weights
+
+OptimizerName = Literal["sgd", "adam", "adamw"]
+
+
+class Task(Protocol):
+    """What a module reads from its DataModule."""
+
+    image_size: int
+    classes: list[str]
+    source_domains: list[str]
+
+
+class ClassifierModule(LightningModule):
+    """The base of the training methods. The network is built once the data has told the number of classes.
+
+    Args:
+        backbone: A timm model, optionally with its weights' tag, or facebook/dinov2-small.
+        weights: A local weights file, in place of the published one.
+        pretrained: Set to false to train from random weights.
+        optimizer: Weight decay is added to the gradient, except under adamw.
+        lr: The learning rate for the global batch.
+        momentum: For sgd.
+        nesterov: For sgd.
+        weight_decay: Applied to every parameter, biases and norms included.
+        schedule: Changes the rate at every step.
+        final_lr: Where the cosine ends.
+        warmup_epochs: A linear rise before the schedule; counted in trainer.max_epochs.
+        freeze_batch_norm: Keep the pretrained statistics; scale and shift still train.
+        average_from_step: Validate and save the mean of the weights from this step on (SMA).
+        channels_last: Use that memory format in training.
+        compile: Run the backbone through torch.compile in training.
+    """
+
+    network: BackboneClassifier
+    classes: list[str]
+
+    def __init__(
+        self,
+        backbone: str = "resnet50.a1_in1k",
+        weights: str | None = None,
+        pretrained: bool = True,
+        optimizer: OptimizerName = "sgd",
+        lr: float = 0.1,
+        momentum: float = 0.9,
+        nesterov: bool = True,
+        weight_decay: float = 5e-4,
+        schedule: ScheduleName = "cosine",
+        final_lr: float = 1e-6,
+        warmup_epochs: int = 0,
+        freeze_batch_norm: bool = False,
+        average_from_step: int | None = None,
+        channels_last: bool = True,
+        compile: bool = False,
+    ) -> None:
+        super().__init__()
+        if lr <= 0 or min(momentum, weight_decay, final_lr, warmup_epochs) < 0:
+            raise DfcError("The learning rate must be positive, and the optimiser's other settings not negative.")
+        self.save_hyperparameters(logger=False)
+        self._validated: list[tuple[Tensor, ...]] = []
+
+    def build_network(self, backbone: Backbone, task: Task) -> BackboneClassifier:
+        raise NotImplementedError
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Everything to log; `loss` is minimised."""
+        raise NotImplementedError
+
+    def validation_output(self, images: Tensor) -> Tensor:
+        return self.network(images).logits
+
+    def validation_metrics(self, outputs: Tensor, labels: Tensor, domains: Tensor) -> dict[str, float]:
+        """Accuracy is the unweighted mean over source domains: DomainBed's training-domain validation."""
+        hits = (outputs.argmax(dim=1) == labels).double()
+        accuracy = torch.stack([hits[domains == domain].mean() for domain in domains.unique()]).mean()
+        return {"accuracy": 100 * accuracy.item(), "loss": nn.functional.cross_entropy(outputs, labels).item()}
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [{"params": list(self.parameters())}]
+
+    def build_for(self, task: Task) -> None:
+        if not hasattr(self, "network"):
+            settings = self.hparams
+            weights = find_weights(settings["backbone"], settings["weights"]) if settings["pretrained"] else None
+            self._adopt(
+                self.build_network(Backbone(settings["backbone"], task.image_size, weights), task), task.classes
+            )
+        elif self.classes != task.classes:
+            raise DfcError(f"The model was trained on the classes {self.classes}, but the data has {task.classes}.")
+
+    def configure_model(self) -> None:
+        if self._trainer is not None:  # `load_from_checkpoint` builds from the checkpoint instead
+            self.build_for(self.trainer.datamodule)  # type: ignore[attr-defined]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["network"] = blueprint_of(self.network)
+        checkpoint["classes"] = self.classes
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Needs neither the data nor the pretrained weights."""
+        if not hasattr(self, "network") and checkpoint["network"]:
+            self._adopt(build_from(checkpoint["network"]), checkpoint["classes"])
+
+    def _adopt(self, network: BackboneClassifier, classes: list[str]) -> None:
+        self.network, self.classes = network, classes
+        if self.hparams["channels_last"]:
+            network.backbone.use_channels_last()
+
+    def configure_callbacks(self) -> list[Callback]:
+        from_step = self.hparams["average_from_step"]
+        return [moving_average(from_step)] if from_step is not None and self.trainer.state.fn == "fit" else []
+
+    def configure_optimizers(self) -> Any:
+        settings = self.hparams
+        options = {"lr": settings["lr"], "weight_decay": settings["weight_decay"]}
+        optimizer: torch.optim.Optimizer
+        if settings["optimizer"] == "sgd":
+            nesterov = settings["nesterov"] and settings["momentum"] > 0
+            optimizer = torch.optim.SGD(
+                self.parameter_groups(), momentum=settings["momentum"], nesterov=nesterov, **options
+            )
+        else:
+            # The fused kernel unscales half-precision gradients itself, which rules out clipping them.
+            fused = self.device.type in ("cpu", "cuda") and self.trainer.gradient_clip_val is None
+            decoupled = settings["optimizer"] == "adamw"
+            optimizer = torch.optim.Adam(
+                self.parameter_groups(), decoupled_weight_decay=decoupled, fused=fused, **options
+            )
+        total_steps = self.trainer.estimated_stepping_batches
+        if settings["schedule"] == "cosine" and not 0 <= total_steps < math.inf:
+            raise DfcError("A cosine schedule needs an end: set --trainer.max_epochs or --trainer.max_steps.")
+        steps_per_epoch = math.ceil(self.trainer.num_training_batches / self.trainer.accumulate_grad_batches)
+        factor = partial(
+            rate_factor,
+            schedule=settings["schedule"],
+            total_steps=total_steps,
+            warmup_steps=settings["warmup_epochs"] * steps_per_epoch,
+            floor=settings["final_lr"] / settings["lr"],
+        )
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def forward(self, images: Tensor) -> Encoding:
+        """`images` are RGB floats in [0, 1]."""
+        return self.network(images)
+
+    def on_train_start(self) -> None:
+        if self.hparams["compile"]:
+            self.network.backbone.compile_for_training()
+        if self.hparams["freeze_batch_norm"]:  # Lightning restores each layer's mode after validation
+            for layer in self.modules():
+                if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                    layer.eval()
+
+    def training_step(self, batch: Batch) -> Tensor:
+        losses = self.losses(batch)
+        rate = torch.full((), self.trainer.optimizers[0].param_groups[0]["lr"], device=self.device)
+        values = {f"train/{name}": value for name, value in (losses | {"lr": rate}).items()}
+        self.log_dict(values, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch.labels))
+        return losses["loss"]
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        if self.global_step == self.trainer.max_steps:
+            self.trainer.should_stop = True  # makes Lightning validate the last step, even in mid-epoch
+
+    def validation_step(self, batch: Batch) -> None:
+        outputs = self.validation_output(batch.images).float()
+        self._validated.append(tuple(part.cpu() for part in (batch.indices, outputs, batch.labels, batch.domains)))
+
+    def on_validation_epoch_end(self) -> None:
+        batches = [batch for share in ranks.gather(self._validated) for batch in share]
+        self._validated = []
+        indices, outputs, labels, domains = (torch.cat(column) for column in zip(*batches, strict=True))
+        if not outputs.isfinite().all():
+            raise DfcError("Training has diverged: the network's output is not finite. Lower --model.lr.")
+        # Ranks get equal batches by repeating images; here each counts once.
+        once = [position for _, position in sorted({index: at for at, index in enumerate(indices.tolist())}.items())]
+        metrics = self.validation_metrics(outputs[once], labels[once], domains[once])
+        self.log_dict({f"val/{name}": value for name, value in metrics.items()}, prog_bar=True)
+
+    def test_step(self, batch: Batch) -> None:
+        """OODEvaluation tests accuracy and detection together, so that each image passes the network once."""
+
+    def predict_step(self, batch: Batch) -> Encoding:
+        return self(batch.images)

@@ -1,0 +1,27 @@
+"""A network's architecture as plain values, for checkpoints and guards. The kinds are part of both formats."""
+
+from typing import Any
+
+from dfc.networks.backbone import Backbone
+from dfc.networks.classifier import BackboneClassifier, ContrastiveEncoder, LinearClassifier
+from dfc.networks.insure import InsureNetwork
+
+_KINDS: dict[str, type[BackboneClassifier]] = {
+    "linear": LinearClassifier,
+    "contrastive": ContrastiveEncoder,
+    "insure": InsureNetwork,
+}
+
+
+def blueprint_of(network: object) -> dict[str, Any] | None:
+    """None for a network that is not this package's."""
+    for kind, network_class in _KINDS.items():
+        if type(network) is network_class:
+            backbone = network.backbone
+            return {"kind": kind, "backbone": backbone.name, "size": backbone.image_size, "options": network.options}
+    return None
+
+
+def build_from(blueprint: dict[str, Any]) -> BackboneClassifier:
+    """With random parameters, for a state dict to overwrite."""
+    return _KINDS[blueprint["kind"]](Backbone(blueprint["backbone"], blueprint["size"]), **blueprint["options"])

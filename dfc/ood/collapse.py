@@ -1,0 +1,67 @@
+"""The collapse meter: Fano's lower bound on the information that features hold about the domain.
+
+With equal priors on "in domain" and "out of domain", any rule with error e shows I(domain; z) ≥ 1 − H(e) bits
+(Yang et al., arXiv 2512.04034, Appendix B). A low bound does not prove that the information is gone.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+from torch import Tensor
+
+from dfc.ood.neighbours import kth_distances, unit
+
+_CONFIDENCE = 0.95
+_NEIGHBOURS = 50
+
+
+class Bound(NamedTuple):
+    bits: float
+    error: float  # balanced, as measured, in percent
+    n: int
+
+
+def fano_bound(false_alarms: np.ndarray, misses: np.ndarray) -> Bound:
+    """From a rule's mistakes on images that it never saw. The bound holds with 95% confidence."""
+    error = (_upper_rate(false_alarms) + _upper_rate(misses)) / 2
+    bits = 1 - stats.bernoulli.entropy(min(error, 0.5)) / math.log(2)
+    return Bound(
+        max(0.0, float(bits)), 50 * float(false_alarms.mean() + misses.mean()), len(false_alarms) + len(misses)
+    )
+
+
+def read_domain(bank: Tensor, inside: Tensor, seen_outside: Tensor, unseen_outside: Tensor) -> dict[str, Bound]:
+    """The bound from a label-free detector (KNN) and from a linear probe.
+
+    Both are set on half of `inside` and on `seen_outside`, then tested on the other half and on `unseen_outside`.
+    """
+    from sklearn.linear_model import LogisticRegression
+
+    sets = (inside[::2], seen_outside, inside[1::2], unseen_outside)
+    bank = unit(bank)
+    distances = [kth_distances(bank, part, [min(_NEIGHBOURS, len(bank))])[0].cpu().numpy() for part in sets]
+    threshold = _best_threshold(*distances[:2])
+
+    vectors = [unit(part).cpu().numpy() for part in sets]
+    is_outside = np.repeat([False, True], [len(part) for part in vectors[:2]])
+    # C suits unit vectors, on which the default penalty would leave the probe nearly blind.
+    probe = LogisticRegression(C=100, class_weight="balanced", max_iter=1000)
+    probe.fit(np.concatenate(vectors[:2]), is_outside)
+    return {
+        "detector": fano_bound(distances[2] > threshold, distances[3] <= threshold),
+        "probe": fano_bound(probe.predict(vectors[2]), ~probe.predict(vectors[3])),
+    }
+
+
+def _upper_rate(mistakes: np.ndarray) -> float:
+    """Clopper and Pearson's limit. Each side of a two-sided interval fails 2.5% of the time, so two limits 5%."""
+    return stats.binomtest(int(mistakes.sum()), len(mistakes)).proportion_ci(_CONFIDENCE).high
+
+
+def _best_threshold(inside: np.ndarray, outside: np.ndarray) -> float:
+    scores = np.unique(np.concatenate([inside, outside]))
+    cuts = np.append((scores[:-1] + scores[1:]) / 2, scores[-1])
+    accepted, missed = (np.searchsorted(np.sort(part), cuts, side="right") / len(part) for part in (inside, outside))
+    return float(cuts[np.argmax(accepted - missed)])

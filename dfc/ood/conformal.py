@@ -1,0 +1,43 @@
+"""Split-conformal p-values, and how many alarms chance alone explains."""
+
+import math
+
+from torch import Tensor
+
+from dfc.errors import DfcError
+
+
+def p_values(calibration: Tensor, scores: Tensor) -> Tensor:
+    """(1 + #{calibration ≥ score}) / (n + 1), by comparison because ONNX has no sorted search."""
+    return (1 + (calibration >= scores[:, None]).sum(dim=1)).double() / (calibration.shape[0] + 1)
+
+
+def images_needed(rate: float) -> int:
+    """Below this many calibration images, no p-value can be as small as `rate`."""
+    if not 0 < rate < 1:
+        raise DfcError(f"The false-alarm rate is a share between 0 and 1, such as 0.05, not {rate}.")
+    count = max(1, math.floor(1 / rate) - 2)
+    while 1 / (count + 1) > rate:
+        count += 1
+    return count
+
+
+def check_enough(calibration_images: int, rate: float) -> None:
+    if calibration_images < images_needed(rate):
+        raise DfcError(
+            f"A false-alarm rate of {rate:g} needs at least {images_needed(rate):,} calibration images, and there "
+            f"are {calibration_images:,}. Add images or raise the rate."
+        )
+
+
+def chance_of_alarms(alarms: int, images: int, calibration_images: int, rate: float) -> float:
+    """The probability of this many alarms or more on images from the calibrated source.
+
+    One calibration set's true alarm rate is Beta(r, n + 1 − r), where r of the n + 1 ranks raise an alarm, so the
+    count is beta-binomial. A binomial test ignores that spread and fires far too often on large batches.
+    """
+    from scipy import stats
+
+    ranks = calibration_images + 1
+    alarming = sum(rank / ranks <= rate for rank in range(1, ranks))
+    return float(stats.betabinom.pmf(range(alarms, images + 1), images, alarming, ranks - alarming).sum().clip(0, 1))

@@ -1,0 +1,122 @@
+"""The kinds of detector."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dfc.ood.metrics import auroc
+from dfc.ood.record import Features
+
+
+class StatefulModule(nn.Module):
+    """A module whose buffers take their shape and type from a fit, or from what is loaded."""
+
+    def _declare(self, *buffers: str) -> None:
+        for name in buffers:
+            self.register_buffer(name, torch.empty(0))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for name in self._buffers:
+            if prefix + name in state_dict:
+                self._buffers[name] = torch.empty_like(state_dict[prefix + name])
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class Detector(StatefulModule):
+    """Scores each image on its own: higher is more out-of-distribution. Keep fitted state in buffers."""
+
+    needs_logits = False
+
+    def fit(self, train: Features, val: Features) -> None:
+        """Learn from in-distribution images, replacing any earlier fit."""
+
+    def tune(self, val: Features, tuning: Features) -> None:
+        """Choose hyperparameters after `fit`. Called only when there is an out-of-domain tuning set."""
+
+    def hyperparameters(self) -> dict[str, float]:
+        return {}
+
+    def forward(self, batch: Features) -> Tensor:
+        raise NotImplementedError
+
+
+class SweptDetector(Detector):
+    """Has one hyperparameter, all of whose values are scored in one go."""
+
+    setting_name: str
+    setting: Tensor
+
+    def __init__(self, default: float, candidates: Sequence[float]) -> None:
+        super().__init__()
+        self.default, self.candidates = default, list(candidates)
+        self.register_buffer("setting", torch.tensor(default, dtype=torch.float64))
+
+    def sweep(self, batch: Features, settings: Sequence[float]) -> Tensor:
+        """[len(settings), N]."""
+        raise NotImplementedError
+
+    def usable_candidates(self) -> list[float]:
+        return self.candidates
+
+    def tune(self, val: Features, tuning: Features) -> None:
+        """The best AUROC wins, and the last of equals, as in OpenOOD's evaluator."""
+        candidates = self.usable_candidates()
+        if len(candidates) > 1:
+            pairs = zip(self.sweep(val, candidates).cpu(), self.sweep(tuning, candidates).cpu(), strict=True)
+            areas = [auroc(inside.numpy(), outside.numpy()) for inside, outside in pairs]
+            self.choose(candidates[max(reversed(range(len(areas))), key=areas.__getitem__)])
+
+    def choose(self, setting: float) -> None:
+        self.setting = self.setting.new_tensor(setting)
+
+    def hyperparameters(self) -> dict[str, float]:
+        return {self.setting_name: self.setting.item()}
+
+    def forward(self, batch: Features) -> Tensor:
+        return self.sweep(batch, [self.setting.item()])[0]
+
+
+class Reading(Detector):
+    """Another detector, on the domain features or on one of the classifier's variants."""
+
+    def __init__(self, detector: Detector, space: str) -> None:
+        super().__init__()
+        self.detector, self.space, self.needs_logits = detector, space, detector.needs_logits
+
+    def fit(self, train: Features, val: Features) -> None:
+        self.detector.fit(train.reading(self.space), val.reading(self.space))
+
+    def tune(self, val: Features, tuning: Features) -> None:
+        self.detector.tune(val.reading(self.space), tuning.reading(self.space))
+
+    def hyperparameters(self) -> dict[str, float]:
+        return self.detector.hyperparameters()
+
+    def forward(self, batch: Features) -> Tensor:
+        return self.detector(batch.reading(self.space))
+
+
+class Combination(Detector):
+    """A function of other detectors' scores. A suite computes a part once however many combinations hold it."""
+
+    def __init__(self, parts: Sequence[Detector]) -> None:
+        super().__init__()
+        self.parts = list(parts)
+        self.part_modules = nn.ModuleList(parts)
+        self.needs_logits = any(part.needs_logits for part in parts)
+
+    def calibrate(self, val: Features) -> None:
+        """Called once the parts are fitted and tuned."""
+
+    def combine(self, scores: Sequence[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def fit(self, train: Features, val: Features) -> None:
+        for part in self.parts:
+            part.fit(train, val)
+        self.calibrate(val)
+
+    def forward(self, batch: Features) -> Tensor:
+        return self.combine([part(batch) for part in self.parts])

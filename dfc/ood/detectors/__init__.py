@@ -1,0 +1,1 @@
+"""One detector to a file. A higher score always means more out-of-distribution."""

@@ -1,0 +1,13 @@
+from torch import Tensor
+
+from dfc.ood.detector import Detector
+from dfc.ood.record import Features, required
+
+
+class Energy(Detector):
+    """−logsumexp(z), at temperature 1 (Liu et al. 2020)."""
+
+    needs_logits = True
+
+    def forward(self, batch: Features) -> Tensor:
+        return -required(batch.logits, "logits").logsumexp(dim=1)

@@ -1,0 +1,56 @@
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+from dfc.errors import DfcError
+from dfc.ood.detector import Detector
+from dfc.ood.record import Features, head_of, required
+
+_HEAD_ARGUMENTS = {"head", "w", "b"}
+_NETWORK_ARGUMENTS = {"model", "encoder", "backbone"}
+
+
+class PytorchOOD(Detector):
+    """Any pytorch-ood detector that works on pooled features or on logits. It runs on the CPU and is not saved.
+
+    Args:
+        name: The class in `pytorch_ood.detector`, such as ViM, fDBD or GEN.
+        options: Its own arguments; the network and the linear head are filled in.
+    """
+
+    def __init__(self, name: str, options: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        try:
+            import pytorch_ood.detector
+        except ImportError as error:
+            raise DfcError(f"{name} needs pytorch-ood: pip install 'pytorch-ood>=0.4,<0.5'") from error
+        self.options = options or {}
+        self.detector_class: Any = getattr(pytorch_ood.detector, name, None)
+        inputs = [kind for kind in ("logits", "features") if hasattr(self.detector_class, f"predict_{kind}")]
+        if not inputs:
+            raise DfcError(f"pytorch-ood has no detector {name!r} that works on pooled features or on logits.")
+        self.input = inputs[0]
+        signature = inspect.signature(self.detector_class)
+        self.supplied = (_HEAD_ARGUMENTS | _NETWORK_ARGUMENTS) & signature.parameters.keys()
+        self.needs_logits = self.input == "logits" or bool(self.supplied & _HEAD_ARGUMENTS)
+        try:
+            signature.bind(**dict.fromkeys(self.supplied), **self.options)
+        except TypeError as error:
+            raise DfcError(f"The options {self.options} do not suit pytorch-ood's {name}: {error}.") from error
+
+    def fit(self, train: Features, val: Features) -> None:
+        arguments: dict[str, Any] = dict.fromkeys(_NETWORK_ARGUMENTS)
+        if self.supplied & _HEAD_ARGUMENTS:
+            weight, bias = (tensor.cpu() for tensor in head_of(train))
+            head = nn.Linear(weight.shape[1], len(weight)).requires_grad_(False)
+            head.load_state_dict({"weight": weight, "bias": bias})
+            arguments |= {"head": head, "w": weight, "b": bias}
+        self.fitted = self.detector_class(**{name: arguments[name] for name in self.supplied}, **self.options)
+        getattr(self.fitted, f"fit_{self.input}")(self._input(train), required(train.labels, "labels").cpu())
+
+    def forward(self, batch: Features) -> Tensor:
+        return getattr(self.fitted, f"predict_{self.input}")(self._input(batch)).to(batch.features.device)
+
+    def _input(self, record: Features) -> Tensor:
+        return required(getattr(record, self.input), self.input).cpu()

@@ -1,0 +1,94 @@
+"""Exact nearest neighbours among unit vectors, without ever holding a full distance matrix."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dfc.errors import DfcError
+
+_QUERY_CHUNK = 4096
+_SIMILARITY_ELEMENTS = 1 << 27  # 512 MB of float32 at a time in the torch search
+_FAISS_GPU_MAX_K = 2048
+
+
+def unit(vectors: Tensor) -> Tensor:
+    """A zero vector stays zero, so it lies at distance 2 from everything."""
+    return functional.normalize(vectors.float(), dim=1)
+
+
+def nearest(bank: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Cosines and bank rows, each [Q, k], best first. `bank` holds unit vectors."""
+    cosines, rows = zip(*_search_in_chunks(bank, queries, k), strict=True)
+    return torch.cat(cosines), torch.cat(rows)
+
+
+def kth_distances(bank: Tensor, queries: Tensor, ks: Sequence[int]) -> Tensor:
+    """[len(ks), Q] squared distances to the k-th neighbour; one search serves every k."""
+    columns = [k - 1 for k in ks]
+    return _distances([cosines[:, columns] for cosines, _ in _search_in_chunks(bank, queries, max(ks))])
+
+
+def kth_distances_within(bank: Tensor, ks: Sequence[int]) -> Tensor:
+    """The same for the bank's own rows, each excluded from its own neighbours by index, so copies still count."""
+    columns = torch.tensor(ks, device=bank.device) - 1
+    chunks, start = [], 0
+    for cosines, rows in _search_in_chunks(bank, bank, max(ks) + 1):
+        own_rows = torch.arange(start, start + len(rows), device=bank.device)
+        passed_self = (rows == own_rows[:, None]).cumsum(dim=1)[:, columns]
+        chunks.append(cosines.gather(1, columns + passed_self))
+        start += len(rows)
+    return _distances(chunks)
+
+
+def search_with_torch(bank: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    step = max(1, _SIMILARITY_ELEMENTS // len(bank))
+    cosines, rows = zip(*((chunk @ bank.T).topk(k) for chunk in queries.split(step)), strict=True)
+    return torch.cat(cosines), torch.cat(rows)
+
+
+def search_with_faiss(bank: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Brute force on the bank in place; an index would hold a second copy."""
+    import faiss
+
+    bank, queries = bank.contiguous(), queries.contiguous()
+    if bank.is_cuda:
+        import faiss.contrib.torch_utils  # teaches knn_gpu to take CUDA tensors
+
+        return faiss.knn_gpu(
+            _gpu_resources(), queries, bank, k, metric=faiss.METRIC_INNER_PRODUCT, device=bank.device.index
+        )
+    cosines, rows = faiss.knn(queries.numpy(), bank.numpy(), k, metric=faiss.METRIC_INNER_PRODUCT)
+    return torch.from_numpy(cosines), torch.from_numpy(rows)
+
+
+def _distances(cosine_chunks: list[Tensor]) -> Tensor:
+    return (2 - 2 * torch.cat(cosine_chunks).T).clamp_(min=0)
+
+
+def _search_in_chunks(bank: Tensor, queries: Tensor, k: int) -> Iterator[tuple[Tensor, Tensor]]:
+    # faiss would pad a short or NaN result with a finite number, so both are refused here.
+    if not 1 <= k <= len(bank):
+        raise DfcError(f"Cannot find {k} neighbours among {len(bank)} images.")
+    search = search_with_faiss if _faiss_can_search(bank.device, k) else search_with_torch
+    for chunk in queries.split(_QUERY_CHUNK):
+        normalised = unit(chunk)
+        if not normalised.sum().isfinite():
+            raise DfcError("Some features are not finite, so they have no neighbours.")
+        yield search(bank, normalised, k)
+
+
+def _faiss_can_search(device: torch.device, k: int) -> bool:
+    import faiss
+
+    return device.type == "cpu" or (device.type == "cuda" and faiss.get_num_gpus() > 0 and k <= _FAISS_GPU_MAX_K)
+
+
+@cache
+def _gpu_resources() -> Any:
+    import faiss
+
+    return faiss.StandardGpuResources()

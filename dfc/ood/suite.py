@@ -1,0 +1,123 @@
+"""Detectors by name, fitted and scored together so that nothing they share is computed twice."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from dfc.errors import DfcError
+from dfc.ood.detector import Combination, Detector, Reading
+from dfc.ood.detectors.domain_filter import PAPER_KS, DomainDistance, DomainFilter
+from dfc.ood.detectors.energy import Energy
+from dfc.ood.detectors.fused import Fused
+from dfc.ood.detectors.knn import KNN
+from dfc.ood.detectors.mahalanobis import Mahalanobis
+from dfc.ood.detectors.mahalanobis_pp import MahalanobisPP
+from dfc.ood.detectors.msp import MSP
+from dfc.ood.detectors.nci import NCI
+from dfc.ood.detectors.react import ReAct
+from dfc.ood.record import Features
+
+DETECTORS: dict[str, Callable[[], Detector]] = {
+    "msp": MSP,
+    "energy": Energy,
+    "mahalanobis": Mahalanobis,
+    "knn": KNN,
+    "react": ReAct,
+    "nci": NCI,
+    "mahalanobis_pp": MahalanobisPP,
+}
+DEFAULT_NAMES = (
+    *("pt_knn", "msp", "energy", "mahalanobis", "nci", "knn", "react"),
+    *("df_knn", "df_react", "df_mahalanobis", "mahalanobis_pp", "df_mahalanobis_pp", "fused"),
+)
+_FILTERED = re.compile(r"df(\d+(?:\.\d+)?)?_(.+)")
+_CHUNK = 8192  # images scored at a time
+
+
+class Suite:
+    """Names are `X`, `df_X` (behind the filter), `df98_X` (at another percentile) and `X@variant`."""
+
+    def __init__(
+        self,
+        names: Sequence[str] = DEFAULT_NAMES,
+        *,
+        has_logits: bool = True,
+        variants: Sequence[str] = (),
+        custom: Mapping[str, Detector] | None = None,
+        k: int = 50,
+        p: float = 0.99,
+        sweep_k: bool = False,
+    ) -> None:
+        custom = custom or {}
+        if taken := [name for name in custom if name in (*DETECTORS, *DEFAULT_NAMES, "set", "sample")]:
+            raise DfcError(f"The names {taken} are taken; give your detectors others.")
+        self._p, self._has_logits, self._spaces = p, has_logits, ("domain", *variants)
+        self._distance = DomainDistance(k, PAPER_KS if sweep_k else ())
+        self._made: dict[str, Detector] = {"pt_knn": self._distance, **custom}
+        named = {name: self._get(name) for name in (*names, *custom)}
+        self.not_applicable = [name for name, detector in named.items() if detector.needs_logits and not has_logits]
+        self.detectors = {name: detector for name, detector in named.items() if name not in self.not_applicable}
+
+    @property
+    def uses_filter(self) -> bool:
+        return self._distance in self._parts_first()
+
+    def fit(self, train: Features, val: Features, tuning: Features | None = None) -> None:
+        for detector in self._parts_first():
+            detector.to(train.features.device)
+            if isinstance(detector, Combination):
+                detector.calibrate(val)
+            else:
+                detector.fit(train, val)
+                if tuning is not None:
+                    detector.tune(val, tuning)
+
+    def score(self, record: Features) -> dict[str, Tensor]:
+        """float64 [N] on the CPU, by name."""
+        chunks = [self._score_chunk(record[start : start + _CHUNK]) for start in range(0, len(record), _CHUNK)]
+        scores = {name: torch.cat([chunk[name] for chunk in chunks]) for name in self.detectors}
+        for name, values in scores.items():
+            if values.shape != (len(record),) or not values.isfinite().all():
+                raise DfcError(f"The detector {name} did not give one finite score for each image.")
+        return scores
+
+    def hyperparameters(self) -> dict[str, dict[str, float]]:
+        return {name: chosen for name, detector in self.detectors.items() if (chosen := detector.hyperparameters())}
+
+    def _score_chunk(self, batch: Features) -> dict[str, Tensor]:
+        scores: dict[Detector, Tensor] = {}
+        for detector in self._parts_first():
+            if isinstance(detector, Combination):
+                scores[detector] = detector.combine([scores[part] for part in detector.parts])
+            else:
+                scores[detector] = detector(batch)
+        return {name: scores[detector].detach().cpu().double() for name, detector in self.detectors.items()}
+
+    def _parts_first(self) -> list[Detector]:
+        def unfold(detector: Detector) -> list[Detector]:
+            parts = detector.parts if isinstance(detector, Combination) else []
+            return [*(inner for part in parts for inner in unfold(part)), detector]
+
+        return list(dict.fromkeys(part for detector in self.detectors.values() for part in unfold(detector)))
+
+    def _get(self, name: str) -> Detector:
+        if name not in self._made:
+            self._made[name] = self._make(name)
+        return self._made[name]
+
+    def _make(self, name: str) -> Detector:
+        if match := _FILTERED.fullmatch(name):
+            return DomainFilter(self._distance, self._get(match[2]), float(match[1]) / 100 if match[1] else self._p)
+        if name == "fused":
+            terms = {"mahalanobis_pp@domain": 1.0, "mahalanobis_pp": 0.5} | (
+                {"energy": 0.5} if self._has_logits else {}
+            )
+            return Fused(list(terms.values()), [self._get(part) for part in terms])
+        base, _, space = name.partition("@")
+        if base not in DETECTORS:
+            raise DfcError(f"There is no detector {name!r}. The detectors are {[*DETECTORS, 'pt_knn', 'fused']}.")
+        if space and space not in self._spaces:
+            raise DfcError(f"{name}: this model has no features {space!r}; it has {list(self._spaces)}.")
+        return Reading(DETECTORS[base](), space) if space else DETECTORS[base]()
