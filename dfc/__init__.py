@@ -1,3 +1,21 @@
 """Train single-domain image classifiers, measure what they wrongly accept, and guard them."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dfc.errors import DfcError
+
+if TYPE_CHECKING:
+    from dfc.guard.guard import Guard
+    from dfc.guard.verdicts import Verdict
+
 __version__ = "0.1.0"
+__all__ = ["DfcError", "Guard", "Verdict"]
+
+_LAZY = {"Guard": "dfc.guard.guard", "Verdict": "dfc.guard.verdicts"}  # so that `dfc --help` need not wait for torch
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'dfc' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

@@ -174,6 +174,7 @@ class OODEvaluation(Callback):
     def _suite(self, classifier: Classifier) -> Suite:
         filtered = [name.removeprefix("df") for name in self.detectors if name.startswith("df_")]
         names = [*self.detectors, *(f"df{percentile:g}{name}" for percentile in self.percentiles for name in filtered)]
+        names.append("fused")  # in every table, and the guard rests on it
         if "knn" in names:
             names += [f"knn@{variant}" for variant in classifier.variant_names]
         return Suite(

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from dfc.files import write_file
 from dfc.ood.results import summarise
+from dfc.sheets import as_cell
 
 _KINDS = {"in_domain": "in-domain", "out_of_domain": "out-of-domain"}
 
@@ -37,7 +38,8 @@ class Outcome:
     def write(self, folder: Path, keys: dict[str, Any]) -> None:
         for name, table in {"accuracy": self.accuracy, "results": self.results, "collapse": self.collapse}.items():
             if table is not None:
-                write_file(folder / f"{name}.csv", table.assign(**keys)[[*keys, *table.columns]].to_csv(index=False))
+                rows = table.assign(**keys)[[*keys, *table.columns]].map(as_cell)
+                write_file(folder / f"{name}.csv", rows.to_csv(index=False))
         if self.scores is not None:
             write_file(folder / "scores.parquet", self.scores.to_parquet(index=False))
 

@@ -19,26 +19,12 @@ from dfc.callbacks.metrics_file import MetricsFile
 from dfc.datamodules.base import ImageDataModule
 from dfc.errors import DfcError
 from dfc.files import write_file
+from dfc.records import FORMAT_VERSION, KEYS, is_run, read_record
+from dfc.sheets import as_cell
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-KEYS = ("dataset", "method", "target_domain", "seed", "settings")
 _PACKAGES = ("lightning", "torch", "torchvision", "timm", "numpy", "pillow", "scikit-learn")
-
-
-def read_run_record(folder: Path) -> dict[str, Any] | None:
-    file = folder / "run.json"
-    if not file.exists():
-        return None
-    try:
-        record = json.loads(file.read_bytes())
-        version = record["format_version"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise DfcError(f"{file} is damaged ({error!r}).") from error
-    if version > FORMAT_VERSION:
-        raise DfcError(f"{file} has format version {version}, which is newer than this dfc reads. Upgrade dfc.")
-    return record
 
 
 class RunFolder(Callback):
@@ -108,7 +94,7 @@ class RunFolder(Callback):
             "classes": splits.classes,
             "held_out_classes": splits.held_out,
             "skipped_files": splits.collection.skipped,
-            "wandb_id": (read_run_record(self.path) or {}).get("wandb_id", secrets.token_hex(6)),
+            "wandb_id": read_record(self.path)["wandb_id"] if is_run(self.path) else secrets.token_hex(6),
             "accelerator": trainer.strategy.root_device.type,
             "processes": trainer.world_size,
             "versions": {"dfc": dfc.__version__, "python": platform.python_version()}
@@ -116,7 +102,7 @@ class RunFolder(Callback):
         }
         table = {"sample": splits.collection.images.names, "label": splits.collection.labels, "split": splits.parts}
         write_file(self.path / "config.yaml", self.config)
-        write_file(self.path / "splits.csv", pd.DataFrame(table).to_csv(index=False))
+        write_file(self.path / "splits.csv", pd.DataFrame(table).map(as_cell).to_csv(index=False))
         self._write_record()
         log.info(f"Run folder: {self.path}")
 

@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
     try:
         from dfc.experiments import dashboard
     except ModuleNotFoundError as error:
-        raise DfcError("This needs wandb-workspaces: pip install 'domain-feature-collapse[dashboard]'") from error
+        raise DfcError("This needs wandb-workspaces: pip install wandb-workspaces") from error
 
     chosen = {key: getattr(args, key) for key in ("datasets", "detectors", "curves") if getattr(args, key)}
     try:

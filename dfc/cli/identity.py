@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from dfc.cli.layering import flatten
+from dfc.cli.layering import plain_settings
 from dfc.data.images import content_hash
 from dfc.datamodules.base import ImageDataModule
 from dfc.errors import DfcError
@@ -58,7 +58,8 @@ def refuse_conflicts(config: str, saved_config: str, source: object, *, resuming
 
 
 def _settings(config: str) -> dict[str, Any]:
-    return {key: value for key, value in flatten(yaml.safe_load(config)) if not _is_under(key, _WITHOUT_EFFECT)}
+    settings = plain_settings(yaml.safe_load(config))
+    return {key: value for key, value in settings.items() if not _is_under(key, _WITHOUT_EFFECT)}
 
 
 def _is_under(key: str, sections: Iterable[str]) -> bool:

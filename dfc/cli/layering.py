@@ -1,14 +1,13 @@
 """Reading the command line before the parser does: which config files, and what the user set explicitly."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from dfc.errors import DfcError
 from dfc.locations import find_config
+from dfc.records import flatten, read_yaml
 
 Flags = list[tuple[str, str | None]]
 
@@ -39,12 +38,15 @@ def plain_key(key: str) -> str:
     return key.lstrip("-").rstrip("+").replace(".init_args", "")
 
 
-def flatten(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(content, dict) and content:
-        for key, value in content.items():
-            yield from flatten(value, f"{prefix}.{key}" if prefix else str(key))
-    else:
-        yield plain_key(prefix), content
+def plain_settings(config: dict[str, Any]) -> dict[str, Any]:
+    return {plain_key(key): value for key, value in flatten(config).items()}
+
+
+def asks_for_quick(flags: Flags) -> bool:
+    return any(
+        name == "--quick" or (name == "--config" and value and read_yaml(Path(value)).get("quick"))
+        for name, value in flags
+    )
 
 
 def explicit_keys(flags: Flags) -> set[str]:
@@ -53,10 +55,10 @@ def explicit_keys(flags: Flags) -> set[str]:
     after_quick = False
     for name, value in flags:
         if name == "--config" and value:
-            content = _read_config(value)
+            content = read_yaml(Path(value))
             if content.get("quick") is True or (after_quick and "method" not in content):
                 after_quick = True
-                explicit |= dict(flatten(content)).keys()
+                explicit |= plain_settings(content).keys()
         else:
             explicit.add(plain_key(name))
     return explicit
@@ -66,15 +68,6 @@ def _existing_config(name: str) -> str:
     path = find_config(name)
     if not path.is_file():
         raise DfcError(f"There is no config file {name}, here or in the package.")
-    _read_config(str(path))
+    if not read_yaml(path):
+        raise DfcError(f"{name} holds no settings; it should have `key: value` lines.")
     return str(path)
-
-
-def _read_config(file: str) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(Path(file).read_text(encoding="utf-8-sig"))
-    except (yaml.YAMLError, UnicodeDecodeError) as error:
-        raise DfcError(f"{file} is not valid UTF-8 YAML: {error}") from error
-    if not isinstance(content, dict):
-        raise DfcError(f"{file} holds no settings; it should have `key: value` lines.")
-    return content

@@ -60,4 +60,3 @@ def resolve_quick(config: Namespace, explicit: set[str]) -> None:
     for key, value in values.items():
         if key in config and plain_key(key) not in explicit:
             config[key] = value
-    config.quick = False

@@ -13,7 +13,7 @@ from pathlib import Path
 from dfc.errors import DfcError
 from dfc.experiments.grid import Grid
 from dfc.experiments.launch import Outcome, plan_slots, run_here, visible_gpus
-from dfc.experiments.records import is_finished
+from dfc.records import is_finished
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -69,7 +69,7 @@ def main(argv: list[str]) -> int:
     try:
         from dfc.experiments import slurm
     except ModuleNotFoundError as error:
-        raise DfcError("--slurm needs submitit: pip install 'domain-feature-collapse[slurm]'") from error
+        raise DfcError("--slurm needs submitit: pip install submitit") from error
     submitted = slurm.submit(pending, args.slurm, args.gpus_per_job, args.jobs)
     print(f"Submitted SLURM job {next(iter(submitted)).job_id.partition('_')[0]}", flush=True)
     return 0 if args.detach else _watch(slurm.follow(submitted), len(pending))

@@ -19,7 +19,7 @@ import dfc.models  # noqa: F401 - lets `--model` and `--data` take bare class na
 from dfc.callbacks.checkpoints import AtomicCheckpointIO, BestAndLast, read_checkpoint
 from dfc.callbacks.interruption import Interruptible
 from dfc.callbacks.ood import OODEvaluation
-from dfc.callbacks.run_folder import RunFolder, read_run_record
+from dfc.callbacks.run_folder import RunFolder
 from dfc.callbacks.tracking import WandbTracking
 from dfc.cli import layering
 from dfc.cli.identity import MACHINE_TRAINER_KEYS, identify, refuse_conflicts
@@ -28,6 +28,7 @@ from dfc.datamodules.base import ImageDataModule
 from dfc.errors import DfcError
 from dfc.models.base import ClassifierModule
 from dfc.networks.weights import find_weights
+from dfc.records import is_finished, is_run
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ class DfcCLI(LightningCLI):
         first: layering.Flags = []
         if resumed := layering.last_value(flags, "resume"):
             self.fixed_folder = Path(resumed)
-            if read_run_record(self.fixed_folder) is None:
+            if not is_run(self.fixed_folder):
                 raise DfcError(f"{resumed} is not a run folder: it has no run.json.")
             first = [("--config", _portable((self.fixed_folder / "config.yaml").read_text(encoding="utf-8"), command))]
         elif path := layering.last_value(flags, "ckpt_path"):
@@ -126,7 +127,7 @@ class DfcCLI(LightningCLI):
             raise DfcError(
                 "Splits follow from the seed, so --seed_everything must be a number, or true for a random one."
             )
-        if options.quick:
+        if options.quick and layering.asks_for_quick(self.flags):  # a checkpoint's own config is resolved already
             resolve_quick(options, layering.explicit_keys(self.flags))
         for key in (
             "data.init_args.path",
@@ -157,12 +158,12 @@ class DfcCLI(LightningCLI):
             self.fixed_folder = Path(options.trainer.default_root_dir or "") / options.run_name
         if options.ckpt_path and not self.fixed_folder:
             given = Path(options.ckpt_path).absolute()
-            if given.name == "last.ckpt" and read_run_record(given.parents[1]):
+            if given.name == "last.ckpt" and is_run(given.parents[1]):
                 self.fixed_folder = given.parents[1]
-        if self.fixed_folder and (record := read_run_record(self.fixed_folder)):
+        if self.fixed_folder and is_run(self.fixed_folder):
             saved = (self.fixed_folder / "config.yaml").read_text(encoding="utf-8")
             refuse_conflicts(self.saved_config, saved, self.fixed_folder, resuming=True)
-            if record["finished"]:
+            if is_finished(self.fixed_folder):
                 raise _AlreadyFinished(self.fixed_folder)
             if (last := self.fixed_folder / "checkpoints" / "last.ckpt").exists():
                 options.ckpt_path, self.checkpoint = str(last), None

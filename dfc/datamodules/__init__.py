@@ -14,11 +14,11 @@ from dfc.datamodules.domain_bench import (
     YogaDataModule,
 )
 from dfc.datamodules.domainbed import (
-    PACSDataModule,
-    VLCSDataModule,
-    OfficeHomeDataModule,
-    TerraIncognitaDataModule,
     DomainNetDataModule,
+    OfficeHomeDataModule,
+    PACSDataModule,
+    TerraIncognitaDataModule,
+    VLCSDataModule,
 )
 from dfc.datamodules.multi_source import DomainFolderDataModule, MultiSourceDataModule
 from dfc.datamodules.single_domain import DemoDataModule, FolderDataModule, SingleDomainDataModule

@@ -21,7 +21,7 @@ class MultiSourceDataModule(ImageDataModule):
 
     Args:
         target_domain: The domain that is tested and never trained on.
-        source_domains: The domains to train on; without a target, all others are targets. By default all but the target.
+        source_domains: The domains to train on, by default all but the target. With no target, all others are tested.
         steps_per_epoch: The steps between validations.
         held_back_fraction: The share of source training images kept for OOD evaluation, which runs only if there
             are some. By default 0.2 when classes are held out, and otherwise 0.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import pandas as pd
 
 from dfc.experiments.table import Cell, Pane, Table
+from dfc.sheets import as_cell
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -17,11 +18,7 @@ _LATEX = str.maketrans(
 
 
 def to_csv(data: pd.DataFrame) -> str:
-    def defuse(value: object) -> object:
-        # A spreadsheet would run text that starts like a formula.
-        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
-
-    return data.map(defuse).to_csv(index=False, lineterminator="\n", float_format="%.10g")
+    return data.map(as_cell).to_csv(index=False, lineterminator="\n", float_format="%.10g")
 
 
 def escape_markdown(text: str) -> str:

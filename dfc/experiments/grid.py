@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from dfc.errors import DfcError
-from dfc.experiments.records import flatten, read_yaml
 from dfc.locations import find_config
+from dfc.records import flatten, read_yaml
 
 FIT = (sys.executable, "-m", "dfc", "fit")
 

@@ -13,7 +13,7 @@ from typing import Literal
 from dfc.errors import DfcError
 from dfc.experiments import supervisor
 from dfc.experiments.grid import Job
-from dfc.experiments.records import is_finished
+from dfc.records import is_finished
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import submitit
 from dfc.errors import DfcError
 from dfc.experiments.grid import Job
 from dfc.experiments.launch import Outcome, judge, start
-from dfc.experiments.records import is_finished
+from dfc.records import is_finished
 
 MAX_TIMEOUTS = 10
 

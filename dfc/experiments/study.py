@@ -8,12 +8,14 @@ from typing import Any
 
 import pandas as pd
 
+from dfc import records
 from dfc.errors import DfcError
 from dfc.experiments import published
 from dfc.experiments.labels import DOMAIN_BENCH
-from dfc.experiments.records import flatten, read_record, read_yaml
+from dfc.records import flatten, read_record, read_yaml
+from dfc.sheets import from_cell
 
-KEYS = ["dataset", "method", "target_domain", "seed", "settings"]
+KEYS = list(records.KEYS)
 METRICS = ["fpr95", "fpr95_id_positive", "auroc", "aupr_in", "aupr_out"]
 # File stem: its text columns, its numeric columns.
 _FILES = {
@@ -102,7 +104,7 @@ def _read_rows(path: Path) -> pd.DataFrame:
         raise DfcError(f"Cannot read {path}: {error}") from error
     if rows.duplicated(text).any():
         raise DfcError(f"{path} has several rows for one {' and '.join(text)}.")
-    return rows
+    return rows.assign(**{name: rows[name].map(from_cell) for name in text})
 
 
 def _name_variants(runs: pd.DataFrame) -> pd.Series:

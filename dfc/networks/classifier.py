@@ -1,9 +1,10 @@
 """What evaluation and the guard ask of a classifier, and the two simplest networks that give it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -69,9 +70,14 @@ class ContrastiveEncoder(BackboneClassifier):
 class ForeignClassifier(Classifier):
     """Any module that maps images to logits. Its features are the input of its last nn.Linear."""
 
-    def __init__(self, module: nn.Module) -> None:
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, module: nn.Module, mean: Sequence[float] = (0, 0, 0), std: Sequence[float] = (1, 1, 1)) -> None:
         super().__init__()
         self.module = module
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(1, -1, 1, 1))
         if not any(isinstance(layer, nn.Linear) for layer in module.modules()):
             raise DfcError(f"{type(module).__name__} has no nn.Linear layer whose input could serve as its features.")
 
@@ -81,7 +87,7 @@ class ForeignClassifier(Classifier):
     def forward(self, images: Tensor) -> Encoding:
         inputs: list[Tensor] = []
         with self.linear_head().register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
-            logits = self.module(images)
+            logits = self.module((images - self.mean) / self.std)
         if not isinstance(logits, Tensor) or not inputs or inputs[-1].ndim != 2:
             raise DfcError(f"{type(self.module).__name__} must return logits, and make them with its last nn.Linear.")
         return Encoding(inputs[-1], logits)

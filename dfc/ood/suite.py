@@ -10,7 +10,7 @@ from dfc.errors import DfcError
 from dfc.ood.detector import Combination, Detector, Reading
 from dfc.ood.detectors.domain_filter import PAPER_KS, DomainDistance, DomainFilter
 from dfc.ood.detectors.energy import Energy
-from dfc.ood.detectors.fused import Fused
+from dfc.ood.detectors.fused import Fused, fused_terms
 from dfc.ood.detectors.knn import KNN
 from dfc.ood.detectors.mahalanobis import Mahalanobis
 from dfc.ood.detectors.mahalanobis_pp import MahalanobisPP
@@ -34,6 +34,14 @@ DEFAULT_NAMES = (
 )
 _FILTERED = re.compile(r"df(\d+(?:\.\d+)?)?_(.+)")
 _CHUNK = 8192  # images scored at a time
+
+
+def make_detector(name: str) -> Detector:
+    """`X`, or `X@space`."""
+    base, _, space = name.partition("@")
+    if base not in DETECTORS:
+        raise DfcError(f"There is no detector {name!r}. The detectors are {[*DETECTORS, 'pt_knn', 'fused']}.")
+    return Reading(DETECTORS[base](), space) if space else DETECTORS[base]()
 
 
 class Suite:
@@ -111,13 +119,7 @@ class Suite:
         if match := _FILTERED.fullmatch(name):
             return DomainFilter(self._distance, self._get(match[2]), float(match[1]) / 100 if match[1] else self._p)
         if name == "fused":
-            terms = {"mahalanobis_pp@domain": 1.0, "mahalanobis_pp": 0.5} | (
-                {"energy": 0.5} if self._has_logits else {}
-            )
-            return Fused(list(terms.values()), [self._get(part) for part in terms])
-        base, _, space = name.partition("@")
-        if base not in DETECTORS:
-            raise DfcError(f"There is no detector {name!r}. The detectors are {[*DETECTORS, 'pt_knn', 'fused']}.")
-        if space and space not in self._spaces:
+            return Fused(fused_terms(has_classifier=True, has_logits=self._has_logits), self._get)
+        if (space := name.partition("@")[2]) and space not in self._spaces:
             raise DfcError(f"{name}: this model has no features {space!r}; it has {list(self._spaces)}.")
-        return Reading(DETECTORS[base](), space) if space else DETECTORS[base]()
+        return make_detector(name)

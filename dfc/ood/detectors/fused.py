@@ -1,27 +1,37 @@
 """Calibrated evidence from both feature spaces, added up: a weighted Fisher combination."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from dfc.ood.detector import Combination, Detector, Reading
-from dfc.ood.detectors.energy import Energy
-from dfc.ood.detectors.mahalanobis_pp import MahalanobisPP
+from dfc.ood.detector import Combination, Detector
 from dfc.ood.record import Features
 from dfc.ood.surprise import Surprise
 
 
+def fused_terms(*, has_classifier: bool, has_logits: bool) -> dict[str, float]:
+    """The recipe, as weights by detector name. The domain score comes first."""
+    terms = {"mahalanobis_pp@domain": 1.0}
+    if has_classifier:
+        terms["mahalanobis_pp"] = 0.5
+    if has_logits:
+        terms["energy"] = 0.5
+    return terms
+
+
 class Fused(Combination):
-    def __init__(self, weights: Sequence[float], parts: Sequence[Detector]) -> None:
-        super().__init__(parts)
-        self.weights = list(weights)
-        self.surprises = nn.ModuleList(Surprise() for _ in parts)
+    """Σ weight · −log p, each p being a score's upper-tail probability among validation images."""
+
+    def __init__(self, terms: Mapping[str, float], detector_named: Callable[[str], Detector]) -> None:
+        super().__init__([detector_named(name) for name in terms])
+        self.terms = dict(terms)
+        self.surprises = nn.ModuleList(Surprise() for _ in terms)
 
     def calibrate(self, val: Features) -> None:
         for surprise, part in zip(self.surprises, self.parts, strict=True):
-            surprise.fit(part(val))
+            surprise.fit(part(val))  # type: ignore[operator]
 
     def combine(self, scores: Sequence[Tensor]) -> Tensor:
-        terms = zip(self.weights, self.surprises, scores, strict=True)
+        terms = zip(self.terms.values(), self.surprises, scores, strict=True)
         return torch.stack([weight * surprise(score) for weight, surprise, score in terms]).sum(dim=0)

@@ -9,6 +9,7 @@ import yaml
 from dfc.errors import DfcError
 
 FORMAT_VERSION = 1
+KEYS = ("dataset", "method", "target_domain", "seed", "settings")
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -21,14 +22,17 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise DfcError(f"{path} is not the record of a dfc run: it has no format_version.")
     if record["format_version"] > FORMAT_VERSION:
         raise DfcError(
-            f"{path} has format_version {record['format_version']}, and this dfc reads up to {FORMAT_VERSION}. "
-            "Upgrade domain-feature-collapse."
+            f"{path} has format_version {record['format_version']}, which is newer than this dfc reads. Upgrade dfc."
         )
     return record
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / "run.json").exists()
+
+
 def is_finished(folder: Path) -> bool:
-    return (folder / "run.json").exists() and read_record(folder).get("finished") is True
+    return is_run(folder) and read_record(folder).get("finished") is True
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

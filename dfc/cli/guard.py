@@ -1,0 +1,123 @@
+"""`dfc guard`: fit, score, calibrate and export."""
+
+import argparse
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import dfc
+from dfc.cli.data import add_reading_options
+from dfc.errors import DfcError
+
+if TYPE_CHECKING:
+    from dfc.guard.contents import Contents
+    from dfc.guard.guard import Guard
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="dfc guard", description="Flag unknown classes and wrong kinds of image.")
+    commands = parser.add_subparsers(required=True)
+    fit = commands.add_parser("fit", help="make a guard from frozen DINOv2, with no training")
+    score = commands.add_parser("score", help="write a verdict for each image")
+    calibrate = commands.add_parser("calibrate", help="renew the promise for a new site's images")
+    export = commands.add_parser("export", help="write one ONNX graph")
+    for command, run in {fit: _fit, score: _score, calibrate: _calibrate, export: _export}.items():
+        command.set_defaults(run=run)
+        if command is not fit:
+            command.add_argument("guard", type=Path, help="a guard's folder, or a run's")
+        default = "0.05" if command is fit else "the guard's own"
+        command.add_argument("--false-alarm-rate", type=float, help=f"default: {default}")
+    for command in (score, calibrate):
+        command.add_argument("images", type=Path, nargs="+", help="files, or folders to search at any depth")
+    for command in (fit, calibrate):
+        command.add_argument("--out", type=Path, required=True, help="the new guard's folder")
+        command.add_argument("--overwrite", action="store_true", help="replace a guard that is there")
+    for command in (fit, score, calibrate):
+        command.add_argument("--device", help="default: cuda if there is one, else cpu")
+
+    fit.add_argument("images", help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
+    add_reading_options(fit)
+    fit.add_argument("--seed", type=int, help="chooses the splits (default: 0)")
+    fit.add_argument("--filter-model", help="any timm model (default: facebook/dinov2-small)")
+    fit.add_argument("--filter-weights", help="a local weights file")
+    fit.add_argument("--filter-image-size", type=int, help="default: 224")
+    fit.add_argument("--thumbnails", action="store_true", help="store small copies of the training images for --html")
+    score.add_argument("--out", type=Path, default=Path("verdicts.csv"), help="default: verdicts.csv")
+    score.add_argument("--html", type=Path, nargs="?", const=True, help="a page of the alarms (default: beside --out)")
+    score.add_argument("--training-images", help="where the training images are now, if they have moved")
+    export.add_argument("--out", type=Path, default=Path("guard.onnx"), help="default: guard.onnx")
+    arguments = parser.parse_args(argv)
+    arguments.run(arguments)
+    return 0
+
+
+def score_files(guard: "Contents", paths: list[Path], out: Path, rate: float | None, html: Path | None = None) -> None:
+    from dfc.guard.page import write_page
+    from dfc.guard.scoring import judge_images
+    from dfc.guard.screening import screen
+
+    rate = guard.rate(rate)
+    screening = screen(judge_images(guard, existing_images(paths), rate), out, rate, len(guard.judge.calibration))
+    if html is not None:
+        write_page(screening, guard.gallery, html)
+    print(*screening.summary(), f"Wrote {out}" + (f" and {html}" if html else ""), sep="\n")
+
+
+def existing_images(paths: list[Path]) -> Iterator[Path]:
+    from dfc.data.listing import list_images
+
+    for path in paths:
+        if not path.exists():
+            raise DfcError(f"{path} does not exist.")
+    if all(path.is_dir() and next(list_images(path), None) is None for path in paths):
+        raise DfcError(f"There are no images in {', '.join(map(str, paths))}.")
+    return iter(paths)
+
+
+def _fit(arguments: argparse.Namespace) -> None:
+    _refuse_to_replace(arguments)
+    accepted = inspect.signature(dfc.Guard.fit).parameters
+    guard = dfc.Guard.fit(
+        **{name: value for name, value in vars(arguments).items() if name in accepted and value is not None}
+    )
+    _save(guard, arguments.out)
+
+
+def _score(arguments: argparse.Namespace) -> None:
+    from dfc.guard import storage
+
+    guard = storage.load(arguments.guard, device=arguments.device)
+    if arguments.training_images:
+        guard.gallery.root = arguments.training_images
+    html = arguments.out.with_suffix(".html") if arguments.html is True else arguments.html
+    if html is not None and html.suffix.lower() not in (".html", ".htm"):
+        raise DfcError(f"--html takes the name of the page to write, ending in .html, not {html}.")
+    score_files(guard, arguments.images, arguments.out, arguments.false_alarm_rate, html)
+
+
+def _calibrate(arguments: argparse.Namespace) -> None:
+    _refuse_to_replace(arguments)
+    guard = dfc.Guard.load(arguments.guard, device=arguments.device)
+    _save(
+        guard.calibrate(existing_images(arguments.images), false_alarm_rate=arguments.false_alarm_rate), arguments.out
+    )
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    dfc.Guard.load(arguments.guard, device="cpu").export(arguments.out, false_alarm_rate=arguments.false_alarm_rate)
+    print(f"Wrote {arguments.out}")
+
+
+def _refuse_to_replace(arguments: argparse.Namespace) -> None:
+    if (arguments.out / "guard.json").exists() and not arguments.overwrite:
+        raise DfcError(f"{arguments.out} already holds a guard. Choose another --out, or add --overwrite.")
+
+
+def _save(guard: "Guard", out: Path) -> None:
+    guard.save(out)
+    kind = f"{len(guard.classes)} classes" if guard.classes else "a domain filter with no classes"
+    print(
+        f"Saved {out}: {kind}, calibrated on {guard.calibration_images:,} images for a false-alarm rate of "
+        f"{100 * guard.false_alarm_rate:g}%."
+    )

@@ -1,0 +1,1 @@
+"""The deployable whole: networks, detectors and calibration."""
