@@ -139,7 +139,7 @@ class DfcCLI(LightningCLI):
                 options[key] = str(Path(options[key]).expanduser().absolute())
         for name, folder in (options.ood.folders or {}).items():
             options.ood.folders[name] = str(Path(folder).expanduser().absolute())
-        dumped = yaml.safe_load(self._parser(self.command).dump(options, skip_none=False))
+        dumped = yaml.safe_load(self._parser(self.command).dump(options, skip_unset=False))
         kept = {key: value for key, value in dumped.items() if key not in _ONE_TIME_KEYS}
         self.saved_config = yaml.safe_dump(kept, sort_keys=False, allow_unicode=True)
         if self.command == "fit":
@@ -172,7 +172,7 @@ class DfcCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         """Long preparation happens here, before any process group exists whose timeout it could run into."""
         try:
-            self.config_init = self.parser.instantiate_classes(self.config)
+            self.config_init = self.parser.instantiate(self.config)
         except ValueError as error:  # jsonargparse wraps what a constructor raises
             raise DfcError(str(error)) from error
         parts = self.config_init[self.command]

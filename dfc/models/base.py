@@ -147,6 +147,7 @@ class ClassifierModule(LightningModule):
         total_steps = self.trainer.estimated_stepping_batches
         if settings["schedule"] == "cosine" and not 0 <= total_steps < math.inf:
             raise DfcError("A cosine schedule needs an end: set --trainer.max_epochs or --trainer.max_steps.")
+        self.trainer.fit_loop.setup_data()  # a run that is bounded by steps alone has not counted its batches yet
         steps_per_epoch = math.ceil(self.trainer.num_training_batches / self.trainer.accumulate_grad_batches)
         factor = partial(
             rate_factor,

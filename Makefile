@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow test-real lint
+
+demo: .venv/.installed
+	$(BIN)/lightning fit --config configs/demo.yaml
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not real"
+
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not real"
+
+test-real: .venv/.installed-dev
+	$(BIN)/pytest -m real --durations 10
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e '.[dev]'
+	touch $@ .venv/.installed

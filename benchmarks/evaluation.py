@@ -1,0 +1,76 @@
+"""The whole final evaluation, against bare forward passes on ready tensors."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from torch import nn
+
+from benchmarks.measure import DEVICE, Line, seconds
+from dfc.callbacks import OODEvaluation
+from dfc.callbacks.records import ImageSet
+from dfc.datamodules import EuroSATDataModule
+from dfc.features.extraction import batch_size_for
+from dfc.models import CrossEntropyModule
+from dfc.networks.classifier import evaluating
+
+
+def bare_pass(network: nn.Module, images: int, size: int) -> float:
+    batch = torch.rand(batch_size_for(size, DEVICE), 3, size, size, device=DEVICE)
+    network.to(DEVICE)
+
+    def run() -> None:
+        for start in range(0, images, len(batch)):
+            network(batch[: images - start])
+
+    with torch.no_grad(), evaluating(network):
+        network(batch)
+        return seconds(run)
+
+
+class Setting:
+    """The paper's ResNet-50 at 64 px and DINOv2 at 224 px, every default detector with its sweep, and the guard."""
+
+    def __init__(self, max_images: int | None, ood_images: int) -> None:
+        self.data, self.model = EuroSATDataModule(max_images=max_images), CrossEntropyModule()
+        self.callback = OODEvaluation(max_images=ood_images)
+        self.data.setup("test")
+        self.model.build_for(self.data)
+        self.callback.prepare(self.data, self.model)
+        sets = self.callback._sets
+        self.sets: list[ImageSet] = [members for name, members in sets.parts.items() if name != "adjacent_val"]
+        self.sets += [*sets.outside.values(), *filter(None, [sets.tuning])]
+        self.images = sum(map(len, self.sets))
+        assert self.callback._encoder is not None
+        self.encoder = self.callback._encoder
+
+    def evaluate(self) -> None:
+        trainer = Trainer(devices=1, logger=False, default_root_dir=os.environ["DFC_CACHE"])
+        self.model.to(DEVICE)
+        with contextlib.redirect_stdout(io.StringIO()):
+            self.callback._evaluate(trainer, self.model)
+
+
+def evaluation() -> Iterator[Line]:
+    setting = Setting(None, 1000) if DEVICE.type == "cuda" else Setting(1500, 50)
+    bare = bare_pass(setting.model.network, setting.images, 64) + bare_pass(
+        setting.encoder.network, setting.images, 224
+    )
+    ours = seconds(setting.evaluate)
+    detail = f"{setting.images:,} images: {ours:.1f} s against {bare:.1f} s"
+    yield Line("Evaluation with a cold feature cache, over both networks' bare passes", ours / bare, "≤ 1.15", detail)
+
+
+def cached_evaluation() -> Iterator[Line]:
+    setting, random = Setting(None, 1000), np.random.default_rng(0)
+    for members in setting.sets:  # made-up DINOv2 features, whose values do not change the time
+        digests = list(members.pixels.images.digests[members.indices])
+        setting.encoder.cache.write(digests, random.standard_normal((len(digests), 384), np.float32))
+    bare, ours = bare_pass(setting.model.network, setting.images, 64), seconds(setting.evaluate)
+    assert setting.encoder.images_forwarded == 0
+    detail = f"{setting.images:,} images: {ours:.1f} s against {bare:.1f} s"
+    yield Line("Evaluation with DINOv2 cached, over the classifier's bare pass", ours / bare, "≤ 1.25", detail)

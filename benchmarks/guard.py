@@ -1,0 +1,23 @@
+"""Scoring files into verdicts, against the bare network on ready tensors."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from benchmarks.evaluation import bare_pass
+from benchmarks.measure import DEVICE, Line, seconds
+from dfc import Guard
+from dfc.data.catalogue import DATASETS
+
+
+def guard() -> Iterator[Line]:
+    files = sorted(DATASETS["eurosat"].folder.absolute().rglob("*.jpg"))
+    listing = Path(os.environ["DFC_CACHE"], "images.csv")
+    pd.DataFrame({"file": files[::200], "label": [file.parent.name for file in files[::200]]}).to_csv(listing)
+    fitted = Guard.fit(listing, false_alarm_rate=0.1)
+    scored = files[1 :: 3 if DEVICE.type == "cuda" else 90]
+    bare, ours = bare_pass(fitted._contents.networks.domain, len(scored), 224), seconds(lambda: fitted(scored))
+    detail = f"DINOv2 at 224 px: {len(scored) / ours:,.1f} against {len(scored) / bare:,.1f} images a second"
+    yield Line("Guard scoring speed, over the bare network", bare / ours, "≥ 0.9", detail)

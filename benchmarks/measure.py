@@ -1,0 +1,33 @@
+"""Timing two things against each other."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class Line(NamedTuple):
+    what: str
+    ratio: float
+    target: str
+    detail: str
+
+
+def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
+    work()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return clock() - start
+
+
+def in_turns(
+    *works: Callable[[], object], rounds: int = 3, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
+    """Median seconds. Taking turns spreads any drift in the machine's speed over all of them."""
+    times = [[seconds(work, clock) for work in works] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]

@@ -1,0 +1,80 @@
+import os
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+from tests.support import Program, write_classes, write_noise
+
+
+def pytest_configure():
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+def isolate(patch, folder):
+    patch.chdir(folder)
+    patch.setenv("DFC_DATA", str(folder / "data"))
+    patch.setenv("DFC_CACHE", str(folder / "cache"))
+    patch.setenv("DFC_OFFLINE", "1")
+    patch.setenv("WANDB_MODE", "offline")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    before = dict(os.environ)  # Lightning leaves its seed there
+    isolate(monkeypatch, tmp_path)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory) -> Path:
+    """Read-only images: five classes, four domains, two out-of-domain folders, and a tiny filter's weights."""
+    root = tmp_path_factory.mktemp("shared")
+    write_classes(root / "shapes", classes=5, each=61)
+    for number, domain in enumerate(("day", "dusk", "fog", "night")):
+        write_classes(root / "domains" / domain, classes=4, each=15, seed=number + 1, tint=30 * number)
+    write_noise(root / "noise", 37, seed=0)
+    write_noise(root / "tuning", 23, seed=1)
+    torch.manual_seed(0)
+    save_file(timm.create_model("test_vit", num_classes=0).state_dict(), root / "filter.safetensors")
+    return root
+
+
+@pytest.fixture(scope="session")
+def program(shared) -> Program:
+    return Program(shared)
+
+
+@pytest.fixture(scope="session")
+def finished_run(program, tmp_path_factory) -> Path:
+    """Read-only: three epochs of cross-entropy with one class held out."""
+    with pytest.MonkeyPatch.context() as patch:
+        isolate(patch, tmp_path_factory.mktemp("finished"))
+        return program.fit("--trainer.max_epochs=3", "--ood.every_n_epochs=1", "--ood.percentiles=[98, 99.9]")
+
+
+@pytest.fixture
+def refused(capsys):
+    """Runs a command that must fail with a message, and returns the message."""
+    from dfc.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        assert main(list(map(str, arguments))) == 1
+        errors = capsys.readouterr().err
+        assert "Error: " in errors and "Traceback" not in errors
+        return errors
+
+    return run

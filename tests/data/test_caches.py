@@ -1,0 +1,62 @@
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from dfc.data.preprocessing import Preprocessing
+from dfc.data.store import StoredPixels, open_pixels
+from dfc.data.user_data import read_user_data
+from dfc.features.domain_encoder import DomainEncoder
+from tests.support import write_classes
+
+
+@pytest.fixture
+def encode(shared):
+    shutil.copy(shared / "filter.safetensors", "weights.safetensors")
+    write_classes("images", suffix="bmp")  # files of equal length
+
+    def run(size=32):
+        encoder = DomainEncoder("test_vit", size, "weights.safetensors")
+        return encoder(read_user_data("images").images, torch.device("cpu"), ""), encoder.images_forwarded
+
+    return run
+
+
+def test_only_a_changed_image_is_computed_again(encode):
+    first, _ = encode()
+    changed = Path("images/class0/000.bmp")
+    times = changed.stat()
+    changed.write_bytes(changed.read_bytes()[:-600] + bytes(600))
+    os.utime(changed, ns=(times.st_atime_ns, times.st_mtime_ns))
+    Path("images/class2/011.bmp").rename("images/class2/renamed.bmp")
+    second, computed = encode()
+    assert computed == 1 and torch.equal(first[1:], second[1:]) and not torch.equal(first[0], second[0])
+
+
+def test_other_weights_or_another_size_miss_the_cache(encode):
+    encode()
+    assert [encode()[1], encode(48)[1]] == [0, 36]
+    save_file({name: 2 * value for name, value in load_file("weights.safetensors").items()}, "weights.safetensors")
+    assert encode()[1] == 36
+
+
+def test_concurrent_writers_and_damaged_shards(encode):
+    with ThreadPoolExecutor(3) as pool:
+        results = [features for features, _ in pool.map(encode, [32] * 3)]
+    for shard in Path("cache").rglob("*.safetensors"):
+        shard.write_bytes(shard.read_bytes()[:-9])
+    again, computed = encode()
+    assert computed == 36 and all(torch.allclose(again, features, atol=1e-6) for features in results)
+
+
+def test_the_store_equals_streaming_and_mends_itself():
+    images, view, everything = read_user_data(write_classes("images")).images, Preprocessing(20), np.arange(36)
+    streamed, stored = open_pixels(images, view, 1e-6), open_pixels(images, view, 1)
+    assert isinstance(stored, StoredPixels) and not isinstance(streamed, StoredPixels)
+    stored.file.write_bytes(b"cut short")
+    assert torch.equal(open_pixels(images, view, 1)[everything], streamed[everything])

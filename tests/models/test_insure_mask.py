@@ -1,0 +1,53 @@
+"""INSURE on vectors whose class, domain and noise coordinates are known."""
+
+import pytest
+import torch
+from lightning.pytorch import Trainer
+from sklearn.linear_model import LogisticRegression
+from torch import nn
+
+from dfc.data.batch import Batch
+from dfc.models import InsureModule
+from dfc.networks.insure import InsureNetwork
+
+CLASSES, DOMAINS, NOISE = 4, 3, 25
+
+
+class Coordinates(nn.Identity):
+    width = CLASSES + DOMAINS + NOISE
+
+
+class OnVectors(InsureModule):
+    def configure_model(self):
+        self.network = InsureNetwork(Coordinates(), CLASSES, DOMAINS, 1.0, "hard")
+        self.network.to_mean.requires_grad_(False)  # so that z keeps the known coordinates
+
+
+def draw(count):
+    labels, domains = torch.randint(CLASSES, (count,)), torch.randint(DOMAINS, (count,))
+    signal = torch.cat([torch.eye(CLASSES)[labels], torch.eye(DOMAINS)[domains], torch.zeros(count, NOISE)], dim=1)
+    return Batch(4 * signal + torch.randn_like(signal), labels, domains, torch.arange(count), torch.ones(count))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_mask_keeps_the_class_and_drops_the_rest(seed):
+    torch.manual_seed(seed)
+    module = OnVectors(lr=0.01, average_from_step=None)
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(
+        module, torch.utils.data.DataLoader([draw(96) for _ in range(500)], batch_size=None)
+    )
+    kept = module.network.mask("hard").bool()
+    assert kept[:CLASSES].all() and kept[CLASSES:].float().mean() < 0.25
+
+    fresh = draw(2000)
+    with torch.no_grad():
+        encoding = module(fresh.images)
+
+    def probe(features, targets):
+        return LogisticRegression().fit(features[:1000], targets[:1000]).score(features[1000:], targets[1000:])
+
+    assert probe(encoding.features, fresh.labels) > 0.95
+    assert probe(encoding.variants["z_prime"], fresh.labels) < 0.35
+    assert probe(encoding.variants["z_prime"], fresh.domains) > 0.95

@@ -1,0 +1,212 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import yaml
+from lightning.pytorch import Trainer
+
+from dfc.callbacks import OODEvaluation
+from dfc.datamodules import FolderDataModule
+from dfc.models import CrossEntropyModule
+from dfc.networks.backbone import Backbone
+from dfc.ood.metrics import all_metrics
+from dfc.ood.suite import DEFAULT_NAMES
+from tests.runs.plugins import OwnModule
+from tests.support import COMMAND, dfc, record, table, write_classes
+
+KEYS = ["dataset", "method", "target_domain", "seed", "settings"]
+
+
+def weights(run, name="last"):
+    return torch.load(run / "checkpoints" / f"{name}.ckpt", weights_only=True)["state_dict"]
+
+
+def test_the_run_folder(finished_run):
+    splits, scores, results = (table(finished_run, name) for name in ("splits", "scores", "results"))
+    assert list(results) == [
+        *(*KEYS, "detector", "ood_set", "ood_kind", "n_id", "n_ood"),
+        *("fpr95", "fpr95_id_positive", "auroc", "aupr_in", "aupr_out"),
+    ]
+    assert {*DEFAULT_NAMES, "df98_knn", "df99.9_react"} < set(results["detector"]) == set(scores) - {"set", "sample"}
+    for part in ("test", "adjacent"):
+        assert list(scores.query("set == @part")["sample"]) == list(splits.query("split == @part")["sample"])
+    assert set(scores["set"]) == {"test", "adjacent", "noise"}
+    for row in results.itertuples():
+        inside, outside = (scores.loc[scores["set"] == name, row.detector] for name in ("test", row.ood_set))
+        assert (row.n_id, row.n_ood) == (len(inside), len(outside))
+        assert row.auroc == pytest.approx(100 * all_metrics(inside, outside)["auroc"])
+    assert record(finished_run)["held_out_classes"] == ["class4"]
+    assert table(finished_run, "accuracy")["accuracy"].min() > 90
+
+
+def test_the_checkpoint_that_is_tested_is_the_one_that_validated_best(program):
+    run = program.fit("--trainer.max_epochs=4", "--model.lr=0.3", "--model.schedule=constant", "--ood.enabled=false")
+    curve = table(run, "metrics").dropna(subset="val/accuracy").set_index("epoch")["val/accuracy"]
+    assert record(run)["best_epoch"] == curve[::-1].idxmax()
+    assert table(run, "accuracy").query("split == 'val'")["accuracy"].item() == pytest.approx(curve.max())
+    assert torch.load(run / "checkpoints/last.ckpt", weights_only=True)["epoch"] == 3
+
+
+def test_curves_share_a_row_with_validation_and_skip_the_sanity_check(program):
+    metrics = table(program.fit("--trainer.num_sanity_val_steps=2", "--ood.every_n_epochs=1"), "metrics")
+    (row,) = metrics.dropna(subset="val_ood/in_domain/fpr95/df_knn").to_dict("records")
+    assert row["epoch"] == 0 and row["step"] > 0 and row["val/accuracy"] > 0
+
+
+def test_evaluation_does_not_change_training(program, finished_run):
+    plain = program.fit("--trainer.max_epochs=3", "--ood.enabled=false")
+    torch.testing.assert_close(weights(plain), weights(finished_run), rtol=0, atol=0)
+
+
+def test_the_saved_config_and_the_checkpoint_both_repeat_the_run(program, finished_run):
+    dfc("fit", "--config", finished_run / "config.yaml", "--run_name", "again")
+    for run in (Path("runs/again"), program.test(finished_run)):
+        pd.testing.assert_frame_equal(table(run, "results"), table(finished_run, "results"))
+
+
+def test_no_image_passes_a_network_twice(program, monkeypatch):
+    seen, forward = {"test_vit": 0, "test_resnet": 0}, Backbone.forward
+
+    def counting(network, images):
+        seen[network.name] += len(images)
+        return forward(network, images)
+
+    first = program.fit("--ood.every_n_epochs=1")
+    monkeypatch.setattr(Backbone, "forward", counting)
+    assert record(first)["filter_images_computed"] == 305 + 37 + 23
+    program.test(first, "--ood.sweep_k=true")
+    never_tested = (table(first, "splits")["split"] == "adjacent_val").sum()
+    assert seen == {"test_vit": 0, "test_resnet": 305 + 37 + 23 - never_tested}
+    other = program.fit("--seed_everything=1", "--ood.every_n_epochs=1")
+    assert seen["test_vit"] == 0 and record(other)["settings"] == record(first)["settings"]
+
+
+def test_validate_draws_on_no_test_image(finished_run, capsys):
+    dfc("validate", "--ckpt_path", finished_run / "checkpoints/best.ckpt")
+    printed = capsys.readouterr().out
+    assert "val/accuracy" in printed and "val_ood/" in printed and "test" not in printed
+
+
+def test_a_checkpoint_loads_in_python_without_data(finished_run):
+    module = CrossEntropyModule.load_from_checkpoint(finished_run / "checkpoints/best.ckpt", map_location="cpu").eval()
+    assert module.classes == record(finished_run)["classes"] and module(torch.rand(2, 3, 32, 32)).logits.shape == (2, 4)
+
+
+def test_supcon_has_no_logit_detectors(program, capsys):
+    run = program.fit(method="supcon")
+    assert set(record(run)["not_applicable"]) == {"msp", "energy", "nci", "react", "df_react"}
+    assert "not applicable" in capsys.readouterr().out and "fused" in set(table(run, "results")["detector"])
+
+
+def test_a_users_own_detector(program):
+    custom = {
+        "length": {"class_path": "tests.runs.plugins.Length"},
+        "vim": {"class_path": "dfc.ood.PytorchOOD", "init_args": {"name": "ViM", "options": {"d": 8}}},
+    }
+    run = program.fit(f"--ood.custom={json.dumps(custom)}", "--ood.detectors=[df_length, df98_vim]")
+    assert set(table(run, "results")["detector"]) == {"length", "vim", "df_length", "df98_vim", "fused"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_callback_on_a_users_own_module_and_trainer(program):
+    callback = OODEvaluation(
+        k=5, sets=[], folders={"noise": program.shared / "noise"}, tuning_set=None, **program.filter
+    )
+    data = FolderDataModule(str(program.shared / "shapes"), held_out_classes=["class4"], image_size=32, batch_size=16)
+    Trainer(max_epochs=3, accelerator="cpu", callbacks=[callback], logger=False).fit(OwnModule(), datamodule=data)
+    assert callback.outcome.metrics()["test/accuracy"] > 90
+    assert pd.read_csv("results.csv").query("detector == 'knn' and ood_set == 'noise'")["auroc"].item() > 70
+
+
+def test_a_missing_ood_set_is_named_before_training_and_the_run_goes_on(program, capsys):
+    run = program.fit("--ood.sets=[svhn]", "--ood.max_images=11")
+    errors = capsys.readouterr().err
+    assert errors.index(str(Path("data/ood/svhn").absolute())) < errors.index("Run folder")
+    assert set(table(run, "results").query("ood_kind == 'out_of_domain'")["n_ood"]) == {11}
+
+
+def test_too_few_images_for_a_guard_still_predicts_labels(program, capsys):
+    run = program.fit(f"--data.path={write_classes('few', each=20)}", "--data.held_out_classes=[]")
+    assert "needs at least 19" in record(run)["guard"] and not (run / "guard").exists()
+    dfc("predict", "--ckpt_path", run / "checkpoints/best.ckpt", "--images", "few/class1")
+    assert pd.read_csv("predictions.csv")["label"].notna().sum() == 20
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model.pretrained=true", "--model.weights=none.pt"], "none.pt"),
+        (["--ood.filter_weights=none.pt"], "none.pt"),
+        (["--model.backbone=resnet51x"], "timm does not know"),
+        (["--ood.k=500"], "lower --ood.k"),
+        (["--ood.p=99"], "0.99"),
+        (["--ood.detectors=[knnn]"], "no detector"),
+        (["--data.held_out_classes=[dog]"], "Cannot hold out"),
+        (["--model.optimizer=sgd", "--model.lr=1.0e+20"], "diverged"),
+        (["--config=configs/none.yaml"], "no config file"),
+    ],
+)
+def test_expected_errors(program, refused, flags, message):
+    assert message in refused("fit", *program.flags(*flags))
+
+
+def test_a_missing_dataset_gives_its_address_and_place(program, refused):
+    message = refused("fit", *program.flags(dataset="eurosat"))
+    assert "EuroSAT.zip" in message and str(Path("data/eurosat").absolute()) in message
+
+
+def test_missing_weights_never_fall_back(refused, monkeypatch, tmp_path):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    message = refused("fit", "--config", "configs/eurosat.yaml")
+    assert "timm/resnet50.a1_in1k/resolve" in message and str(tmp_path / "hub") in message
+
+
+def test_checkpoints_that_cannot_be_used(finished_run, refused):
+    best = finished_run / "checkpoints/best.ckpt"
+    assert "model.lr: 0.3 now" in refused("test", "--ckpt_path", best, "--model.lr=0.3")
+    assert "no checkpoint" in refused("fit", "--config=configs/demo.yaml", "--ckpt_path=last")
+    Path("cut.ckpt").write_bytes(best.read_bytes()[:999])
+    assert "damaged" in refused("test", "--ckpt_path=cut.ckpt")
+    newer = torch.load(best, weights_only=True)
+    newer["dfc"]["format_version"] = 2
+    torch.save(newer, "newer.ckpt")
+    assert "Upgrade" in refused("test", "--ckpt_path=newer.ckpt")
+
+
+def test_quick_fills_in_what_is_not_explicit(program):
+    shutil.copy(Path(__file__).parents[2] / "configs/method/supcon.yaml", "recipe.yaml")
+    flags = [flag for flag in program.flags() if not flag.startswith(("--data.batch", "--model.lr", "--model.warm"))]
+    dfc("fit", flags[0], "--config=configs/quick.yaml", "--config=recipe.yaml", *flags[1:], "--run_name=quick")
+    config = yaml.safe_load(Path("runs/quick/config.yaml").read_text())
+    model, data = config["model"]["init_args"], config["data"]["init_args"]
+    assert (model["lr"], model["warmup_epochs"], data["batch_size"]) == (1e-3, 1, 64)
+    assert (model["backbone"], data["image_size"], config["trainer"]["max_epochs"]) == ("test_resnet", 32, 1)
+
+
+def test_wandb_without_an_account_logs_offline_what_the_dashboard_shows(program, tmp_path):
+    from dfc.experiments.dashboard import build_workspace, used_keys
+
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
+    environment |= {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false"}
+    flags = program.flags("--wandb.enabled=true", "--run_name=r", "--ood.every_n_epochs=1", method="insure")
+    done = subprocess.run([*COMMAND, "fit", *flags], env=environment, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0 and done.stderr.count("wandb sync") == 1, done.stderr
+
+    (offline,) = Path("runs/r/wandb").glob("offline-run-*")
+    read = [sys.executable, "-m", "wandb", "leet", "summary", "--keys=*", offline]
+    logged = json.loads(subprocess.check_output(read))
+    metrics, config_keys = used_keys(build_workspace("team"))
+    assert metrics <= set(logged["history_keys"]) and config_keys <= set(logged["config"])
+    assert [logged["config"][key] for key in ("dataset", "method", "seed")] == ["shapes", "insure", 0]
+    assert {"results", "scores/knn/noise"} <= set(logged["summary"]) and logged["state"] == "finished"
+    expected = table(Path("runs/r"), "results").query("detector == 'knn' and ood_set == 'adjacent'")["auroc"].item()
+    assert logged["summary"]["test_ood/in_domain/auroc/knn"] == pytest.approx(expected)

@@ -1,0 +1,87 @@
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from lightning.pytorch import Callback
+
+from dfc import Guard
+from dfc.data.augmentation import AUGMENTATIONS
+from dfc.ood import neighbours
+from tests.support import COMMAND, dfc, record, table
+
+pytestmark = pytest.mark.gpu
+ON_GPU = ["--trainer.accelerator=gpu", "--trainer.devices=1"]
+
+
+class CheckPlacement(Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        assert batch.images.is_cuda and trainer.train_dataloader.pin_memory
+        kernel = module.network.backbone.model.conv1[0].weight
+        assert kernel.is_contiguous(memory_format=torch.channels_last) and not kernel.is_contiguous()
+
+
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("method", ["ce_resnet", "supcon", "insure"])
+def test_each_method_learns_and_scores_as_on_the_cpu(program, monkeypatch, method, precision):
+    flags = [f"--trainer.precision={precision}", "--trainer.callbacks+=tests.runs.test_gpu.CheckPlacement"]
+    flags += ["--trainer.max_epochs=5", "--ood.every_n_epochs=2", "--model.freeze_batch_norm=false"]
+    run = program.fit(
+        *ON_GPU, *flags, "--data.augmentation=flip_crop" if method == "insure" else "--ood.k=6", method=method
+    )
+    assert record(run)["accelerator"] == "cuda" and table(run, "accuracy")["accuracy"].min() > 70
+    monkeypatch.setenv("DFC_CACHE", "cold")
+    on_cpu = program.test(run, "--trainer.accelerator=cpu", "--trainer.precision=32")
+    # Plain Mahalanobis inverts a nearly singular covariance here, which magnifies rounding.
+    ours, theirs = (
+        table(r, "scores").filter(regex="^(pt_knn|knn|energy|mahalanobis_pp|fused)$") for r in (run, on_cpu)
+    )
+    pd.testing.assert_frame_equal(ours, theirs, rtol=5e-3, atol=2e-3)
+
+
+def test_compiled_training_saves_a_plain_checkpoint(program):
+    run = program.fit(*ON_GPU, "--model.compile=true", "--trainer.precision=bf16-mixed", "--trainer.max_epochs=4")
+    assert table(program.test(run, "--trainer.accelerator=cpu"), "accuracy")["accuracy"].min() > 70
+
+
+def test_a_run_resumes(program, refused, monkeypatch):
+    monkeypatch.setenv("BREAK_AT", "epoch 1")
+    flags = [*ON_GPU, "--trainer.callbacks+=tests.runs.plugins.Break", "--trainer.max_epochs=3", "--run_name=r"]
+    refused("fit", *program.flags(*flags, method="insure"))
+    monkeypatch.delenv("BREAK_AT")
+    dfc("fit", "--resume=runs/r")
+    assert list(table(Path("runs/r"), "metrics")["epoch"].unique()) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("method", ["supcon", "insure"])
+def test_nccl_on_every_gpu(program, method):
+    flags = program.flags("--config=configs/ddp.yaml", "--trainer.accelerator=gpu", "--run_name=r", method=method)
+    subprocess.run([*COMMAND, "fit", *flags], check=True, timeout=300)
+    assert record(Path("runs/r"))["processes"] == torch.cuda.device_count()
+
+
+@pytest.mark.parametrize("name", AUGMENTATIONS)
+def test_augmentation_equals_the_cpus(name):
+    images, results = torch.randint(256, (40, 3, 32, 32), dtype=torch.uint8), []
+    for device in ("cpu", "cuda"):
+        torch.manual_seed(0)
+        results.append(AUGMENTATIONS[name](images.to(device), torch.ones(40), 32).cpu())
+    torch.testing.assert_close(*results, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("search", ["search_with_torch", "search_with_faiss"])
+def test_the_gpu_finds_the_cpus_neighbours(search):
+    if search == "search_with_faiss" and not pytest.importorskip("faiss").get_num_gpus():
+        pytest.skip("this faiss has no GPU support")
+    torch.manual_seed(0)
+    bank, queries = neighbours.unit(torch.randn(3000, 64)), neighbours.unit(torch.randn(200, 64))
+    cosines, _ = getattr(neighbours, search)(bank.cuda(), queries.cuda(), 50)
+    torch.testing.assert_close(cosines.cpu(), neighbours.search_with_faiss(bank, queries, 50)[0])
+
+
+def test_a_guard_moves_between_devices(program, shared):
+    Guard.fit(shared / "shapes", device="cuda", **program.filter).save("guard")
+    on_gpu, on_cpu = ([v.score for v in Guard.load("guard", device=d)(shared / "noise")] for d in ("cuda", "cpu"))
+    np.testing.assert_allclose(on_gpu, on_cpu, rtol=1e-3)

@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from dfc.datamodules import DomainFolderDataModule
+from dfc.models import CrossEntropyModule
+from tests.support import record, table
+
+TERMS = {"class", "domain", "bottleneck", "class_sufficiency", "domain_sufficiency", "purification", "sparsity"}
+
+
+@pytest.fixture
+def fit(program):
+    return lambda *flags, method=None: program.fit(
+        "--data.batch_size=4", *flags, dataset="domain_folder", method=method
+    )
+
+
+@pytest.fixture
+def data(shared):
+    options = {"image_size": 32, "batch_size": 4, "steps_per_epoch": 6}
+    return DomainFolderDataModule(str(shared / "domains"), target_domain="fog", **options)
+
+
+def test_each_batch_has_every_source_and_no_target(data):
+    for batch in data.train_dataloader():
+        assert list(data.domains[batch.indices]) == ["day"] * 4 + ["dusk"] * 4 + ["night"] * 4
+        assert batch.domains.tolist() == [0] * 4 + [1] * 4 + [2] * 4
+        assert set(data.splits.parts[batch.indices]) == {"train"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_checkpoint_holds_the_plain_mean_and_batch_norm_stays_frozen(data):
+    history = []
+
+    class Watch(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            history.append(module.network.head.weight.detach().clone())
+
+    options = {"backbone": "test_resnet", "pretrained": False, "lr": 0.05, "freeze_batch_norm": True}
+    trainer = Trainer(max_epochs=2, accelerator="cpu", callbacks=[Watch()], logger=False, enable_progress_bar=False)
+    trainer.fit(CrossEntropyModule(average_from_step=5, **options), datamodule=data)
+    saved = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True)["state_dict"]
+    torch.testing.assert_close(saved["network.head.weight"], torch.stack(history[3:]).mean(dim=0))
+    assert not torch.allclose(saved["network.head.weight"], history[-1])
+    assert not saved["network.backbone.model.bn1.running_mean"].any()
+
+
+@pytest.mark.parametrize("method", ["erm", "erm_sma", "insure"])
+def test_the_weights_that_are_tested_are_those_validated(fit, program, method):
+    averaging = [] if method == "erm" else ["--model.average_from_step=2"]
+    run = fit(
+        "--data.target_domain=Fog", "--trainer.max_epochs=-1", "--trainer.max_steps=14", *averaging, method=method
+    )
+    accuracy, curve = table(run, "accuracy"), table(run, "metrics")["val/accuracy"].dropna()
+    assert list(accuracy["domain"] + " " + accuracy["split"]) == ["day val", "dusk val", "night val", "fog test"]
+    assert len(curve) == 5 and accuracy["accuracy"][:3].mean() == pytest.approx(curve.max())
+    assert table(program.test(run), "accuracy").equals(accuracy)
+
+
+def test_a_single_source_has_no_domain_head_and_three_targets(fit):
+    run = fit("--data.source_domains=day")
+    assert list(table(run, "accuracy").query("split == 'test'")["domain"]) == ["dusk", "fog", "night"]
+    logged = {name.removeprefix("train/loss_") for name in table(run, "metrics")}
+    assert TERMS - logged == {"domain", "domain_sufficiency"}
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        *("training_mask=soft", "inference_mask=soft", "purification_head=domain", "purification_space=logits"),
+        *(f"{term}_weight=0" for term in sorted(TERMS - {"class"})),
+    ],
+)
+def test_each_variant_changes_the_run(fit, variant):
+    flags = ["--data.target_domain=fog", "--model.initial_mask_logit=0.1", "--model.bottleneck_weight=0.01"]
+    plain, changed = (table(fit(*flags, *more), "metrics") for more in ([], [f"--model.{variant}"]))
+    assert {f"train/loss_{term}" for term in TERMS} | {"train/mask_on"} < set(changed)
+    assert np.isfinite(changed["train/loss"]).all() and not plain.equals(changed)
+
+
+def test_held_out_classes_bring_ood_evaluation_on_source_images(fit):
+    run = fit("--data.target_domain=fog", "--data.held_out_classes=[class3]", "--ood.detectors+=mahalanobis@z_prime")
+    scores, splits = table(run, "scores"), table(run, "splits").set_index("sample")["split"]
+    assert {"knn", "knn@z", "knn@z_prime", "mahalanobis@z_prime", "fused"} < set(scores)
+    inside = scores.query("set == 'test'")["sample"]
+    assert set(splits[inside]) == {"test"} and not inside.str.startswith("fog").any()
+    assert "z_prime" in set(table(run, "collapse")["features"]) and record(run)["target_domain"] == "fog"
+
+
+@pytest.mark.parametrize("flags", [[], ["--data.target_domain=rain"]])
+def test_the_domains_are_listed_when_the_target_is_wrong(program, refused, flags):
+    assert "['day', 'dusk', 'fog', 'night']" in refused("fit", *program.flags(*flags, dataset="domain_folder"))

@@ -1,0 +1,122 @@
+import errno
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+
+from tests.support import COMMAND, dfc, record, table, wait_for
+
+BREAKABLE = ["--trainer.callbacks+=tests.runs.plugins.Break", "--trainer.max_epochs=3", "--ood.every_n_epochs=1"]
+RUN = Path("runs/broken")
+
+
+def assert_same(run, unbroken):
+    for name in ("scores", "results", "accuracy", "collapse", "metrics"):
+        pd.testing.assert_frame_equal(table(run, name), table(unbroken, name), check_exact=True, check_like=True)
+    assert record(run)["best_epoch"] == record(unbroken)["best_epoch"] and record(run)["finished"]
+
+
+@pytest.mark.parametrize(
+    ("method", "moment", "more"),
+    [
+        ("ce_resnet", "epoch 0", []),
+        ("ce_resnet", "epoch 2", ["--data.num_workers=1", "--data.max_store_gb=0"]),
+        ("ce_resnet", "evaluation", []),
+        ("supcon", "epoch 1", []),
+        ("insure", "epoch 2", ["--model.average_from_step=4"]),
+        ("insure", "evaluation", ["--model.average_from_step=4"]),
+    ],
+)
+def test_a_resumed_run_ends_as_an_unbroken_one(program, refused, monkeypatch, method, moment, more):
+    unbroken = program.fit(*BREAKABLE, *more, method=method)
+    monkeypatch.setenv("BREAK_AT", moment)
+    refused("fit", *program.flags(*BREAKABLE, *more, "--run_name=broken", method=method))
+    monkeypatch.delenv("BREAK_AT")
+    before = record(RUN)
+    assert not before["finished"]
+    dfc("fit", "--resume", RUN)
+    assert_same(RUN, unbroken)
+    assert record(RUN)["wandb_id"] == before["wandb_id"]
+
+
+def test_the_best_score_is_remembered(program, refused, monkeypatch):
+    monkeypatch.setenv("BREAK_AT", "epoch 1")
+    refused("fit", *program.flags(*BREAKABLE, "--run_name=broken"))
+    monkeypatch.delenv("BREAK_AT")
+    assert "model.lr" in refused("fit", "--resume", RUN, "--model.lr=0.5")
+    last, best = torch.load(RUN / "checkpoints/last.ckpt"), (RUN / "checkpoints/best.ckpt").read_bytes()
+    last["callbacks"]["BestAndLast"]["best_score"] = 101.0
+    torch.save(last, RUN / "checkpoints/last.ckpt")
+    dfc("fit", "--ckpt_path", RUN / "checkpoints/last.ckpt")
+    assert record(RUN)["best_epoch"] == 0 and (RUN / "checkpoints/best.ckpt").read_bytes() == best
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EACCES])
+def test_a_failed_save_leaves_the_last_checkpoint_whole(program, refused, monkeypatch, number):
+    write = Path.write_bytes
+
+    def failing(path, content):
+        if path.name.startswith(".last.ckpt") and path.with_name("last.ckpt").exists():
+            write(path, content[:100])
+            raise OSError(number, os.strerror(number))
+        return write(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", failing)
+        assert os.strerror(number) in refused("fit", *program.flags(*BREAKABLE, "--run_name=broken"))
+    assert sorted(path.name for path in (RUN / "checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
+    assert torch.load(RUN / "checkpoints/last.ckpt", weights_only=True)["epoch"] == 0
+    dfc("fit", "--resume", RUN)
+    assert_same(RUN, program.fit(*BREAKABLE))
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("devices", "rank", "name", "moment"),
+    [
+        (1, 0, "SIGTERM", "epoch 1"),
+        (2, 0, "SIGTERM", "evaluation"),
+        (2, 0, "SIGKILL", "epoch 1"),
+        (2, 1, "SIGTERM", "epoch 2"),
+    ],
+)
+def test_a_signal_ends_every_rank_and_the_same_command_resumes(program, importable, devices, rank, name, moment):
+    command = [*COMMAND, "fit", *program.flags(*BREAKABLE, f"--trainer.devices={devices}")]
+    breaking = os.environ | {"BREAK_AT": moment, "BREAK_SIGNAL": name, "BREAK_RANK": str(rank)}
+    assert subprocess.run([*command, "--run_name=broken"], env=breaking, timeout=200).returncode != 0
+    pids = [int(path.read_text()) for path in Path().glob("pid-*")]
+    assert len(pids) == devices and not record(RUN)["finished"]
+    wait_for(lambda: all(map(has_ended, pids)), seconds=30)
+    subprocess.run([*command, "--run_name=broken"], check=True, timeout=200)
+    if name == "SIGKILL" or devices == 1:
+        subprocess.run([*command, "--run_name=unbroken"], check=True, timeout=200)
+        assert_same(RUN, Path("runs/unbroken"))
+    assert record(RUN)["finished"]
+
+
+@pytest.mark.slow
+def test_kills_in_the_middle_of_writes(program):
+    """Each attempt is killed as soon as it has a file of the next kind half written."""
+    command = [*COMMAND, "fit", *program.flags(*BREAKABLE[1:])]
+    stall = "import os, time; sync = os.fsync; os.fsync = lambda f: (time.sleep(0.2), sync(f)); import dfc.__main__"
+    for pattern in ("cache/pixels*/.*", "cache/features*/*/.*", "runs/*/checkpoints/.last*", "runs/*/guard/.guard-*"):
+        with subprocess.Popen([command[0], "-c", stall, *command[3:], "--run_name=broken"]) as process:
+            wait_for(lambda pattern=pattern: any(Path().glob(f"{pattern}.partial")))
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+    subprocess.run([*command, "--run_name=broken"], check=True)
+    subprocess.run([*command, "--run_name=unbroken"], check=True, env=os.environ | {"DFC_CACHE": "other"})
+    assert_same(RUN, Path("runs/unbroken"))
+    assert not list(RUN.rglob("*.partial"))
