@@ -35,7 +35,11 @@ class _TakingTurns(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         seconds(lambda: None)  # waits for the device
         self.ours.append(perf_counter() - self.start)
-        self.bare.append(seconds(lambda: [self._step() for _ in range(int(trainer.num_training_batches))]))
+        self.bare.append(seconds(lambda: self._steps(int(trainer.num_training_batches))))
+
+    def _steps(self, count: int) -> None:
+        for _ in range(count):
+            self._step()
 
     def _step(self) -> None:
         self.optimizer.zero_grad()

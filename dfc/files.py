@@ -31,7 +31,7 @@ def write_file(target: Path, content: str | bytes | memoryview) -> None:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def remove_partials(target: Path) -> None:
-    """Delete what killed writers of `target` left. Call it only while no other process can be writing there."""
-    for partial in target.parent.glob(f".{target.name}.*.partial"):
+def remove_partials(folder: Path, name: str = "*") -> None:
+    """Delete what killed writers left, at any depth. Call it only while no other process can be writing there."""
+    for partial in folder.rglob(f".{name}.*.partial"):
         partial.unlink()

@@ -12,7 +12,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from dfc.callbacks.run_folder import RunFolder
 from dfc.errors import DfcError
-from dfc.files import remove_partials, write_file
+from dfc.files import write_file
 
 FORMAT_VERSION = 1
 MONITOR = "val/accuracy"
@@ -59,9 +59,6 @@ class BestAndLast(Checkpoint):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.strategy.broadcast(self.run.best_checkpoint.exists()):  # continued in a new folder
             self.best_score, self.best_epoch = -math.inf, None
-        if trainer.is_global_zero:
-            remove_partials(self.run.best_checkpoint)
-            remove_partials(self.run.last_checkpoint)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validated = not trainer.sanity_checking

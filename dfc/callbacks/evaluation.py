@@ -99,7 +99,7 @@ class FinalEvaluation:
         for name, split in {"val": "val", "test": "test", "target": "test"}.items():
             if name in self.sets.parts:
                 record = self.part(name)
-                hits = pd.Series((self._predict(record) == record.labels).cpu().numpy())
+                hits = pd.Series(self._predict(record).eq(required(record.labels, "labels")).cpu().numpy())
                 for domain, own in hits.groupby(self.domains[self.sets.parts[name].indices]):
                     rows.append({"domain": domain, "split": split, "n": len(own), "accuracy": 100 * own.mean()})
         return pd.DataFrame(rows)

@@ -2,7 +2,6 @@
 
 import signal
 import threading
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ class Interruptible(Callback):
         entropy = [self.seed, trainer.current_epoch, trainer.global_rank]
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
-    def on_train_start(self, *_: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning's handler exits with 0 or hangs DDP. Every epoch is saved, so ending at once loses little.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -139,7 +139,7 @@ class OODEvaluation(Callback):
             self.on_fit_start(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._detects and trainer.global_step == 0 and self.every_n_epochs != 0 and not trainer.fast_dev_run:
+        if self._detects and trainer.global_step == 0 and self.every_n_epochs != 0 and not _is_dry_run(trainer):
             with self._recording(trainer, pl_module) as recorder:
                 self._control = untrained_bounds(self._curve_sets(), recorder)
 
@@ -152,7 +152,7 @@ class OODEvaluation(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Not `on_train_end`, which Lightning skips when a run resumes after its last epoch."""
-        if trainer.fast_dev_run:
+        if _is_dry_run(trainer):
             return
         with _best_weights(trainer, pl_module):
             outcome = self._evaluate(trainer, pl_module)
@@ -234,6 +234,10 @@ class OODEvaluation(Callback):
             outcome.print()
         self.outcome = outcome
         return outcome
+
+
+def _is_dry_run(trainer: Trainer) -> bool:
+    return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 
 
 @contextmanager

@@ -18,7 +18,7 @@ import dfc
 from dfc.callbacks.metrics_file import MetricsFile
 from dfc.datamodules.base import ImageDataModule
 from dfc.errors import DfcError
-from dfc.files import write_file
+from dfc.files import remove_partials, write_file
 from dfc.records import FORMAT_VERSION, KEYS, is_run, read_record
 from dfc.sheets import as_cell
 
@@ -84,6 +84,7 @@ class RunFolder(Callback):
         except Timeout:
             raise DfcError(f"Another process is still running in {self.path}.") from None
         self._lock = lock
+        remove_partials(self.path)
         data: ImageDataModule = trainer.datamodule  # type: ignore[attr-defined]
         splits = data.splits
         self.record = {

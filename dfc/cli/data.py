@@ -33,15 +33,19 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _list(_: argparse.Namespace) -> None:
-    from dfc.data.catalogue import DATASETS
+    from dfc.data.catalogue import DATASETS, Dataset
     from dfc.data.download import archives_in
-    from dfc.data.ood_sets import OOD_SETS
+    from dfc.data.ood_sets import OOD_SETS, OODSet
     from dfc.locations import data_root
 
     print(f"Data root: {data_root().absolute()}")
-    for heading, entries in {"Training datasets": DATASETS, "Out-of-domain sets (in ood/)": OOD_SETS}.items():
+    sections: dict[str, list[Dataset | OODSet]] = {
+        "Training datasets": list(DATASETS.values()),
+        "Out-of-domain sets (in ood/)": list(OOD_SETS.values()),
+    }
+    for heading, entries in sections.items():
         print(f"\n{heading}")
-        for entry in entries.values():
+        for entry in entries:
             absent = "packed" if archives_in(entry.folder) else "missing"
             state = "present" if entry.source.is_present(entry.folder) else absent
             print(f"  {entry.name:<16} {state:<8} {entry.citation}; licence: {entry.licence}")

@@ -28,7 +28,7 @@ class Collection:
 
     def take(self, indices: np.ndarray) -> Self:
         columns = {name: value[indices] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        return replace(self, images=self.images.take(indices), **columns)  # type: ignore[arg-type]
+        return replace(self, images=self.images.take(indices), **columns)
 
     def sample(self, limit: int | None) -> Self:
         """About `limit` images, the same for every seed, with every class, split and domain in its proportion."""

@@ -53,7 +53,7 @@ class StoredPixels(Pixels):
         return np.memmap(self.file, np.uint8, "r", shape=(len(self.images), 3, size, size))
 
     def _write(self) -> None:
-        remove_partials(self.file)
+        remove_partials(self.file.parent, self.file.name)
         # Plain writes: through a memory map, a full disk would be a bus error.
         count = len(self.images)
         with replacing(self.file) as partial, partial.open("wb") as file, progress_bar("Decoding", count) as bar:

@@ -23,7 +23,7 @@ class GlobalBatches(DistributedSampler):
     def order(self) -> np.ndarray:
         return self.indices
 
-    def __iter__(self) -> Iterator[np.ndarray]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[np.ndarray]:
         order = self.order()
         for step in range(len(self)):
             batch = order[step * self.batch_size : (step + 1) * self.batch_size]

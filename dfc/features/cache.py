@@ -22,7 +22,8 @@ class FeatureCache:
 
     def read(self, digests: Iterable[str]) -> dict[str, np.ndarray]:
         """The features of those images that the cache has."""
-        wanted, found = set(digests), {}
+        wanted = set(digests)
+        found: dict[str, np.ndarray] = {}
         for shard in sorted(self.folder.glob("*.safetensors")):
             try:
                 if hits := wanted & self._rows_of(shard).keys():

@@ -15,7 +15,7 @@ from dfc.ood.detectors.mahalanobis import Mahalanobis
 from dfc.ood.record import Features, required
 
 # An alarm is called out-of-domain when fewer than this share of in-distribution images have so high a domain score.
-_DOMAIN_TAIL = 0.01
+_DOMAIN_TAIL = 0.02
 
 
 class Judgement(NamedTuple):
@@ -67,6 +67,7 @@ class Judge(StatefulModule):
         parts = dict(zip(self.terms, self.fused.parts, strict=True))
         detector = parts.get("mahalanobis_pp", self.fused.parts[0])
         if isinstance(detector, Reading):
-            detector, batch = detector.detector, batch.reading(detector.space)
+            batch = batch.reading(detector.space)
+            detector = detector.detector
         assert isinstance(detector, Mahalanobis)
         return -detector.class_distances(batch.features).float() / 2

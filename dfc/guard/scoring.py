@@ -33,8 +33,8 @@ def judge_images(contents: Contents, images: inputs.Input, rate: float) -> Itera
                 yield Verdict(UNREADABLE, path=path, reason=pixels), None
                 continue
             kind, label, confidence, p_value, score, features = next(rows)
-            named = (contents.classes[label], confidence) if contents.classes else (None, None)
-            yield Verdict(KINDS[kind], *named, p_value, score, path), features
+            label, confidence = (contents.classes[label], confidence) if contents.classes else (None, None)
+            yield Verdict(KINDS[kind], label, confidence, p_value, score, path), features
 
 
 def _load(networks: Networks, image: Any) -> tuple[str | None, list[np.ndarray] | str]:

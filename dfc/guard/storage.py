@@ -104,7 +104,7 @@ def _build(description: dict[str, Any], tensors: dict[str, Tensor], module: nn.M
         classifier.load_state_dict(state("classifier"))
     judge = Judge(Fused(description["terms"], make_detector))
     judge.load_state_dict(state("judge"))
-    gallery = Gallery(**description["gallery"], **state("gallery"))
+    gallery = Gallery(**(description["gallery"] | state("gallery")))
     networks = Networks(domain, classifier, views)
     return Contents(networks, judge, description["classes"], gallery, description["false_alarm_rate"])
 

@@ -25,8 +25,12 @@ class Task(Protocol):
     """What a module reads from its DataModule."""
 
     image_size: int
-    classes: list[str]
-    source_domains: list[str]
+
+    @property
+    def classes(self) -> list[str]: ...
+
+    @property
+    def source_domains(self) -> list[str]: ...
 
 
 class ClassifierModule(LightningModule):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 import timm
 import torch
@@ -35,7 +36,7 @@ class Backbone(nn.Module):
             if weights is None:
                 raise
             raise DfcError(f"The weights in {weights} do not fit {name}: {str(error)[:300]}") from error
-        self.width: int = getattr(self.model, "head_hidden_size", self.model.num_features)  # type: ignore[assignment]
+        self.width = cast(int, getattr(self.model, "head_hidden_size", None) or self.model.num_features)
         self.register_buffer("mean", torch.tensor(config.mean).view(1, -1, 1, 1))
         self.register_buffer("std", torch.tensor(config.std).view(1, -1, 1, 1))
         self.memory_format = torch.contiguous_format
@@ -43,7 +44,7 @@ class Backbone(nn.Module):
 
     def use_channels_last(self) -> None:
         self.memory_format = torch.channels_last
-        self.model.to(memory_format=self.memory_format)  # type: ignore[call-overload]
+        self.model.to(memory_format=self.memory_format)
 
     def compile_for_training(self) -> None:
         """Evaluation stays eager: its many batch sizes would each be compiled again."""

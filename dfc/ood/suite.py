@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dfc.errors import DfcError
 from dfc.ood.detector import Combination, Detector, Reading
+from dfc.ood.detectors.class_margin import ClassMargin
 from dfc.ood.detectors.domain_filter import PAPER_KS, DomainDistance, DomainFilter
 from dfc.ood.detectors.energy import Energy
 from dfc.ood.detectors.fused import Fused, fused_terms
@@ -27,6 +28,7 @@ DETECTORS: dict[str, Callable[[], Detector]] = {
     "react": ReAct,
     "nci": NCI,
     "mahalanobis_pp": MahalanobisPP,
+    "class_margin": ClassMargin,
 }
 DEFAULT_NAMES = (
     *("pt_knn", "msp", "energy", "mahalanobis", "nci", "knn", "react"),

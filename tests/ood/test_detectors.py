@@ -61,15 +61,17 @@ def test_the_sweep_keeps_the_best_auroc(name, grid, draw):
 
 
 @pytest.mark.parametrize("images", [12, 400])
-def test_mahalanobis_pp_against_scikit_learn(images, draw):
+def test_mahalanobis_pp_and_its_margin_against_scikit_learn(images, draw):
     train, batch = draw(images), draw(50, shift=1)
-    detector = DETECTORS["mahalanobis_pp"]()
+    detector, margin = DETECTORS["mahalanobis_pp"](), DETECTORS["class_margin"]()
+    margin.fit(train, train)
     detector.fit(train, train)
     bank, queries = (nn.functional.normalize(part.features.double()).numpy() for part in (train, batch))
     means = np.stack([bank[train.labels == label].mean(axis=0) for label in range(4)])
     fitted = LedoitWolf(assume_centered=True).fit(bank - means[train.labels])
-    expected = np.min([fitted.mahalanobis(queries - mean) for mean in means], axis=0)
-    np.testing.assert_allclose(detector(batch), expected, rtol=1e-4)
+    distances = np.array([fitted.mahalanobis(queries - mean) for mean in means])
+    np.testing.assert_allclose(detector(batch), distances.min(axis=0), rtol=1e-4)
+    np.testing.assert_allclose(margin(batch), distances.min(axis=0) - distances.mean(axis=0), rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", DEFAULT_NAMES)

@@ -35,7 +35,7 @@ def test_the_run_folder(finished_run):
     ]
     assert {*DEFAULT_NAMES, "df98_knn", "df99.9_react"} < set(results["detector"]) == set(scores) - {"set", "sample"}
     for part in ("test", "adjacent"):
-        assert list(scores.query("set == @part")["sample"]) == list(splits.query("split == @part")["sample"])
+        assert list(scores["sample"][scores["set"] == part]) == list(splits["sample"][splits["split"] == part])
     assert set(scores["set"]) == {"test", "adjacent", "noise"}
     for row in results.itertuples():
         inside, outside = (scores.loc[scores["set"] == name, row.detector] for name in ("test", row.ood_set))

@@ -28,9 +28,7 @@ class CheckPlacement(Callback):
 def test_each_method_learns_and_scores_as_on_the_cpu(program, monkeypatch, method, precision):
     flags = [f"--trainer.precision={precision}", "--trainer.callbacks+=tests.runs.test_gpu.CheckPlacement"]
     flags += ["--trainer.max_epochs=5", "--ood.every_n_epochs=2", "--model.freeze_batch_norm=false"]
-    run = program.fit(
-        *ON_GPU, *flags, "--data.augmentation=flip_crop" if method == "insure" else "--ood.k=6", method=method
-    )
+    run = program.fit(*ON_GPU, *flags, "--data.augmentation=flip_crop", method=method)
     assert record(run)["accelerator"] == "cuda" and table(run, "accuracy")["accuracy"].min() > 70
     monkeypatch.setenv("DFC_CACHE", "cold")
     on_cpu = program.test(run, "--trainer.accelerator=cpu", "--trainer.precision=32")

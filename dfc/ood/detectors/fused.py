@@ -12,7 +12,7 @@ from dfc.ood.surprise import Surprise
 
 def fused_terms(*, has_classifier: bool, has_logits: bool) -> dict[str, float]:
     """The recipe, as weights by detector name. The domain score comes first."""
-    terms = {"mahalanobis_pp@domain": 1.0}
+    terms = {"mahalanobis_pp@domain": 1.0, "class_margin@domain": 0.5}
     if has_classifier:
         terms["mahalanobis_pp"] = 0.5
     if has_logits:

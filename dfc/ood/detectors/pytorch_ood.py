@@ -28,7 +28,7 @@ class PytorchOOD(Detector):
         self.options = options or {}
         self.detector_class: Any = getattr(pytorch_ood.detector, name, None)
         inputs = [kind for kind in ("logits", "features") if hasattr(self.detector_class, f"predict_{kind}")]
-        if not inputs:
+        if self.detector_class is None or not inputs:
             raise DfcError(f"pytorch-ood has no detector {name!r} that works on pooled features or on logits.")
         self.input = inputs[0]
         signature = inspect.signature(self.detector_class)
