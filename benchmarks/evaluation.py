@@ -14,7 +14,7 @@ from benchmarks.measure import DEVICE, Line, seconds
 from dfc.callbacks import OODEvaluation
 from dfc.callbacks.records import ImageSet
 from dfc.datamodules import EuroSATDataModule
-from dfc.features.extraction import batch_size_for
+from dfc.features.extraction import batch_size_for, full_precision
 from dfc.models import CrossEntropyModule
 from dfc.networks.classifier import evaluating
 
@@ -27,7 +27,7 @@ def bare_pass(network: nn.Module, images: int, size: int) -> float:
         for start in range(0, images, len(batch)):
             network(batch[: images - start])
 
-    with torch.no_grad(), evaluating(network):
+    with full_precision(DEVICE), evaluating(network):
         network(batch)
         return seconds(run)
 

@@ -21,7 +21,8 @@ def read_sample() -> Collection:
 def _digits() -> np.ndarray:
     from sklearn.datasets import load_digits
 
-    return np.rint(load_digits().images * (255 / 16)).astype(np.uint8)
+    # Each value counts the ink in a 4 × 4 block of a 32 × 32 bitmap, so this is the size that they were drawn at.
+    return np.rint(load_digits().images * (255 / 16)).astype(np.uint8).repeat(4, axis=1).repeat(4, axis=2)
 
 
 def _tiles(photograph: str) -> np.ndarray:

@@ -1,6 +1,7 @@
-"""Decoding in threads, which scales because Pillow releases the interpreter lock."""
+"""Decoding in threads, which scales as far as Pillow releases the interpreter lock."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,13 +12,26 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 CORES = min(8, os.cpu_count() or 1)
+_LOCKED_SECONDS = 3e-4  # about how long one image holds the lock, whatever its size
+_TIMED_ITEMS = 2  # the first also pays for Pillow's imports
 
 
 def map_in_threads(
-    function: Callable[[Item], Result], items: Iterable[Item], *, chunk: int = 16, threads: int = CORES
+    function: Callable[[Item], Result], items: Iterable[Item], *, chunk: int = 16, threads: int | None = None
 ) -> Iterator[Result]:
-    """Like `Executor.map`, but reading only a little ahead, so that memory stays bounded on any number of items."""
+    """Like `Executor.map`, but reading only a little ahead, so that memory stays bounded on any number of items.
+
+    By default the first items' time sets the number of threads: on small tiles, eight are slower than one.
+    """
     remaining = iter(items)
+    if threads is None:
+        seconds = []
+        for item in islice(remaining, _TIMED_ITEMS):
+            start = time.perf_counter()
+            result = function(item)
+            seconds.append(time.perf_counter() - start)
+            yield result
+        threads = max(1, min(CORES, int(min(seconds, default=0) / _LOCKED_SECONDS)))
     pending: deque[Future[list[Result]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         while batch := list(islice(remaining, chunk)):

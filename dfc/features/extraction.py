@@ -1,6 +1,7 @@
 """One pass of a network over images, shared among ranks."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -23,6 +24,18 @@ def batch_size_for(image_size: int, device: torch.device) -> int:
     return min(512, max(4, pixels // image_size**2))
 
 
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Inference in true float32. NVIDIA's default for convolutions keeps ten bits, so scores would differ by device."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    earlier, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        convolutions.fp32_precision = earlier
+
+
 def forward_batches(
     network: Callable[[Tensor], Output], pixels: Pixels, indices: np.ndarray, device: torch.device, description: str
 ) -> Iterator[tuple[np.ndarray, Output]]:
@@ -37,7 +50,7 @@ def forward_batches(
     loaded = map_in_threads(lambda batch: pixels[indices[batch]], batches, chunk=1, threads=1)
     with evaluating(network), progress_bar(description, sum(map(len, batches)), visible=ranks.rank() == 0) as bar:
         for batch, images in zip(batches, loaded, strict=True):
-            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            with full_precision(device):
                 output = network(to_float(images.to(device)))
             yield batch, output
             bar.update(len(batch))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dfc.data.augmentation import to_float
 from dfc.data.preprocessing import Preprocessing
 from dfc.errors import DfcError
-from dfc.features.extraction import batch_size_for
+from dfc.features.extraction import batch_size_for, full_precision
 from dfc.networks.backbone import Backbone
 from dfc.networks.classifier import Classifier, evaluating
 from dfc.ood.record import Features, Head
@@ -49,7 +49,7 @@ class Networks(nn.Module):
             to_float(torch.from_numpy(np.stack(v)).to(self.device)) for v in zip(*prepared, strict=True)
         )
         step = batch_size_for(self.views[0].size, self.device)
-        with torch.no_grad(), evaluating(self):
+        with full_precision(self.device), evaluating(self):
             return self._record(torch.cat([self.domain(part) for part in domain_images.split(step)]), *images)
 
     def _record(self, domain_features: Tensor, images: Tensor | None = None) -> Features:
