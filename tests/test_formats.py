@@ -1,0 +1,50 @@
+"""Version 1 of what users keep. A field that is renamed or dropped here needs a new version and a migration."""
+
+import json
+
+import torch
+from safetensors import safe_open
+
+from tests.support import record, table
+
+KEYS = "dataset method target_domain seed settings"
+MAHALANOBIS = ("centre", "whitening", "class_means")
+
+
+def test_the_run_folder(finished_run):
+    assert record(finished_run)["format_version"] == 1
+    fields = f"{KEYS} finished command classes held_out_classes ood_sets not_applicable detectors wandb_id versions"
+    assert set(fields.split()) <= record(finished_run).keys()
+    columns = {
+        "splits": "sample label split",
+        "accuracy": f"{KEYS} domain split n accuracy",
+        "collapse": f"{KEYS} features reader bits error n",
+        "results": f"{KEYS} detector ood_set ood_kind n_id n_ood fpr95 fpr95_id_positive auroc aupr_in aupr_out",
+    }
+    assert {name: " ".join(table(finished_run, name)) for name in columns} == columns
+
+
+def test_the_checkpoint(finished_run):
+    checkpoint = torch.load(finished_run / "checkpoints/best.ckpt", weights_only=True)
+    assert checkpoint["dfc"]["format_version"] == 1
+    assert {"config", "splits_fingerprint"} <= checkpoint["dfc"].keys()
+    assert checkpoint["classes"] == ["class0", "class1", "class2", "class3"]
+    assert checkpoint["network"] == {"kind": "linear", "backbone": "test_resnet", "size": 32, "options": {"classes": 4}}
+    own = {name for name in checkpoint["state_dict"] if not name.startswith("network.backbone.model.")}
+    assert own == {f"network.{name}" for name in ("backbone.mean", "backbone.std", "head.weight", "head.bias")}
+
+
+def test_the_guard(finished_run):
+    description = json.loads((finished_run / "guard/guard.json").read_text())
+    assert description.pop("format_version") == 1
+    fields = "tensors_sha256 classes false_alarm_rate domain_network classifier preprocessing terms gallery"
+    assert description.keys() == set(fields.split())
+    assert description["preprocessing"][0].keys() == {"size", "fit", "crop_fraction", "interpolation"}
+    with safe_open(finished_run / f"guard/guard-{description['tensors_sha256'][:12]}.safetensors", "pt") as file:
+        names = set(file.keys())
+    assert {name.split(".")[0] for name in names} == {"domain", "classifier", "judge", "gallery"}
+    assert {name.removeprefix("judge.") for name in names if name.startswith("judge.")} == {
+        *("calibration", "temperature", "domain_level"),
+        *(f"fused.part_modules.{part}.{name}" for part in ("0.detector", "1.detector", "2") for name in MAHALANOBIS),
+        *(f"fused.surprises.{term}.{name}" for term in range(4) for name in ("knots", "levels", "tail_scale")),
+    }
