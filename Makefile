@@ -13,7 +13,7 @@ test-slow: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not real"
 
 test-real: .venv/.installed-dev
-	$(BIN)/pytest -m real --durations 10
+	$(BIN)/pytest -n 2 --dist worksteal -m real
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -5,6 +5,9 @@ model:
 quick: true
 data:
   class_path: dfc.datamodules.DemoDataModule
+  init_args:
+    max_images: 1600
 ood:
   sets: [sklearn_china, sklearn_digits]
   tuning_set: sklearn_flower
+  every_n_epochs: 3

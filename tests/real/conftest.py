@@ -5,9 +5,10 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def _one_cache(_isolated, tmp_path_factory, monkeypatch):
+def _one_cache(_isolated, tmp_path_factory, monkeypatch, worker_id):
     """DINOv2's features are the slow part, so these tests share them."""
-    monkeypatch.setenv("DFC_CACHE", str(tmp_path_factory.getbasetemp() / "real-cache"))
+    own = tmp_path_factory.getbasetemp()
+    monkeypatch.setenv("DFC_CACHE", str((own if worker_id == "master" else own.parent) / "real-cache"))
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ def test_eurosat_the_filter_and_the_guard(real):
     import onnxruntime
 
     tiles, outside = real("eurosat"), real("ood")
-    small = ["--data.max_images=1600", "--ood.max_images=60", "--ood.every_n_epochs=0", "--wandb.enabled=false"]
+    small = ["--data.max_images=1200", "--ood.max_images=40", "--ood.every_n_epochs=0", "--wandb.enabled=false"]
     dfc("fit", "--config=configs/eurosat.yaml", "--config=configs/quick.yaml", *small, "--run_name=r")
     run = Path("runs/r")
     fpr = table(run, "results").groupby(["ood_kind", "detector"])["fpr95"].mean()
@@ -47,17 +47,9 @@ def test_eurosat_the_filter_and_the_guard(real):
 
 def test_insure_on_pacs(real):
     real("pacs")
-    small = ["--data.max_images=2000", "--trainer.max_epochs=2", "--model.average_from_step=70"]
-    dfc(
-        "fit",
-        "-c",
-        "configs/pacs.yaml",
-        "-c",
-        "configs/quick.yaml",
-        "--data.target_domain=photo",
-        *small,
-        "--run_name=r",
-    )
+    small = ["--data.max_images=1500", "--data.steps_per_epoch=70", "--trainer.max_epochs=1", "--data.batch_size=12"]
+    small += ["--model.average_from_step=55", "--data.target_domain=photo", "--wandb.enabled=false"]
+    dfc("fit", "-c", "configs/pacs.yaml", "-c", "configs/quick.yaml", *small, "--run_name=r")
     assert table(Path("runs/r"), "accuracy").query("domain == 'photo'")["accuracy"].item() > 40  # chance is 14
     assert 0 < table(Path("runs/r"), "metrics")["val/mask_on"].dropna().iloc[-1] < 1
 
