@@ -52,7 +52,8 @@ class Mahalanobis(Detector):
         """[N, C] in float64, where expanding the square cancels no digits that matter."""
         whitened = ((self.prepare(features) - self.centre) @ self.whitening).double()
         means = self.class_means.double()
-        return (whitened * whitened).sum(dim=1, keepdim=True) - 2 * whitened @ means.T + (means * means).sum(dim=1)
+        cross = whitened @ (2 * means).T
+        return whitened.square_().sum(dim=1, keepdim=True) - cross + (means * means).sum(dim=1)
 
     def forward(self, batch: Features) -> Tensor:
         return self.class_distances(batch.features).amin(dim=1)
