@@ -22,6 +22,7 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 $(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11, 4) or sys.exit("Python 3.11.4 or later is needed: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
