@@ -26,8 +26,8 @@ class MetricsFile(Logger):
     @rank_zero_only
     def keep_steps_before(self, step: int) -> None:
         if self.path.exists():
-            rows = pd.read_csv(self.path, float_precision="round_trip").to_dict("records")
-            self._rows = {row["step"]: row for row in rows if row["step"] < step}
+            rows = pd.read_csv(self.path, dtype=str).to_dict("records")  # as text, so that no digit changes
+            self._rows = {int(row["step"]): row for row in rows if int(row["step"]) < step}
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """They are in config.yaml."""
