@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-real lint
+.PHONY: demo test test-slow test-real test-long lint
 
 demo: .venv/.installed
 	$(BIN)/lightning fit --config configs/demo.yaml
@@ -15,6 +15,10 @@ test-slow: .venv/.installed-dev
 test-real: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m real
 
+# Both of those in one pool, so that neither core waits for the other.
+test-long: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow or real"
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -26,9 +30,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e .
+	$(BIN)/pip install $(PIP_FLAGS) -e .
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e '.[dev]'
+	$(BIN)/pip install $(PIP_FLAGS) -e '.[dev]'
 	touch $@ .venv/.installed

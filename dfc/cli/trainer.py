@@ -48,7 +48,7 @@ _ONE_TIME_KEYS = ("config", "ckpt_path", "weights_only", "run_name", "resume", "
 _NOISE = (
     *("LightningCLI's args parameter", "does not have many workers", "smaller than the logging interval"),
     *("sync_dist=True", "WeightAveraging callback", "Due to class_path change", "but have no logger configured"),
-    *("DistributedSampler", "LeafSpec"),
+    *("DistributedSampler", "LeafSpec", "callbacks used to create the checkpoint"),
 )
 
 

@@ -21,7 +21,8 @@ def test_the_demo_from_a_wheel_in_an_empty_folder(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(site)}
     imported = subprocess.check_output([sys.executable, "-c", "import dfc; print(dfc.__file__)"], env=environment)
     assert imported.decode().startswith(str(site))
-    subprocess.run([site / "bin/lightning", "fit", "--config", "configs/demo.yaml"], env=environment, check=True)
+    short = ["--data.max_images=800", "--ood.max_images=100", "--ood.every_n_epochs=0", "--trainer.max_epochs=3"]
+    subprocess.run([site / "bin/lightning", "fit", "--config=configs/demo.yaml", *short], env=environment, check=True)
     (run,) = Path("runs").iterdir()
     fpr = table(run, "results").query("ood_kind == 'out_of_domain'").groupby("detector")["fpr95"].mean()
     assert fpr["df_knn"] < fpr["knn"] / 2

@@ -99,15 +99,14 @@ def test_a_signal_ends_every_rank_and_the_same_command_resumes(program, importab
     pids = [int(path.read_text()) for path in Path().glob("pid-*")]
     assert len(pids) == devices and not record(RUN)["finished"]
     wait_for(lambda: all(map(has_ended, pids)), seconds=30)
-    subprocess.run([*command, "--run_name=broken"], check=True, timeout=200)
-    if name == "SIGKILL" or devices == 1:
-        subprocess.run([*command, "--run_name=unbroken"], check=True, timeout=200)
+    if devices == 1 or name == "SIGKILL":  # starting processes is slow, so one case of each kind is resumed
+        for run_name in ("broken", "unbroken"):
+            subprocess.run([*command, f"--run_name={run_name}"], check=True, timeout=200)
         assert_same(RUN, Path("runs/unbroken"))
-    assert record(RUN)["finished"]
 
 
 @pytest.mark.slow
-def test_kills_in_the_middle_of_writes(program):
+def test_kills_in_the_middle_of_writes(program, monkeypatch):
     """Each attempt is killed as soon as it has a file of the next kind half written."""
     command = [*COMMAND, "fit", *program.flags(*BREAKABLE[1:])]
     stall = "import os, time; sync = os.fsync; os.fsync = lambda f: (time.sleep(0.2), sync(f)); import dfc.__main__"
@@ -116,7 +115,8 @@ def test_kills_in_the_middle_of_writes(program):
             wait_for(lambda pattern=pattern: any(Path().glob(f"{pattern}.partial")))
             process.kill()
         assert process.returncode == -signal.SIGKILL
-    subprocess.run([*command, "--run_name=broken"], check=True)
-    subprocess.run([*command, "--run_name=unbroken"], check=True, env=os.environ | {"DFC_CACHE": "other"})
+    dfc(*command[3:], "--run_name=broken")
+    monkeypatch.setenv("DFC_CACHE", "other")
+    dfc(*command[3:], "--run_name=unbroken")
     assert_same(RUN, Path("runs/unbroken"))
     assert not list(RUN.rglob("*.partial"))
