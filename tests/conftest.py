@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import lightning  # noqa: F401 - its log handler must not bind to one test's captured stream
 import pytest
 import timm
 import torch
