@@ -4,8 +4,9 @@ import sys
 
 from tqdm import tqdm
 
+LOG_FILE_INTERVAL = 15  # seconds: a file gets a line now and then rather than a redraw ten times a second
+
 
 def progress_bar(description: str, total: int | None, unit: str = "images", *, visible: bool = True) -> tqdm:
-    # A log file gets a line now and then rather than a redraw ten times a second.
-    interval = 0.1 if sys.stderr.isatty() else 15
+    interval = 0.1 if sys.stderr.isatty() else LOG_FILE_INTERVAL
     return tqdm(desc=description, total=total, unit=f" {unit}", delay=2, mininterval=interval, disable=not visible)

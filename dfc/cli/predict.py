@@ -17,6 +17,7 @@ from dfc.data.decoding import UnreadableImage
 from dfc.data.preprocessing import Preprocessing
 from dfc.datamodules.base import ImageDataModule
 from dfc.errors import DfcError
+from dfc.features.extraction import full_precision
 from dfc.guard import inputs, storage
 from dfc.guard.scoring import judge_images
 from dfc.guard.screening import screen, write_verdicts
@@ -63,7 +64,7 @@ def predict(model: LightningModule, data: ImageDataModule, checkpoint: Path, ima
 def _labels_alone(
     model: LightningModule, classes: list[str], view: Preprocessing, images: Iterable[Path | Image.Image]
 ) -> Iterator[Verdict]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     classifier = as_classifier(model).to(device).eval()
     if classifier.linear_head() is None:
         raise DfcError("This model has no class head, so it can predict only through its guard.")
@@ -78,7 +79,7 @@ def _labels_alone(
     while batch := list(islice(loaded, _BATCH)):
         blank = np.zeros((3, view.size, view.size), np.uint8)
         pixels = torch.from_numpy(np.stack([blank if image is None else image for image in batch]))
-        with torch.no_grad():
+        with full_precision(device):
             confidences, labels = classifier(to_float(pixels.to(device))).logits.softmax(dim=1).max(dim=1)
         for image, label, confidence in zip(batch, labels.tolist(), confidences.tolist(), strict=True):
             yield Verdict(UNREADABLE) if image is None else Verdict("", classes[label], confidence)

@@ -20,6 +20,7 @@ import dfc.models  # noqa: F401 - lets `--model` and `--data` take bare class na
 from dfc.callbacks.checkpoints import AtomicCheckpointIO, BestAndLast, read_checkpoint
 from dfc.callbacks.interruption import Interruptible
 from dfc.callbacks.ood import OODEvaluation
+from dfc.callbacks.progress_lines import ProgressLines
 from dfc.callbacks.run_folder import RunFolder
 from dfc.callbacks.tracking import WandbTracking
 from dfc.cli import layering
@@ -41,7 +42,6 @@ _TRAINER_DEFAULTS = {
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
 }
-_LOG_FILE_STEPS = 50  # between redraws of the progress bar, which in a file are lines
 _ONE_TIME_KEYS = ("config", "ckpt_path", "weights_only", "run_name", "resume", "verbose")
 # Advice that does not apply: the store needs no workers, values are logged by epoch and are equal on all ranks,
 # and layering one method over another is meant to drop arguments.
@@ -211,7 +211,7 @@ class DfcCLI(LightningCLI):
         if self.command != "fit":
             settings["enable_checkpointing"] = False
         if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
-            callbacks.append(TQDMProgressBar(refresh_rate=1 if sys.stdout.isatty() else _LOG_FILE_STEPS))
+            callbacks.append(TQDMProgressBar() if sys.stdout.isatty() else ProgressLines())
         plugins = [*_as_list(settings["plugins"]), AtomicCheckpointIO()]
         if SLURMEnvironment.detect() and len(plugins) == 1:
             plugins.append(SLURMEnvironment(auto_requeue=False))  # its checkpoints are shared by all runs of a root

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dfc.ood.neighbours import nearest, unit
+from dfc.ood.neighbours import nearest
 
 _VOTERS = 20  # as in SSD
 _FOLDS = 5
@@ -12,7 +12,7 @@ _FOLDS = 5
 
 def knn_vote(bank: Tensor, bank_labels: Tensor, queries: Tensor) -> Tensor:
     """An unweighted vote among cosine neighbours; the lowest label wins a tie."""
-    _, rows = nearest(unit(bank), queries, min(_VOTERS, len(bank)))
+    _, rows = nearest(bank, queries, min(_VOTERS, len(bank)))
     return bank_labels[rows].cpu().mode(dim=1).values.to(queries.device)
 
 

@@ -40,7 +40,6 @@ def read_domain(bank: Tensor, inside: Tensor, seen_outside: Tensor, unseen_outsi
     from sklearn.linear_model import LogisticRegression
 
     sets = (inside[::2], seen_outside, inside[1::2], unseen_outside)
-    bank = unit(bank)
     distances = [kth_distances(bank, part, [min(_NEIGHBOURS, len(bank))])[0].cpu().numpy() for part in sets]
     threshold = _best_threshold(*distances[:2])
 

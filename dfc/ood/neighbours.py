@@ -1,4 +1,4 @@
-"""Exact nearest neighbours among unit vectors, without ever holding a full distance matrix."""
+"""Exact nearest neighbours by cosine, holding neither a full distance matrix nor a normalised copy of the bank."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -11,6 +11,7 @@ from torch.nn import functional
 from dfc.errors import DfcError
 
 _QUERY_CHUNK = 4096
+_BANK_ELEMENTS = 1 << 25  # 128 MB of the bank is normalised at a time
 _SIMILARITY_ELEMENTS = 1 << 27  # 512 MB of float32 at a time in the torch search
 _FAISS_GPU_MAX_K = 2048
 
@@ -21,7 +22,7 @@ def unit(vectors: Tensor) -> Tensor:
 
 
 def nearest(bank: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Cosines and bank rows, each [Q, k], best first. `bank` holds unit vectors."""
+    """Cosines and bank rows, each [Q, k], best first."""
     cosines, rows = zip(*_search_in_chunks(bank, queries, k), strict=True)
     return torch.cat(cosines), torch.cat(rows)
 
@@ -74,11 +75,18 @@ def _search_in_chunks(bank: Tensor, queries: Tensor, k: int) -> Iterator[tuple[T
     if not 1 <= k <= len(bank):
         raise DfcError(f"Cannot find {k} neighbours among {len(bank)} images.")
     search = search_with_faiss if _faiss_can_search(bank.device, k) else search_with_torch
+    block_rows = max(1, _BANK_ELEMENTS // bank.shape[1])
     for chunk in queries.split(_QUERY_CHUNK):
         normalised = unit(chunk)
         if not normalised.sum().isfinite():
             raise DfcError("Some features are not finite, so they have no neighbours.")
-        yield search(bank, normalised, k)
+        cosines, rows = search(unit(bank[:block_rows]), normalised, min(k, block_rows))
+        for start in range(block_rows, len(bank), block_rows):
+            block = bank[start : start + block_rows]
+            more_cosines, more_rows = search(unit(block), normalised, min(k, len(block)))
+            cosines, kept = torch.cat([cosines, more_cosines], dim=1).topk(min(k, start + len(block)))
+            rows = torch.cat([rows, start + more_rows], dim=1).gather(1, kept)
+        yield cosines, rows
 
 
 def _faiss_can_search(device: torch.device, k: int) -> bool:

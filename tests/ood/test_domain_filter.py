@@ -58,6 +58,18 @@ def test_faiss_and_torch_find_the_same_neighbours(draw):
     assert (by_faiss[1] == by_torch[1]).float().mean() > 0.99
 
 
+@pytest.mark.parametrize("block_rows", [7, 20, 99, 100])
+def test_a_bank_searched_in_blocks_gives_scipys_neighbours(block_rows, draw, monkeypatch):
+    bank, queries = draw(100).features, draw(30).features
+    monkeypatch.setattr(neighbours, "_BANK_ELEMENTS", block_rows * bank.shape[1])
+    cosines, rows = neighbours.nearest(bank, queries, 20)
+    expected = 1 - cdist(queries, bank, "cosine")
+    np.testing.assert_allclose(cosines, -np.sort(-expected)[:, :20], atol=1e-6)
+    np.testing.assert_allclose(cosines, np.take_along_axis(expected, rows.numpy(), axis=1), atol=1e-6)
+    within = np.sort(2 * cdist(bank, bank, "cosine"))[:, [3, 20]]
+    np.testing.assert_allclose(neighbours.kth_distances_within(bank, [3, 20]).T, within, atol=1e-5)
+
+
 def test_searches_that_faiss_would_pad_are_refused(draw):
     bank = neighbours.unit(draw(10).features)
     with pytest.raises(DfcError, match="11 neighbours among 10"):

@@ -59,6 +59,14 @@ def test_curves_share_a_row_with_validation_and_skip_the_sanity_check(program):
     assert row["epoch"] == 0 and row["step"] > 0 and row["val/accuracy"] > 0
 
 
+def test_a_log_file_shows_the_first_step_and_every_epoch(program, capsys):
+    run = program.fit("--trainer.enable_progress_bar=true", "--trainer.max_epochs=2", "--ood.enabled=false")
+    printed, curve = capsys.readouterr().out, table(run, "metrics").dropna(subset="val/accuracy")
+    assert "Epoch 0: step 1 of 10\n" in printed and "\r" not in printed
+    for epoch, accuracy in enumerate(curve["val/accuracy"]):
+        assert f"Epoch {epoch}: done, val/accuracy {accuracy:.4g}" in printed
+
+
 def test_evaluation_does_not_change_training(program, finished_run):
     plain = program.fit("--trainer.max_epochs=3", "--ood.enabled=false")
     torch.testing.assert_close(weights(plain), weights(finished_run), rtol=0, atol=0)

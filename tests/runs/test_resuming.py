@@ -99,10 +99,9 @@ def test_a_signal_ends_every_rank_and_the_same_command_resumes(program, importab
     pids = [int(path.read_text()) for path in Path().glob("pid-*")]
     assert len(pids) == devices and not record(RUN)["finished"]
     wait_for(lambda: all(map(has_ended, pids)), seconds=30)
-    if devices == 1 or name == "SIGKILL":  # starting processes is slow, so one case of each kind is resumed
-        for run_name in ("broken", "unbroken"):
-            subprocess.run([*command, f"--run_name={run_name}"], check=True, timeout=200)
-        assert_same(RUN, Path("runs/unbroken"))
+    for run_name in ("broken", "unbroken"):
+        subprocess.run([*command, f"--run_name={run_name}"], check=True, timeout=200)
+    assert_same(RUN, Path("runs/unbroken"))
 
 
 @pytest.mark.slow

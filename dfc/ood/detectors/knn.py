@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from dfc.ood.detector import SweptDetector
-from dfc.ood.neighbours import kth_distances, unit
+from dfc.ood.neighbours import kth_distances
 from dfc.ood.record import Features
 
 
@@ -18,7 +18,7 @@ class KNN(SweptDetector):
         self._declare("bank")
 
     def fit(self, train: Features, val: Features) -> None:
-        self.bank = unit(train.features)
+        self.bank = train.features
         self.choose(min(self.default, len(train)))
 
     def usable_candidates(self) -> list[float]:
