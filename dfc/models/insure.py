@@ -30,7 +30,8 @@ class InsureModule(ClassifierModule):
         sparsity_reduction: The paper's sum empties the mask unless γ is divided by the feature width.
         purification_head: `domain` is the paper's ablation, which expels domain-specific class information.
         purification_space: What the mean squared error compares.
-        detach_targets: Stop the gradient through z's prediction in the sufficiency losses.
+        detach_targets: Stop the gradient through z's prediction in the sufficiency losses. Training may then diverge:
+            z and its part share one head, so the target moves with the prediction that chases it.
         training_mask: `hard` is binary, with a straight-through gradient.
         inference_mask: The mask that validation, testing and the guard use.
         initial_mask_logit: Every coordinate starts on.
@@ -51,7 +52,7 @@ class InsureModule(ClassifierModule):
         sparsity_reduction: Literal["mean", "sum"] = "mean",
         purification_head: Literal["class", "domain"] = "class",
         purification_space: terms.PurificationSpace = "probabilities",
-        detach_targets: bool = True,
+        detach_targets: bool = False,
         training_mask: MaskKind = "hard",
         inference_mask: MaskKind = "hard",
         initial_mask_logit: float = 1.0,

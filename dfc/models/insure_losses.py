@@ -17,7 +17,7 @@ def bottleneck(mean: Tensor, deviation: Tensor) -> Tensor:
     return (0.5 * (mean.square() + deviation.square() - 1) - log_deviation).sum(dim=1).mean()
 
 
-def sufficiency(whole_logits: Tensor, part_logits: Tensor, *, detach_whole: bool = True) -> Tensor:
+def sufficiency(whole_logits: Tensor, part_logits: Tensor, *, detach_whole: bool) -> Tensor:
     """KL(P(whole) ‖ P(part)): what the part fails to keep of the whole's prediction."""
     whole = (whole_logits.detach() if detach_whole else whole_logits).float().log_softmax(dim=1)
     return functional.kl_div(part_logits.float().log_softmax(dim=1), whole, reduction="batchmean", log_target=True)

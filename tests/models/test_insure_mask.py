@@ -51,3 +51,25 @@ def test_the_mask_keeps_the_class_and_drops_the_rest(seed):
     assert probe(encoding.features, fresh.labels) > 0.95
     assert probe(encoding.variants["z_prime"], fresh.labels) < 0.35
     assert probe(encoding.variants["z_prime"], fresh.domains) > 0.95
+
+
+def test_the_default_gradient_is_the_slope_of_the_loss():
+    """With detached targets it is not, and training on real images diverges once the mask starts to cut."""
+    torch.manual_seed(0)
+    module, batch = OnVectors(training_mask="soft"), draw(12)
+    module.configure_model()
+    module._steps = 0  # past the ramp
+    weight = module.network.domain_head.weight
+
+    def loss():
+        torch.manual_seed(1)
+        return module.losses(batch)["loss"]
+
+    (gradient,) = torch.autograd.grad(loss(), weight)
+    step = 1e-3 * gradient / gradient.norm()
+    with torch.no_grad():
+        weight += step
+        above = loss()
+        weight -= 2 * step
+        slope = (above - loss()) / 2e-3
+    assert slope.item() == pytest.approx(gradient.norm().item(), rel=0.01)

@@ -34,12 +34,13 @@ def test_bottleneck_by_hand():
     assert insure.bottleneck(mean, deviation).item() == pytest.approx((2 - math.log(2)) / 2)
 
 
-def test_sufficiency_by_hand_and_which_side_learns():
+@pytest.mark.parametrize("detached", [False, True])
+def test_sufficiency_by_hand_and_which_side_learns(detached):
     whole, part = torch.tensor([[math.log(3), 0]], requires_grad=True), torch.zeros(1, 2, requires_grad=True)
-    loss = insure.sufficiency(whole, part)  # KL((¾, ¼) ‖ (½, ½))
+    loss = insure.sufficiency(whole, part, detach_whole=detached)  # KL((¾, ¼) ‖ (½, ½))
     assert loss.item() == pytest.approx(0.75 * math.log(1.5) + 0.25 * math.log(0.5))
     loss.backward()
-    assert whole.grad is None and part.grad.tolist() == [pytest.approx([-0.25, 0.25])]
+    assert (whole.grad is None) == detached and part.grad.tolist() == [pytest.approx([-0.25, 0.25])]
 
 
 @pytest.mark.parametrize(("space", "expected"), [("probabilities", 0.25**2), ("logits", math.log(3) ** 2 / 2)])
