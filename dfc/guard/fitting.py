@@ -68,19 +68,15 @@ def fit_contents(
 ) -> Contents:
     train = parts["train"]
     classes = list(classes or train.classes)
-    if strange := sorted(
-        {label for part in parts.values() for label in part.classes} - {*classes} | {*classes} - {*train.classes}
-    ):
-        raise DfcError(f"The classes {strange} are not both among the class names and among the training images.")
     classifier, views = (own[0], [encoder.preprocessing, own[1]]) if own else (None, [encoder.preprocessing])
     head = classifier and classifier.linear_head()
-    if head is not None and head.out_features != len(classes):
-        raise DfcError(f"The classifier has {head.out_features} outputs, but the images have the classes {classes}.")
+    _check_classes(parts, classes, None if head is None else head.out_features)
     networks = Networks(encoder.network, classifier, views).to(device)
 
     def record(name: str) -> Features:
         images = parts[name].images
-        labels = torch.tensor([classes.index(label) for label in parts[name].labels])
+        is_labelled = {*parts[name].classes} <= {*classes}
+        labels = torch.tensor([classes.index(label) for label in parts[name].labels]) if is_labelled else None
         domain_features = encoder(images, device, name)
         if classifier is None:
             return Features(domain_features, None, domain_features, labels)
@@ -94,6 +90,20 @@ def fit_contents(
     judge.settle(val, calibration, has_classes=has_classes)
     gallery = Gallery.of(train.images, train.labels, fitted_on.reading("domain").features, thumbnails=thumbnails)
     return Contents(networks, judge, classes if has_classes else [], gallery, rate)
+
+
+def _check_classes(parts: dict[str, Collection], classes: list[str], outputs: int | None) -> None:
+    trained, held_back = {*parts["train"].classes}, {*parts["val"].classes, *parts["calibration"].classes}
+    if trained == {_NO_CLASS} and (outputs is not None or held_back | {*classes} != trained):
+        raise DfcError("The training images have no labels. Put them in a folder for each class.")
+    if outputs is not None:  # labels only set the temperature of the nearest class mean, which logits replace
+        held_back -= {_NO_CLASS}
+    if _NO_CLASS in held_back - trained:
+        raise DfcError("Without a classifier, the unseen images need labels. Put them in a folder for each class.")
+    if strange := sorted((trained ^ {*classes}) | (held_back - trained)):
+        raise DfcError(f"The classes {strange} are not both among the class names and among the training images.")
+    if outputs not in (None, len(classes)):
+        raise DfcError(f"The classifier has {outputs} outputs, but the images have the classes {classes}.")
 
 
 def _read(path: str | Path, **reading: str | Path | None) -> Collection:

@@ -131,6 +131,17 @@ def test_a_users_own_classifier(program):
         Guard.load("guard", classifier=module)
 
 
+def test_unseen_images_need_labels_only_without_a_classifier(program):
+    module = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten(), torch.nn.Linear(12, 3))
+    known, flat = write_classes("known"), write_classes("unseen", classes=1, each=40, seed=1) / "class0"
+    guard = Guard.fit(known, unseen=flat, classifier=module, image_size=32, **program.filter)
+    assert (guard.classes, guard.calibration_images) == (["class0", "class1", "class2"], 20)
+    with pytest.raises(DfcError, match="unseen images need labels"):
+        Guard.fit(known, unseen=flat, **program.filter)
+    with pytest.raises(DfcError, match="training images have no labels"):
+        Guard.fit(known / "class0", unseen=flat, classifier=module, **program.filter)
+
+
 def test_requests_that_cannot_be_met(fit, refused, finished_run, shared):
     assert "at least 19 calibration images, so about 95" in refused(*fit(write_classes("few")))
     noise = ["guard", "score", finished_run, shared / "noise"]
