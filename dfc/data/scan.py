@@ -75,7 +75,7 @@ def _read_index(index_file: Path) -> dict[str, _Record]:
 def _stamp(root: Path, file: str) -> str:
     """The change time is included because copying tools restore the modification time."""
     try:
-        status = os.stat(f"{root}/{file}")  # noqa: PTH116 - a Path for each of 600,000 files doubles the time
+        status = os.stat(os.path.join(root, file))  # noqa: PTH116, PTH118 - a Path for each file doubles the time
     except (OSError, ValueError):
         return ""
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"

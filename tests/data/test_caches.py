@@ -38,6 +38,14 @@ def test_only_a_changed_image_is_computed_again(encode):
     assert computed == 1 and torch.equal(first[1:], second[1:]) and not torch.equal(first[0], second[0])
 
 
+def test_a_changed_image_is_noticed_behind_an_absolute_path():
+    files = sorted(write_classes("images").absolute().rglob("*.png"))
+    Path("labels.csv").write_text("file,label\n" + "".join(f"{file},{file.parent.name}\n" for file in files))
+    before = read_user_data("labels.csv").images.digests
+    write_classes("images", classes=1, each=1, seed=1)
+    assert (read_user_data("labels.csv").images.digests != before).sum() == 1
+
+
 def test_other_weights_or_another_size_miss_the_cache(encode):
     encode()
     assert [encode()[1], encode(48)[1]] == [0, 36]
