@@ -9,6 +9,7 @@ import torch
 
 from dfc.callbacks.outcome import Outcome
 from dfc.callbacks.records import ImageSet, Recorder
+from dfc.data.images import content_hash
 from dfc.ood.accuracy import knn_vote
 from dfc.ood.collapse import Bound, read_domain
 from dfc.ood.record import Features, required
@@ -34,6 +35,13 @@ class Sets:
         each = max(1, limit // max(1, len(self.outside)))
         outside = {name: members.at_most(each) for name, members in self.outside.items()}
         return Sets(parts, outside, self.tuning.at_most(limit))
+
+    @property
+    def outside_fingerprint(self) -> str:
+        """Of the images that tune and test from outside the dataset, which a set's name does not fix."""
+        named = sorted([*self.outside.items(), *([("", self.tuning)] if self.tuning else [])])
+        contents = [(name, members.pixels.images.fingerprint) for name, members in named]
+        return content_hash(repr(contents).encode()).hexdigest()
 
     @property
     def images(self) -> int:
@@ -128,6 +136,7 @@ class FinalEvaluation:
         outcome.details = {
             "ood_sets": list(self.sets.outside),
             "tuning_set": self.sets.tuning and self.sets.tuning.name,
+            "ood_fingerprint": self.sets.outside_fingerprint,
             "not_applicable": suite.not_applicable,
             "detectors": suite.hyperparameters(),
         }

@@ -37,8 +37,12 @@ def _generalisation(rows: pd.DataFrame) -> list[Table]:
     targets = rows[[domain not in seen for domain, seen in zip(rows["domain"], rows["sources"], strict=True)]]
     targets = targets.assign(source=targets["sources"].map(lambda seen: ", ".join(sorted(seen))))
     # Leaving one domain out is DomainBed's protocol; any other choice of sources is compared only with itself.
-    domains = rows.groupby("dataset")["domain"].nunique()
-    one_out = targets.groupby(KEYS)["domain"].transform("count") == 1
+    counts = [
+        known[known["domain"] != AVERAGE].groupby("dataset")["domain"].nunique()
+        for known in (rows, published.domainbed())
+    ]
+    domains = pd.concat(counts).groupby("dataset").max()
+    one_out = targets["sources"].map(len) == targets["dataset"].map(domains) - 1
     keys = ["dataset", "method", "recipe"]
     left_out = _with_average(targets[one_out], keys)
     partial_average = left_out["domains"] < left_out["dataset"].map(domains)
@@ -53,7 +57,7 @@ def _generalisation(rows: pd.DataFrame) -> list[Table]:
         Table("domainbed", "Unseen domains", caption, left_out, ["method"], ["domain"], ["dataset"], cell),
         Table(
             "single_source",
-            "Several unseen domains",
+            "Fewer source domains",
             GENERALISATION,
             several,
             ["method", "source"],

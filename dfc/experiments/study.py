@@ -81,6 +81,7 @@ def _find_runs(roots: Sequence[Path]) -> tuple[pd.DataFrame, list[str]]:
         else:
             held_out = ", ".join(map(str, record.get("held_out_classes", [])))
             about = {"command": record.get("command", "fit"), "held_out_classes": held_out}
+            about["ood_fingerprint"] = record.get("ood_fingerprint", "")
             rows.append({key: record[key] for key in KEYS} | about | {"run": name, "folder": folder})
     if not rows:
         raise DfcError(f"No finished run below {', '.join(map(str, roots))} ({len(unfinished)} unfinished).")
@@ -110,7 +111,8 @@ def _read_rows(path: Path) -> pd.DataFrame:
 def _name_variants(runs: pd.DataFrame) -> pd.Series:
     """Runs of one dataset and method whose settings or OOD sets differ become `method #2` and so on, largest first."""
     # OOD sets may differ from one target domain to the next, so they are compared within a target.
-    sets = runs.groupby(["dataset", "method", "target_domain", "settings"])["ood_sets"].transform(
+    tested = runs.assign(images=runs["ood_sets"] + " " + runs["ood_fingerprint"])
+    sets = tested.groupby(["dataset", "method", "target_domain", "settings"])["images"].transform(
         lambda found: found.map({name: place for place, name in enumerate(found.value_counts().index)})
     )
     names = runs["method"].copy()
@@ -132,6 +134,8 @@ def _caveats(runs: pd.DataFrame) -> list[str]:
                 notes.append(f"On {dataset}, {method} is kept apart from {recipe}: {_differences(variant, first)}.")
     if quick:
         notes.append(f"Made with the quick preset, so not comparable with published figures: {_some(quick)}.")
+    if fewer := sorted(set(runs["dataset"][(runs["target_domain"] != "") & (runs["held_out_classes"] != "")])):
+        notes.append(f"Runs on {_some(fewer)} hold out classes, so their accuracy is not comparable with DomainBed's.")
     sets = ", ".join(sorted(set(published.domain_bench()["ood_set"]) - {""}))
     unlike = runs[runs["dataset"].isin(DOMAIN_BENCH) & ~runs["ood_sets"].isin(["", sets])]
     for used, names in unlike.groupby("ood_sets")["dataset"].unique().items():
@@ -152,6 +156,8 @@ def _caveats(runs: pd.DataFrame) -> list[str]:
 def _differences(variant: pd.DataFrame, first: pd.DataFrame) -> str:
     ours, theirs = variant.iloc[0], first.iloc[0]
     if ours["settings"] == theirs["settings"]:
+        if ours["ood_sets"] == theirs["ood_sets"]:
+            return "its tuning set or its OOD sets hold other images"
         return f"its OOD sets are [{ours['ood_sets']}], not [{theirs['ood_sets']}]"
     new, old = _config(variant), _config(first)
     keys = [key for key in sorted(new | old) if new.get(key) != old.get(key) and not key.startswith(_PER_RUN)]

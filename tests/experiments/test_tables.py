@@ -159,6 +159,13 @@ def test_domainbed_table(add_run, runs):
     assert list(found["single_source"].data["domain"]) == [*PACS[1:], "Average"]
 
 
+def test_runs_outside_domainbeds_protocol_are_not_set_beside_it_in_silence(add_run, runs):
+    add_run("pacs", "erm", sets=(), targets=["sketch"], sources=["photo"], held_out_classes=[])
+    assert set(tables(runs)) == {"single_source"} and not load_study([runs]).notes
+    add_run("pacs", "insure", sets=(), targets=["sketch"], sources=PACS[:3], held_out_classes=["dog"])
+    assert "hold out classes" in load_study([runs]).notes[0]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
