@@ -22,10 +22,9 @@ _EVERY_METHOD = {
     "trainer.max_epochs": 6,
     "trainer.max_steps": -1,
 }
-_CROSS_ENTROPY = {"model.init_args.lr": 1e-3}
 _DOMAINBED = {"model.init_args.lr": 3e-4, "model.init_args.optimizer": "adam"}
 _BY_METHOD: dict[str, dict[str, Any]] = {
-    "ce_resnet": _CROSS_ENTROPY,
+    "ce_resnet": {"model.init_args.lr": 1e-3},
     "ce_dinov2": {
         "model.init_args.backbone": dinov2.NAME,
         "model.init_args.lr": 2e-5,
@@ -38,6 +37,7 @@ _BY_METHOD: dict[str, dict[str, Any]] = {
     "erm_sma": _DOMAINBED,
     "insure": _DOMAINBED,
 }
+_METHOD_OF_MODULE = {"SupConModule": "supcon", "InsureModule": "insure"}
 _MULTI_SOURCE = {
     "data.init_args.batch_size": 16,
     "data.init_args.max_images": 10_000,
@@ -48,8 +48,11 @@ _MULTI_SOURCE = {
 
 def resolve_quick(config: Namespace, explicit: set[str]) -> None:
     """Put the quick values in the place of all but the `explicit` ones, so that a saved config repeats as it is."""
-    values = _EVERY_METHOD | _BY_METHOD.get(config.method, _CROSS_ENTROPY)
-    if "data.init_args.steps_per_epoch" in config:
+    is_multi_source = "data.init_args.steps_per_epoch" in config
+    module = config.get("model.class_path", "").rpartition(".")[2]
+    nearest = _METHOD_OF_MODULE.get(module, "erm" if is_multi_source else "ce_resnet")  # for a method's own name
+    values = _EVERY_METHOD | _BY_METHOD.get(config.method, _BY_METHOD[nearest])
+    if is_multi_source:
         values |= _MULTI_SOURCE
     if config.get("model.init_args.backbone") == dinov2.NAME:
         values |= _BY_METHOD["ce_dinov2"]

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.plugins import LayerSync
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -24,13 +24,14 @@ from dfc.callbacks.progress_lines import ProgressLines
 from dfc.callbacks.run_folder import RunFolder
 from dfc.callbacks.tracking import WandbTracking
 from dfc.cli import layering
+from dfc.cli.batch_norm import SyncBatchNorm
 from dfc.cli.identity import MACHINE_TRAINER_KEYS, identify, refuse_conflicts
 from dfc.cli.quick import resolve_quick
 from dfc.datamodules.base import ImageDataModule
 from dfc.errors import DfcError
 from dfc.models.base import ClassifierModule
 from dfc.networks.weights import find_weights
-from dfc.records import is_finished, is_run
+from dfc.records import is_finished, is_run, read_record
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,8 @@ _TRAINER_DEFAULTS = {
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
 }
+# Weights and evaluation stay in float32. The short names are Lightning's older ones.
+_PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "32", "bf16", "16")
 _ONE_TIME_KEYS = ("config", "ckpt_path", "weights_only", "run_name", "resume", "verbose")
 # Advice that does not apply: the store needs no workers, values are logged by epoch and are equal on all ranks,
 # and layering one method over another is meant to drop arguments.
@@ -96,7 +99,8 @@ class DfcCLI(LightningCLI):
             save_config_callback=None,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
-            parser_kwargs={"prog": "dfc"},
+            # An abbreviated flag would not be recognised as explicit, and `quick` would override it.
+            parser_kwargs={"prog": "dfc", "allow_abbrev": False, command: {"allow_abbrev": False}},
         )
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
@@ -126,9 +130,9 @@ class DfcCLI(LightningCLI):
         if options.get("data") is None:
             raise DfcError("No dataset is set. Put a dataset's config first, such as --config configs/eurosat.yaml.")
         if options.seed_everything is False:
-            raise DfcError(
-                "Splits follow from the seed, so --seed_everything must be a number, or true for a random one."
-            )
+            raise DfcError("Splits follow from the seed, so --seed_everything must be a number.")
+        if str(options.trainer.precision or "32") not in _PRECISIONS:
+            raise DfcError(f"--trainer.precision must be 32, bf16-mixed or 16-mixed, not {options.trainer.precision}.")
         if options.quick and layering.asks_for_quick(self.flags):  # a checkpoint's own config is resolved already
             resolve_quick(options, layering.explicit_keys(self.flags))
         for key in (
@@ -165,9 +169,8 @@ class DfcCLI(LightningCLI):
         if self.fixed_folder and is_run(self.fixed_folder):
             saved = (self.fixed_folder / "config.yaml").read_text(encoding="utf-8")
             refuse_conflicts(self.saved_config, saved, self.fixed_folder, resuming=True)
-            if is_finished(self.fixed_folder):
-                raise _AlreadyFinished(self.fixed_folder)
-            if (last := self.fixed_folder / "checkpoints" / "last.ckpt").exists():
+            last = self.fixed_folder / "checkpoints" / "last.ckpt"
+            if last.exists() and not is_finished(self.fixed_folder):
                 options.ckpt_path, self.checkpoint = str(last), None
                 log.info(f"Resuming from {last}")
 
@@ -181,6 +184,10 @@ class DfcCLI(LightningCLI):
         self.datamodule, self.model = parts.data, parts.model
         if not isinstance(self.datamodule, ImageDataModule):
             raise DfcError("The DataModule must derive from SingleDomainDataModule or MultiSourceDataModule.")
+        if self.fixed_folder and is_finished(self.fixed_folder):
+            if read_record(self.fixed_folder)["splits_fingerprint"] != self.datamodule.splits.fingerprint:
+                raise DfcError(f"The run in {self.fixed_folder} had other images or labels. Choose a new --run_name.")
+            raise _AlreadyFinished(self.fixed_folder)
         if isinstance(self.model, ClassifierModule):
             if self.checkpoint is not None:
                 self.model.on_load_checkpoint(self.checkpoint)
@@ -215,12 +222,9 @@ class DfcCLI(LightningCLI):
         plugins = [*_as_list(settings["plugins"]), AtomicCheckpointIO()]
         if SLURMEnvironment.detect() and len(plugins) == 1:
             plugins.append(SLURMEnvironment(auto_requeue=False))  # its checkpoints are shared by all runs of a root
-        on_gpu = torch.cuda.is_available() and settings["accelerator"] != "cpu"
-        settings |= {
-            "callbacks": callbacks,
-            "plugins": plugins,
-            "sync_batchnorm": settings["sync_batchnorm"] and on_gpu,
-        }
+        if settings["sync_batchnorm"] and not any(isinstance(plugin, LayerSync) for plugin in plugins):
+            plugins.append(SyncBatchNorm())
+        settings |= {"callbacks": callbacks, "plugins": plugins, "sync_batchnorm": False}
         try:
             return Trainer(**settings)
         except (ValueError, TypeError) as error:

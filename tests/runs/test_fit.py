@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 
 from dfc.callbacks import OODEvaluation
 from dfc.datamodules import FolderDataModule
+from dfc.experiments.study import load_study
 from dfc.models import CrossEntropyModule
 from dfc.networks.backbone import Backbone
 from dfc.ood.metrics import all_metrics
@@ -157,6 +158,8 @@ def test_too_few_images_for_a_guard_still_predicts_labels(program, capsys):
         (["--ood.detectors=[knnn]"], "no detector"),
         (["--data.held_out_classes=[dog]"], "Cannot hold out"),
         (["--model.optimizer=sgd", "--model.lr=1.0e+20"], "diverged"),
+        (["--trainer.precision=bf16-true"], "bf16-mixed"),
+        (["--trainer.precision=64"], "bf16-mixed"),
         (["--config=configs/none.yaml"], "no config file"),
     ],
 )
@@ -198,6 +201,28 @@ def test_quick_fills_in_what_is_not_explicit(program):
     model, data = config["model"]["init_args"], config["data"]["init_args"]
     assert (model["lr"], model["warmup_epochs"], data["batch_size"]) == (1e-3, 1, 64)
     assert (model["backbone"], data["image_size"], config["trainer"]["max_epochs"]) == ("test_resnet", 32, 1)
+
+
+def test_quick_follows_the_model_when_the_method_has_a_name_of_its_own(program):
+    flags = [flag for flag in program.flags(method="insure") if not flag.startswith("--model.lr")]
+    dfc("fit", *flags, "--quick=true", "--method=ablation", "--ood.enabled=false", "--run_name=quick")
+    assert yaml.safe_load(Path("runs/quick/config.yaml").read_text())["model"]["init_args"]["lr"] == 3e-4
+
+
+@pytest.mark.parametrize("flag", ["--trainer.max_epoch=2", "--data.max_im=200", "--ood.curve=9"])
+def test_an_abbreviated_flag_is_refused_since_quick_would_override_it(program, flag):
+    with pytest.raises(SystemExit):
+        dfc("fit", *program.flags("--quick=true", flag))
+
+
+def test_other_out_of_domain_images_are_not_averaged_in(program):
+    for seed, tuning in {1: "tuning", 2: "noise"}.items():
+        shutil.rmtree("tuning", ignore_errors=True)
+        shutil.copytree(program.shared / tuning, "tuning")
+        own = ["--ood.folders={tuning: tuning}", "--ood.every_n_epochs=0", "--ood.detectors=[knn]"]
+        program.fit(*own, f"--seed_everything={seed}")
+    study = load_study([Path("runs")])
+    assert sorted(study.runs["method"]) == ["ce_resnet", "ce_resnet #2"] and "other images" in study.notes[0]
 
 
 def test_wandb_without_an_account_logs_offline_what_the_dashboard_shows(program, tmp_path):

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from tests.support import COMMAND, dfc, record, table, wait_for
+from tests.support import COMMAND, dfc, record, table, wait_for, write_classes
 
 BREAKABLE = ["--trainer.callbacks+=tests.runs.plugins.Break", "--trainer.max_epochs=3", "--ood.every_n_epochs=1"]
 RUN = Path("runs/broken")
@@ -42,6 +42,15 @@ def test_a_resumed_run_ends_as_an_unbroken_one(program, refused, monkeypatch, me
     dfc("fit", "--resume", RUN)
     assert_same(RUN, unbroken)
     assert record(RUN)["wandb_id"] == before["wandb_id"]
+
+
+def test_a_finished_run_is_not_passed_off_as_one_on_other_images(program, refused, capsys):
+    flags = program.flags(f"--data.path={write_classes('own')}", "--data.held_out_classes=[]", "--ood.enabled=false")
+    for _ in range(2):
+        dfc("fit", *flags, "--run_name=mine")
+    assert "already finished" in capsys.readouterr().err
+    write_classes("own", each=13)
+    assert "other images" in refused("fit", *flags, "--run_name=mine")
 
 
 def test_the_best_score_is_remembered(program, refused, monkeypatch):
