@@ -69,7 +69,7 @@ def fit_contents(
     train = parts["train"]
     classes = list(classes or train.classes)
     classifier, views = (own[0], [encoder.preprocessing, own[1]]) if own else (None, [encoder.preprocessing])
-    head = classifier and classifier.linear_head()
+    head = None if classifier is None else classifier.linear_head()
     _check_classes(parts, classes, None if head is None else head.out_features)
     networks = Networks(encoder.network, classifier, views).to(device)
 
