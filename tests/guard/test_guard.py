@@ -35,7 +35,8 @@ def test_a_runs_guard_gives_the_scores_of_its_table(finished_run, shared):
 
 @pytest.mark.parametrize("method", ["ce_resnet", "supcon", "insure"])
 def test_predict_uses_the_guard(program, method):
-    run = program.fit("--trainer.max_epochs=4", "--model.freeze_batch_norm=false", method=method)
+    learnable = ["--model.freeze_batch_norm=false", "--data.augmentation=flip_crop"]  # colour tells the class
+    run = program.fit("--trainer.max_epochs=4", *learnable, method=method)
     dfc("predict", "--ckpt_path", run / "checkpoints/best.ckpt")
     tested = pd.read_csv("predictions.csv")
     assert list(tested["path"]) == list(table(run, "splits").query("split == 'test'")["sample"])
