@@ -14,7 +14,8 @@ from benchmarks.measure import DEVICE, Line, seconds
 from dfc.callbacks import OODEvaluation
 from dfc.callbacks.records import ImageSet
 from dfc.datamodules import EuroSATDataModule
-from dfc.features.extraction import batch_size_for, full_precision
+from dfc.features.extraction import batch_size_for
+from dfc.features.precision import full_precision
 from dfc.models import CrossEntropyModule
 from dfc.networks.classifier import evaluating
 

@@ -17,7 +17,7 @@ from dfc.data.decoding import UnreadableImage
 from dfc.data.preprocessing import Preprocessing
 from dfc.datamodules.base import ImageDataModule
 from dfc.errors import DfcError
-from dfc.features.extraction import full_precision
+from dfc.features.precision import full_precision
 from dfc.guard import inputs, storage
 from dfc.guard.scoring import judge_images
 from dfc.guard.screening import screen, write_verdicts

@@ -1,7 +1,6 @@
 """One pass of a network over images, shared among ranks."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -12,6 +11,7 @@ from dfc.data.augmentation import to_float
 from dfc.data.store import Pixels
 from dfc.data.threads import map_in_threads
 from dfc.features import ranks
+from dfc.features.precision import full_precision
 from dfc.networks.classifier import Classifier, Encoding, evaluating
 from dfc.progress import progress_bar
 
@@ -22,18 +22,6 @@ def batch_size_for(image_size: int, device: torch.device) -> int:
     """On a CPU, activations that fit the processor's cache are faster than large batches."""
     pixels = 1 << 18 if device.type == "cpu" else 1 << 23
     return min(512, max(4, pixels // image_size**2))
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Inference in true float32. NVIDIA's default for convolutions keeps ten bits, so scores would differ by device."""
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    earlier, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        convolutions.fp32_precision = earlier
 
 
 def forward_batches(

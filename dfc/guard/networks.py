@@ -1,5 +1,6 @@
 """A guard's one or two networks, each with its own preprocessing."""
 
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,12 +11,15 @@ from torch import Tensor, nn
 from dfc.data.augmentation import to_float
 from dfc.data.preprocessing import Preprocessing
 from dfc.errors import DfcError
-from dfc.features.extraction import batch_size_for, full_precision
+from dfc.features.extraction import batch_size_for
+from dfc.features.precision import full_precision
 from dfc.networks.backbone import Backbone
 from dfc.networks.classifier import Classifier, evaluating
 from dfc.ood.record import Features, Head
 
 Device = str | torch.device | None
+
+_ONE_THREAD = threading.Lock()  # a pass switches the layers' modes and back, which another pass must not see
 
 
 def choose_device(device: Device, classifier: nn.Module | None) -> torch.device:
@@ -49,7 +53,7 @@ class Networks(nn.Module):
             to_float(torch.from_numpy(np.stack(v)).to(self.device)) for v in zip(*prepared, strict=True)
         )
         step = batch_size_for(self.views[0].size, self.device)
-        with full_precision(self.device), evaluating(self):
+        with _ONE_THREAD, full_precision(self.device), evaluating(self):
             return self._record(torch.cat([self.domain(part) for part in domain_images.split(step)]), *images)
 
     def _record(self, domain_features: Tensor, images: Tensor | None = None) -> Features:

@@ -58,7 +58,7 @@ def test_users_names_stay_text(add_run, runs):
 
 
 def test_runs_without_ood_results_replace_an_earlier_report(add_run, runs):
-    add_run("pacs", "erm", sets=(), targets=["sketch"], sources=["photo", "cartoon"])
+    add_run("pacs", "erm", sets=(), targets=["sketch"], sources=["photo", "cartoon", "art_painting"])
     (runs.parent / "report").mkdir()
     for name in ("summary.csv", "mine.csv"):
         (runs.parent / "report" / name).write_text("old")

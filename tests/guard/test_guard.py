@@ -3,6 +3,8 @@ import json
 import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -130,6 +132,18 @@ def test_a_users_own_classifier(program):
     module[0].bias.data += 1
     with pytest.raises(DfcError, match="not those"):
         Guard.load("guard", classifier=module)
+
+
+def test_threads_share_a_guard(program, shared):
+    layers = [torch.nn.BatchNorm2d(3), torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten(), torch.nn.Linear(12, 3)]
+    module = torch.nn.Sequential(*layers)  # left in training mode
+    guard = Guard.fit(write_classes("known", each=40), classifier=module, image_size=32, **program.filter)
+    files = sorted((shared / "noise").iterdir())[:12]
+    alone = list(map(guard, files))
+    module.register_forward_pre_hook(lambda *_: time.sleep(0.01))  # so that the passes overlap
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(guard, files)) == alone
+    assert module.training and not layers[0].running_mean.any()
 
 
 def test_unseen_images_need_labels_only_without_a_classifier(program):
