@@ -55,22 +55,13 @@ class Setting:
         with contextlib.redirect_stdout(io.StringIO()):
             self.callback._evaluate(trainer, self.model)
 
-    def time_against(self, networks: dict[int, nn.Module]) -> tuple[float, float]:
-        """Seconds for the evaluation, and for the bare passes at those image sizes.
-
-        Half of the bare images go before it and half after, so that a drift in the machine's speed weighs on both.
-        """
-
-        def bare(images: int) -> float:
-            return sum(bare_pass(network, images, size) for size, network in networks.items())
-
-        before, ours = bare(self.images // 2), seconds(self.evaluate)
-        return ours, before + bare(self.images - self.images // 2)
-
 
 def evaluation() -> Iterator[Line]:
     setting = Setting(None, 1000) if DEVICE.type == "cuda" else Setting(1500, 50)
-    ours, bare = setting.time_against({64: setting.model.network, 224: setting.encoder.network})
+    bare = bare_pass(setting.model.network, setting.images, 64) + bare_pass(
+        setting.encoder.network, setting.images, 224
+    )
+    ours = seconds(setting.evaluate)
     detail = f"{setting.images:,} images: {ours:.1f} s against {bare:.1f} s"
     yield Line("Evaluation with a cold feature cache, over both networks' bare passes", ours / bare, "≤ 1.15", detail)
 
@@ -80,7 +71,7 @@ def cached_evaluation() -> Iterator[Line]:
     for members in setting.sets:  # made-up DINOv2 features, whose values do not change the time
         digests = list(members.pixels.images.digests[members.indices])
         setting.encoder.cache.write(digests, random.standard_normal((len(digests), 384), np.float32))
-    ours, bare = setting.time_against({64: setting.model.network})
+    bare, ours = bare_pass(setting.model.network, setting.images, 64), seconds(setting.evaluate)
     assert setting.encoder.images_forwarded == 0
     detail = f"{setting.images:,} images: {ours:.1f} s against {bare:.1f} s"
     yield Line("Evaluation with DINOv2 cached, over the classifier's bare pass", ours / bare, "≤ 1.25", detail)
