@@ -19,6 +19,7 @@ from dfc.datamodules.base import ImageDataModule
 from dfc.errors import DfcError
 from dfc.features.precision import full_precision
 from dfc.guard import inputs, storage
+from dfc.guard.networks import choose_device
 from dfc.guard.scoring import judge_images
 from dfc.guard.screening import screen, write_verdicts
 from dfc.guard.verdicts import UNREADABLE, Verdict
@@ -64,7 +65,7 @@ def predict(model: LightningModule, data: ImageDataModule, checkpoint: Path, ima
 def _labels_alone(
     model: LightningModule, classes: list[str], view: Preprocessing, images: Iterable[Path | Image.Image]
 ) -> Iterator[Verdict]:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = choose_device(None, None)
     classifier = as_classifier(model).to(device).eval()
     if classifier.linear_head() is None:
         raise DfcError("This model has no class head, so it can predict only through its guard.")

@@ -16,6 +16,7 @@ from dfc.data.user_data import read_user_data
 from dfc.errors import DfcError
 from dfc.features.domain_encoder import DomainEncoder
 from dfc.features.extraction import encode
+from dfc.features.precision import full_precision
 from dfc.guard.contents import Contents
 from dfc.guard.gallery import Gallery
 from dfc.guard.judge import Judge
@@ -85,9 +86,10 @@ def fit_contents(
 
     fitted_on, val, calibration = (record(name) for name in _SHARES)
     judge = Judge(Fused(fused_terms(has_classifier=own is not None, has_logits=head is not None), make_detector))
-    judge.fused.fit(fitted_on, val)
     has_classes = classes != [_NO_CLASS]
-    judge.settle(val, calibration, has_classes=has_classes)
+    with full_precision(val.features.device):
+        judge.fused.fit(fitted_on, val)
+        judge.settle(val, calibration, has_classes=has_classes)
     gallery = Gallery.of(train.images, train.labels, fitted_on.reading("domain").features, thumbnails=thumbnails)
     return Contents(networks, judge, classes if has_classes else [], gallery, rate)
 

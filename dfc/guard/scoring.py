@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dfc.data.decoding import UnreadableImage
 from dfc.data.threads import map_in_threads
+from dfc.features.precision import full_precision
 from dfc.guard import inputs
 from dfc.guard.contents import Contents
 from dfc.guard.networks import Networks
@@ -26,7 +27,8 @@ def judge_images(contents: Contents, images: inputs.Input, rate: float) -> Itera
         rows: Iterator[tuple[Any, ...]] = iter(())
         if readable := [pixels for _, pixels in batch if not isinstance(pixels, str)]:
             record = contents.networks.read(readable).to("cpu")
-            columns = [column.tolist() for column in contents.judge(record, rate)]
+            with full_precision(record.features.device):
+                columns = [column.tolist() for column in contents.judge(record, rate)]
             rows = zip(*columns, record.reading("domain").features, strict=True)
         for path, pixels in batch:
             if isinstance(pixels, str):
