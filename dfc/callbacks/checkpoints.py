@@ -42,7 +42,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 class BestAndLast(Checkpoint):
-    """Saves after every epoch. Among equal accuracies the later epoch wins, as in OpenOOD."""
+    """Saves after every epoch. Among equal accuracies the later one wins, as in OpenOOD."""
 
     monitor = MONITOR
 
@@ -50,7 +50,7 @@ class BestAndLast(Checkpoint):
         self.run = run
         self.best_score = -math.inf
         self.best_epoch: int | None = None
-        self._validated = False
+        self._validated_step: int | None = None
 
     @property
     def best_model_path(self) -> str:
@@ -61,18 +61,23 @@ class BestAndLast(Checkpoint):
             self.best_score, self.best_epoch = -math.inf, None
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validated = not trainer.sanity_checking
+        if not trainer.sanity_checking:
+            self._validated_step = trainer.global_step
+            if not trainer.is_last_batch and not trainer.should_stop:  # by the epoch's end these weights are gone
+                self._keep_if_best(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        score = -math.inf
-        if self._validated and MONITOR in trainer.callback_metrics:
-            score = trainer.strategy.broadcast(trainer.callback_metrics[MONITOR].item())
-        self._validated = False
         # Best first: a kill between the two saves repeats the epoch, rather than losing its weights.
+        self._keep_if_best(trainer)
+        trainer.save_checkpoint(self.run.last_checkpoint, weights_only=False)
+
+    def _keep_if_best(self, trainer: Trainer) -> None:
+        metrics, score = trainer.callback_metrics, -math.inf  # a collective, which rank 0's bar may have begun
+        if self._validated_step == trainer.global_step and MONITOR in metrics:
+            score = trainer.strategy.broadcast(metrics[MONITOR].item())
         if score >= self.best_score:
             self.best_score, self.best_epoch = score, trainer.current_epoch
             trainer.save_checkpoint(self.run.best_checkpoint, weights_only=False)
-        trainer.save_checkpoint(self.run.last_checkpoint, weights_only=False)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["dfc"] = {"format_version": FORMAT_VERSION, "config": self.run.config, **self.run.identity}

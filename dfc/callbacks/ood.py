@@ -22,6 +22,7 @@ from dfc.datamodules.single_domain import SingleDomainDataModule
 from dfc.errors import DfcError
 from dfc.features import ranks
 from dfc.features.domain_encoder import DomainEncoder
+from dfc.features.precision import full_precision
 from dfc.networks import dinov2
 from dfc.networks.classifier import Classifier, as_classifier
 from dfc.networks.weights import find_weights
@@ -128,9 +129,11 @@ class OODEvaluation(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.prepare(trainer.datamodule, pl_module)  # type: ignore[attr-defined]
-        available = [(name, len(members)) for name, members in self._sets.outside.items()], self._sets.tuning is None
-        if any(other != available for other in ranks.gather(available)):
-            raise DfcError("The ranks found different out-of-domain sets. Give every node the same DFC_DATA.")
+        assert self._data is not None
+        found = {"dataset": self._data.splits.fingerprint, "out-of-domain sets": self._sets.outside_fingerprint}
+        for what, fingerprint in found.items():
+            if len(set(ranks.gather(fingerprint))) > 1:
+                raise DfcError(f"The ranks found different images in the {what}. Give every node the same DFC_DATA.")
 
     on_test_start = on_fit_start
 
@@ -157,7 +160,7 @@ class OODEvaluation(Callback):
         with _best_weights(trainer, pl_module):
             outcome = self._evaluate(trainer, pl_module)
         for logger in trainer.loggers:
-            last = {"epoch": max(0, trainer.current_epoch - 1)}
+            last = {"epoch": max(0, trainer.fit_loop.epoch_progress.total.ready - 1)}  # current_epoch lags on resuming
             logger.log_metrics(outcome.metrics() | last, step=max(0, trainer.global_step - 1))
             logger.save()
 
@@ -207,7 +210,7 @@ class OODEvaluation(Callback):
     def _recording(self, trainer: Trainer, pl_module: LightningModule) -> Iterator[Recorder]:
         """Whatever a detector draws, training's random numbers stay as they were."""
         device = trainer.strategy.root_device
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with full_precision(device), torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield Recorder(as_classifier(pl_module), self._encoder, device)
 
     def _evaluate(self, trainer: Trainer, pl_module: LightningModule) -> Outcome:

@@ -60,6 +60,11 @@ class RunFolder(Callback):
         if trainer.state.fn == "fit":
             self._metrics.keep_steps_before(checkpoint["global_step"])
 
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning logs these after the checkpoint is saved, and a kill in between would lose them for good."""
+        trained = {name: value.item() for name, value in trainer.callback_metrics.items() if name.startswith("train/")}
+        self._metrics.log_metrics(trained | {"epoch": trainer.current_epoch}, trainer.global_step - 1)
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Lightning calls this only after a run that succeeded."""
         if self._lock is not None:

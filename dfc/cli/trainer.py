@@ -18,7 +18,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 import dfc.datamodules
 import dfc.models  # noqa: F401 - lets `--model` and `--data` take bare class names
 from dfc.callbacks.checkpoints import AtomicCheckpointIO, BestAndLast, read_checkpoint
-from dfc.callbacks.interruption import Interruptible
+from dfc.callbacks.interruption import Interruptible, end_on_sigterm
 from dfc.callbacks.ood import OODEvaluation
 from dfc.callbacks.progress_lines import ProgressLines
 from dfc.callbacks.run_folder import RunFolder
@@ -60,6 +60,7 @@ class _AlreadyFinished(Exception):
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
+    end_on_sigterm()
     for phrase in _NOISE:
         warnings.filterwarnings("ignore", f"(?s).*{phrase}")
     for name in ("lightning.pytorch.utilities.rank_zero", "timm"):

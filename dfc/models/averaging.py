@@ -8,9 +8,10 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
 
-def moving_average(from_step: int) -> WeightAveraging:
+def moving_average(from_step: int, device: torch.device) -> WeightAveraging:
     """Validation and checkpoints see the plain mean of the weights after updates `from_step` − 1, `from_step`, ..."""
-    return WeightAveraging(use_buffers=True, multi_avg_fn=partial(_update, from_step=from_step))
+    # Left to itself, Lightning copies the module while it is still on the CPU, and every step would cross to there.
+    return WeightAveraging(device, use_buffers=True, multi_avg_fn=partial(_update, from_step=from_step))
 
 
 @torch.no_grad()

@@ -130,7 +130,9 @@ class ClassifierModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         from_step = self.hparams["average_from_step"]
-        return [moving_average(from_step)] if from_step is not None and self.trainer.state.fn == "fit" else []
+        if from_step is None or self.trainer.state.fn != "fit":
+            return []
+        return [moving_average(from_step, self.trainer.strategy.root_device)]
 
     def configure_optimizers(self) -> Any:
         settings = self.hparams

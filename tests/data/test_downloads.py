@@ -12,7 +12,7 @@ from dfc.data.catalogue import DATASETS
 from dfc.data.download import Download
 from dfc.data.ood_sets import OOD_SETS, load_ood_set
 from tests import publishers
-from tests.support import dfc
+from tests.support import dfc, write_classes
 
 
 class Publisher(BaseHTTPRequestHandler):
@@ -129,6 +129,13 @@ def test_an_interrupted_move_is_not_taken_for_the_dataset(serve, monkeypatch):
         patch.setattr(download.Path, "replace", dying)
         DATASETS["cards"].load()
     assert any(moved[0].iterdir()) and len(DATASETS["cards"].load().images) == 60
+
+
+def test_what_a_kill_leaves_of_a_download_is_not_trusted(serve):
+    server, staging = serve("eurosat"), Path("data/eurosat/.staging")
+    write_classes(staging / "2750")
+    (staging / "EuroSAT.zip").write_bytes(server.files["EuroSAT.zip"][:999])
+    assert len(DATASETS["eurosat"].load().images) == 60 and server.requests == 1 and not staging.exists()
 
 
 def test_jobs_that_fetch_at_once_download_once(serve, capsys):

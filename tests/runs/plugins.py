@@ -1,12 +1,19 @@
 """A user's own classes, and callbacks that break a run at a chosen moment."""
 
+import json
 import os
 import signal
+import time
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import torch
 from lightning.pytorch import Callback, LightningModule
 
+from dfc.datamodules import FolderDataModule
+from dfc.features import extraction
+from dfc.networks.backbone import Backbone
 from dfc.ood import Detector
 
 
@@ -36,9 +43,18 @@ class OwnModule(LightningModule):
 class Break(Callback):
     """Acts at the moment named in BREAK_AT, so that the broken and the unbroken run have the same settings."""
 
+    def on_train_start(self, trainer, pl_module):
+        self.act("start", trainer)
+
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
         if batch_idx == 1:
             self.act(f"epoch {trainer.current_epoch}", trainer)
+
+    def on_validation_epoch_end(self, trainer, pl_module):
+        self.act(f"validation {trainer.current_epoch}", trainer)
+
+    def on_test_epoch_end(self, trainer, pl_module):
+        self.act("test", trainer)
 
     def on_train_end(self, trainer, pl_module):
         self.act("evaluation", trainer)
@@ -50,6 +66,8 @@ class Break(Callback):
                 raise OSError("broken on purpose")
             if trainer.global_rank == int(os.environ["BREAK_RANK"]):
                 os.kill(os.getpid(), signal.Signals[os.environ["BREAK_SIGNAL"]])
+            else:  # as in an NCCL collective, which does not notice that a peer has gone
+                time.sleep(300)
 
 
 class FirstGradient(Callback):
@@ -57,3 +75,44 @@ class FirstGradient(Callback):
         if trainer.global_step == 0 and trainer.is_global_zero:
             gradient = torch.cat([parameter.grad.flatten() for parameter in pl_module.parameters()])
             torch.save(gradient, f"gradient-{trainer.world_size}.pt")
+
+
+class SmallBatches(Callback):
+    """Cuts even the tests' sets into batches for every rank, and counts the images that this rank then extracts."""
+
+    def setup(self, trainer, pl_module, stage):
+        self.seen, forward = Counter(), Backbone.forward
+
+        def counting(network, images):
+            self.seen[network.name] += len(images)
+            return forward(network, images)
+
+        self.patches = [
+            mock.patch.object(extraction, "batch_size_for", return_value=7),
+            mock.patch.object(Backbone, "forward", counting),
+        ]
+        for patch in self.patches:
+            patch.start()
+
+    def teardown(self, trainer, pl_module, stage):
+        for patch in self.patches:
+            patch.stop()
+        Path(f"seen-{stage.value}-{trainer.global_rank}-of-{trainer.world_size}").write_text(json.dumps(self.seen))
+
+
+class SpoilThirdEpoch(Callback):
+    def on_validation_start(self, trainer, pl_module):
+        if trainer.current_epoch == 2:
+            with torch.no_grad():
+                pl_module.network.head.weight.neg_()
+
+
+class CheckedData(FolderDataModule):
+    def setup(self, stage):
+        if not torch.distributed.is_initialized():
+            super().setup(stage)
+            self.ready_before_the_group = True
+        else:
+            assert self.ready_before_the_group
+            gloo = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
+            Path("timeout").write_text(str(gloo.options._timeout))

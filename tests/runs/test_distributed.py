@@ -1,6 +1,8 @@
 """Two gloo processes on loopback."""
 
+import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,10 +12,34 @@ import pandas as pd
 import pytest
 import torch
 
-from tests.support import COMMAND, record, table
+from dfc.models.base import ClassifierModule
+from tests.support import COMMAND, dfc, record, table
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("importable")]
 TWO = ["--config=configs/ddp.yaml", "--trainer.precision=32", "--trainer.accelerator=cpu", "--trainer.devices=2"]
+PLUGIN = "--trainer.callbacks+=tests.runs.plugins."
+
+
+def seen(stage, rank, ranks):
+    return pd.Series(json.loads(Path(f"seen-{stage}-{rank}-of-{ranks}").read_text()))
+
+
+def slurm_tasks(*flags_by_rank):
+    """The environment that srun gives, without SLURM itself. Returns each task's status and errors."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "fit", "SLURM_JOB_ID": "1"}
+    job |= {"SLURM_NODEID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    tasks = []
+    try:
+        for rank, flags in enumerate(flags_by_rank):
+            environment = os.environ | job | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)}
+            with Path(f"errors-{rank}").open("w") as errors:
+                tasks.append(subprocess.Popen([*COMMAND, "fit", *flags], env=environment, stderr=errors))
+        return [(task.wait(300), Path(f"errors-{rank}").read_text()) for rank, task in enumerate(tasks)]
+    finally:
+        for task in tasks:
+            task.kill()
 
 
 def launch(*arguments):
@@ -29,19 +55,48 @@ def test_fit_and_test_on_two_processes_score_as_one_does(program, method, monkey
     options = {"method": method, "dataset": "domain_folder" if method == "insure" else "folder"}
     own = ["--data.target_domain=fog", "--data.held_out_classes=[class3]", "--model.average_from_step=2"]
     flags = [*TWO, "--trainer.max_epochs=2", "--ood.every_n_epochs=1", f"--wandb.enabled={method == 'ce_resnet'}"]
-    run = launch("fit", *program.flags(*flags, "--data.batch_size=15", *(own if method == "insure" else []), **options))
+    flags += [f"{PLUGIN}SmallBatches", "--data.batch_size=15", *(own if method == "insure" else [])]
+    run = launch("fit", *program.flags(*flags, **options))
     assert len(list(run.glob("wandb/offline-run-*"))) == (method == "ce_resnet")
     validated = table(run, "accuracy").query("split == 'val'")["accuracy"].mean()
     assert method == "supcon" or validated == pytest.approx(table(run, "metrics")["val/accuracy"].max())
 
+    monkeypatch.setenv("DFC_CACHE", "cold-two")
     on_two = launch("test", f"--ckpt_path={run}/checkpoints/best.ckpt", "--wandb.enabled=false", *TWO)
-    monkeypatch.setenv("DFC_CACHE", "cold")
+    monkeypatch.setenv("DFC_CACHE", "cold-one")
     on_one = program.test(run, "--wandb.enabled=false")
+    first, second, alone = seen("test", 0, 2), seen("test", 1, 2), seen("test", 0, 1)
+    assert len(alone) == 2 and (first + second).equals(alone) and (second > alone / 4).all()
     assert any(table(on_one, "scores")["set"].value_counts() % 2)
     for name in ("scores", "accuracy"):
         for other in (run, on_two):
             ours, theirs = (table(r, name).drop(columns="mahalanobis", errors="ignore") for r in (on_one, other))
             pd.testing.assert_frame_equal(ours, theirs, rtol=1e-3, atol=1e-4)
+
+    # Padding would show in the loss, and one rank's own BatchNorm statistics in the curves.
+    logged = {}
+    monkeypatch.setattr(ClassifierModule, "log_dict", lambda _, values, **__: logged.update(values))
+    dfc("validate", f"--ckpt_path={run}/checkpoints/last.ckpt")
+    keys = [key for key in logged if key.startswith("val/") or key.endswith(("auroc/knn", "auroc/mahalanobis_pp"))]
+    assert len(keys) >= 5 and (table(run, "splits")["split"] == "val").sum() > 15
+    assert table(run, "metrics")[keys].iloc[-1].to_dict() == pytest.approx({key: logged[key] for key in keys}, rel=1e-4)
+
+
+def test_the_best_epoch_is_tested_and_epochs_without_validation_do_not_hang(program):
+    """A terminal's bar reads the metrics on rank 0 alone, which is a collective."""
+    flags = [*TWO, "--trainer.enable_progress_bar=true", "--trainer.callbacks+=TQDMProgressBar", "--ood.enabled=false"]
+    flags += [f"{PLUGIN}SpoilThirdEpoch", "--trainer.max_epochs=3", "--trainer.check_val_every_n_epoch=null"]
+    run = launch("fit", *program.flags(*flags, "--trainer.val_check_interval=15"))
+    curve = table(run, "metrics")["val/accuracy"].dropna()
+    assert record(run)["best_epoch"] == 1 and curve.iloc[0] > curve.iloc[1]
+    assert table(run, "accuracy").query("split == 'val'")["accuracy"].item() == pytest.approx(curve.iloc[0])
+
+
+def test_insure_leaves_no_parameter_unused_without_its_optional_terms(program):
+    flags = [f"--model.{term}_weight=0" for term in ("domain", "domain_sufficiency", "purification", "sparsity")]
+    flags += [*TWO, "--data.target_domain=fog"]
+    run = launch("fit", *program.flags(*flags, dataset="domain_folder", method="insure"))
+    assert table(run, "metrics")["step"].max() == 2
 
 
 def test_supcon_has_the_gradient_of_the_joined_batch(program):
@@ -71,22 +126,17 @@ def test_two_torchrun_nodes_make_one_run(program):
     assert record(run)["finished"] and record(run)["processes"] == 2
 
 
-def test_two_slurm_tasks_make_one_run(program):
-    """The environment that srun gives, without SLURM itself."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "fit", "SLURM_JOB_ID": "1"}
-    job |= {"SLURM_NODEID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    tasks = [
-        subprocess.Popen(
-            [*COMMAND, "fit", *program.flags(*TWO)], env=os.environ | job | {"SLURM_PROCID": n, "SLURM_LOCALID": n}
-        )
-        for n in "01"
-    ]
-    try:
-        assert [task.wait(300) for task in tasks] == [0, 0]
-    finally:
-        for task in tasks:
-            task.kill()
+def test_two_slurm_tasks_make_one_run_and_prepare_before_the_timeout_counts(program):
+    flags = program.flags(*TWO, "--data=tests.runs.plugins.CheckedData")
+    ended = slurm_tasks(flags, flags)
+    assert [status for status, _ in ended] == [0, 0], ended
     (run,) = Path("runs").iterdir()
     assert record(run)["finished"] and record(run)["processes"] == 2
+    assert Path("timeout").read_text() == "1:00:00"
+
+
+def test_ranks_with_different_images_are_refused(program):
+    shutil.copytree(program.shared / "shapes", "stale")
+    shutil.copy(program.shared / "noise/000.png", "stale/class0/000.png")
+    for status, errors in slurm_tasks(program.flags(*TWO), program.flags(*TWO, "--data.path=stale")):
+        assert status == 1 and "same DFC_DATA" in errors

@@ -10,6 +10,7 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from dfc.callbacks import OODEvaluation
 from dfc.datamodules import FolderDataModule
@@ -18,7 +19,7 @@ from dfc.models import CrossEntropyModule
 from dfc.networks.backbone import Backbone
 from dfc.ood.metrics import all_metrics
 from dfc.ood.suite import DEFAULT_NAMES
-from tests.runs.plugins import OwnModule
+from tests.runs.plugins import OwnModule, SpoilThirdEpoch
 from tests.support import COMMAND, dfc, record, table, write_classes
 
 KEYS = ["dataset", "method", "target_domain", "seed", "settings"]
@@ -47,11 +48,37 @@ def test_the_run_folder(finished_run):
 
 
 def test_the_checkpoint_that_is_tested_is_the_one_that_validated_best(program):
-    run = program.fit("--trainer.max_epochs=4", "--model.lr=0.3", "--model.schedule=constant", "--ood.enabled=false")
+    spoil = "--trainer.callbacks+=tests.runs.plugins.SpoilThirdEpoch"
+    run = program.fit("--trainer.max_epochs=3", spoil, "--ood.enabled=false")
     curve = table(run, "metrics").dropna(subset="val/accuracy").set_index("epoch")["val/accuracy"]
-    assert record(run)["best_epoch"] == curve[::-1].idxmax()
+    assert record(run)["best_epoch"] == curve[::-1].idxmax() < 2
     assert table(run, "accuracy").query("split == 'val'")["accuracy"].item() == pytest.approx(curve.max())
-    assert torch.load(run / "checkpoints/last.ckpt", weights_only=True)["epoch"] == 3
+    assert torch.load(run / "checkpoints/last.ckpt", weights_only=True)["epoch"] == 2
+
+
+def test_weights_validated_in_mid_epoch_are_the_ones_kept(program):
+    run = program.fit("--trainer.val_check_interval=0.4", "--ood.enabled=false")
+    curve = table(run, "metrics").dropna(subset="val/accuracy").set_index("step")["val/accuracy"]
+    assert list(curve.index) == [3, 7]
+    assert torch.load(run / "checkpoints/best.ckpt")["global_step"] == curve[::-1].idxmax() + 1
+
+
+def test_final_results_share_the_last_validations_row(finished_run):
+    metrics = table(finished_run, "metrics")
+    assert list(metrics["epoch"]) == [0, 1, 2] and list(metrics["test/accuracy"].notna()) == [False, False, True]
+
+
+def test_mixed_precision_trains_and_leaves_the_scores_in_float32(program):
+    run = program.fit("--trainer.precision=bf16-mixed", "--trainer.limit_train_batches=3")
+    for precision in ("32", "bf16-mixed"):
+        again = program.test(run, f"--trainer.precision={precision}")
+        pd.testing.assert_frame_equal(table(again, "scores"), table(run, "scores"), check_exact=True)
+
+
+def test_a_later_list_of_callbacks_keeps_evaluation_and_checkpoints(program):
+    Path("own.yaml").write_text("trainer: {max_time: '00:01:00:00', callbacks: [tests.runs.plugins.FirstGradient]}")
+    run = program.fit("--config=own.yaml")
+    assert Path("gradient-1.pt").exists() and (run / "checkpoints/best.ckpt").exists() and len(table(run, "results"))
 
 
 def test_curves_share_a_row_with_validation_and_skip_the_sanity_check(program):
@@ -133,6 +160,18 @@ def test_the_callback_on_a_users_own_module_and_trainer(program):
     assert pd.read_csv("results.csv").query("detector == 'knn' and ood_set == 'noise'")["auroc"].item() > 70
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_on_a_users_own_trainer_the_monitored_checkpoint_is_tested(program):
+    evaluation, best = OODEvaluation(enabled=False), ModelCheckpoint("best", monitor="val/accuracy", mode="max")
+    callbacks = [ModelCheckpoint("latest"), best, SpoilThirdEpoch(), evaluation]
+    data = FolderDataModule(str(program.shared / "shapes"), image_size=32, batch_size=16)
+    module = CrossEntropyModule("test_resnet", pretrained=False, optimizer="adam", lr=0.01)
+    trainer = Trainer(max_epochs=3, accelerator="cpu", callbacks=callbacks, logger=False)
+    trainer.fit(module, datamodule=data)
+    tested = evaluation.outcome.accuracy.query("split == 'val'")["accuracy"].item()
+    assert tested == pytest.approx(best.best_model_score.item()) and tested > trainer.callback_metrics["val/accuracy"]
+
+
 def test_a_missing_ood_set_is_named_before_training_and_the_run_goes_on(program, capsys):
     run = program.fit("--ood.sets=[svhn]", "--ood.max_images=11")
     errors = capsys.readouterr().err
@@ -181,10 +220,13 @@ def test_missing_weights_never_fall_back(refused, monkeypatch, tmp_path):
     assert "timm/resnet50.a1_in1k/resolve" in message and str(tmp_path / "hub") in message
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*(class_path|Jsonargparse)")
 def test_checkpoints_that_cannot_be_used(finished_run, refused):
     best = finished_run / "checkpoints/best.ckpt"
     assert "model.lr: 0.3 now" in refused("test", "--ckpt_path", best, "--model.lr=0.3")
     assert "no checkpoint" in refused("fit", "--config=configs/demo.yaml", "--ckpt_path=last")
+    assert "no checkpoint" in refused("test", "--ckpt_path=https://dfc.invalid/best.ckpt")  # never fetched
+    assert "model.class_path" in refused("test", "--ckpt_path", best, "--model=SupConModule")
     Path("cut.ckpt").write_bytes(best.read_bytes()[:999])
     assert "damaged" in refused("test", "--ckpt_path=cut.ckpt")
     newer = torch.load(best, weights_only=True)

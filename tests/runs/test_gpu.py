@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import WeightAveraging
 
 from dfc import Guard
 from dfc.data.augmentation import AUGMENTATIONS
@@ -19,6 +20,8 @@ ON_GPU = ["--trainer.accelerator=gpu", "--trainer.devices=1"]
 class CheckPlacement(Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         assert batch.images.is_cuda and trainer.train_dataloader.pin_memory
+        averages = [c._average_model for c in trainer.callbacks if isinstance(c, WeightAveraging)]
+        assert all(next(average.parameters()).is_cuda for average in averages)
         kernel = module.network.backbone.model.conv1[0].weight
         assert kernel.is_contiguous(memory_format=torch.channels_last) and not kernel.is_contiguous()
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from dfc.datamodules import DomainFolderDataModule
 from dfc.models import CrossEntropyModule
@@ -45,6 +46,19 @@ def test_the_checkpoint_holds_the_plain_mean_and_batch_norm_stays_frozen(data):
     torch.testing.assert_close(saved["network.head.weight"], torch.stack(history[3:]).mean(dim=0))
     assert not torch.allclose(saved["network.head.weight"], history[-1])
     assert not saved["network.backbone.model.bn1.running_mean"].any()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_average_is_kept_on_the_training_device(data):
+    """Lightning copies the module before it is moved there, so every step would cross to the host."""
+    trainer = Trainer(strategy=SingleDeviceStrategy("meta"), accelerator="cpu", logger=False)
+    trainer.state.fn = "fit"
+    module = CrossEntropyModule("test_resnet", pretrained=False, average_from_step=1)
+    module.build_for(data)
+    module.trainer, trainer.datamodule = trainer, data
+    (averaging,) = module.configure_callbacks()
+    averaging.setup(trainer, module, "fit")
+    assert all(parameter.is_meta for parameter in averaging._average_model.parameters())
 
 
 @pytest.mark.parametrize("method", ["erm", "erm_sma", "insure"])

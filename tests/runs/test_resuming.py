@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -8,15 +9,17 @@ import pandas as pd
 import psutil
 import pytest
 import torch
+from filelock import FileLock
 
+from dfc.callbacks.checkpoints import BestAndLast
 from tests.support import COMMAND, dfc, record, table, wait_for, write_classes
 
 BREAKABLE = ["--trainer.callbacks+=tests.runs.plugins.Break", "--trainer.max_epochs=3", "--ood.every_n_epochs=1"]
 RUN = Path("runs/broken")
 
 
-def assert_same(run, unbroken):
-    for name in ("scores", "results", "accuracy", "collapse", "metrics"):
+def assert_same(run, unbroken, tables=("scores", "results", "accuracy", "collapse", "metrics")):
+    for name in tables:
         pd.testing.assert_frame_equal(table(run, name), table(unbroken, name), check_exact=True, check_like=True)
     assert record(run)["best_epoch"] == record(unbroken)["best_epoch"] and record(run)["finished"]
 
@@ -42,6 +45,58 @@ def test_a_resumed_run_ends_as_an_unbroken_one(program, refused, monkeypatch, me
     dfc("fit", "--resume", RUN)
     assert_same(RUN, unbroken)
     assert record(RUN)["wandb_id"] == before["wandb_id"]
+
+
+@pytest.mark.parametrize("moment", ["validation 1", "epoch 2", "evaluation"])
+def test_a_multi_source_run_that_is_bounded_by_steps_resumes(program, refused, monkeypatch, moment):
+    flags = [BREAKABLE[0], "--trainer.max_epochs=-1", "--trainer.max_steps=8", "--model.average_from_step=2"]
+    flags = program.flags(*flags, "--data.target_domain=fog", dataset="domain_folder", method="insure")
+    dfc("fit", *flags, "--run_name=unbroken")
+    monkeypatch.setenv("BREAK_AT", moment)
+    refused("fit", *flags, "--run_name=broken")
+    monkeypatch.delenv("BREAK_AT")
+    dfc("fit", "--resume", RUN)
+    assert_same(RUN, Path("runs/unbroken"), tables=("accuracy", "metrics"))
+
+
+def test_a_break_straight_after_a_save_loses_no_logged_value(program, refused, monkeypatch):
+    save = BestAndLast.on_train_epoch_end
+
+    def save_and_break(*arguments):
+        save(*arguments)
+        raise OSError("broken on purpose")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BestAndLast, "on_train_epoch_end", save_and_break)
+        refused("fit", *program.flags(*BREAKABLE, "--run_name=broken"))
+    dfc("fit", "--resume", RUN)
+    assert_same(RUN, program.fit(*BREAKABLE))
+
+
+def test_a_run_resumes_in_another_memory_format(program, refused, monkeypatch):
+    flags = [BREAKABLE[0], "--trainer.max_epochs=2", "--ood.enabled=false", "--trainer.limit_train_batches=2"]
+    unbroken = program.fit(*flags)
+    monkeypatch.setenv("BREAK_AT", "epoch 1")
+    refused("fit", *program.flags(*flags, "--run_name=broken"))
+    monkeypatch.delenv("BREAK_AT")
+    dfc("fit", "--resume", RUN, "--model.channels_last=false")
+    ours, theirs = (torch.load(run / "checkpoints/last.ckpt")["state_dict"] for run in (RUN, unbroken))
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
+
+
+def test_a_resumed_run_is_the_same_wandb_run(program, refused, monkeypatch):
+    monkeypatch.setenv("BREAK_AT", "epoch 1")
+    refused("fit", *program.flags(*BREAKABLE, "--run_name=broken", "--wandb.enabled=true", "--ood.enabled=false"))
+    monkeypatch.delenv("BREAK_AT")
+    (RUN / "wandb").rename(RUN / "earlier")
+    dfc("fit", "--resume", RUN)
+    assert [path.name for path in RUN.rglob("*.wandb")] == [f"run-{record(RUN)['wandb_id']}.wandb"] * 2
+
+
+def test_a_run_that_is_still_going_is_not_started_again(program, refused):
+    with FileLock(RUN / ".lock"):
+        assert "still running" in refused("fit", *program.flags("--run_name=broken"))
+    assert not (RUN / "run.json").exists()
 
 
 def test_a_finished_run_is_not_passed_off_as_one_on_other_images(program, refused, capsys):
@@ -98,7 +153,7 @@ def has_ended(pid):
         (1, 0, "SIGTERM", "epoch 1"),
         (2, 0, "SIGTERM", "evaluation"),
         (2, 0, "SIGKILL", "epoch 1"),
-        (2, 1, "SIGTERM", "epoch 2"),
+        (2, 1, "SIGTERM", "validation 1"),
     ],
 )
 def test_a_signal_ends_every_rank_and_the_same_command_resumes(program, importable, devices, rank, name, moment):
@@ -111,6 +166,26 @@ def test_a_signal_ends_every_rank_and_the_same_command_resumes(program, importab
     for run_name in ("broken", "unbroken"):
         subprocess.run([*command, f"--run_name={run_name}"], check=True, timeout=200)
     assert_same(RUN, Path("runs/unbroken"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["start", "test"])
+def test_sigterm_outside_the_training_loop_is_no_success(program, finished_run, importable, moment):
+    testing = ["test", f"--ckpt_path={finished_run}/checkpoints/best.ckpt", BREAKABLE[0]]
+    arguments = testing if moment == "test" else ["fit", *program.flags(*BREAKABLE)]
+    breaking = os.environ | {"BREAK_AT": moment, "BREAK_SIGNAL": "SIGTERM", "BREAK_RANK": "0"}
+    assert subprocess.run([*COMMAND, *arguments], env=breaking, timeout=200).returncode == -signal.SIGTERM
+
+
+@pytest.mark.slow
+def test_sigterm_ends_the_first_process_of_a_container(program, importable):
+    """The kernel drops every signal for which process 1 has no handler."""
+    contained = ["unshare", "--map-root-user", "--pid", "--fork"]
+    if not shutil.which("unshare") or subprocess.run([*contained, "true"]).returncode:
+        pytest.skip("no process namespaces")
+    breaking = os.environ | {"BREAK_AT": "epoch 0", "BREAK_SIGNAL": "SIGTERM", "BREAK_RANK": "0"}
+    ended = subprocess.run([*contained, *COMMAND, "fit", *program.flags(*BREAKABLE)], env=breaking, timeout=200)
+    assert ended.returncode == 128 + signal.SIGTERM and Path("pid-0").read_text() == "1"
 
 
 @pytest.mark.slow
