@@ -177,6 +177,11 @@ class ClassifierModule(LightningModule):
                 if isinstance(layer, nn.modules.batchnorm._BatchNorm):
                     layer.eval()
 
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        # Lightning frees the old gradients only after the forward pass, which then has to find other memory.
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self.zero_grad()
+
     def training_step(self, batch: Batch) -> Tensor:
         losses = self.losses(batch)
         rate = torch.full((), self.trainer.optimizers[0].param_groups[0]["lr"], device=self.device)

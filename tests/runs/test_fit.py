@@ -63,6 +63,18 @@ def test_weights_validated_in_mid_epoch_are_the_ones_kept(program):
     assert torch.load(run / "checkpoints/best.ckpt")["global_step"] == curve[::-1].idxmax() + 1
 
 
+def test_old_gradients_are_gone_in_the_forward_pass_unless_they_accumulate(program, monkeypatch):
+    held, losses = [], CrossEntropyModule.losses
+
+    def watching(module, batch):
+        held.append(module.network.head.weight.grad is not None)
+        return losses(module, batch)
+
+    monkeypatch.setattr(CrossEntropyModule, "losses", watching)
+    program.fit("--trainer.accumulate_grad_batches=3", "--ood.enabled=false")
+    assert held == [False, True, True] * 3 + [False]
+
+
 def test_final_results_share_the_last_validations_row(finished_run):
     metrics = table(finished_run, "metrics")
     assert list(metrics["epoch"]) == [0, 1, 2] and list(metrics["test/accuracy"].notna()) == [False, False, True]
