@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator
+from unittest import mock
 
 import numpy as np
 import torch
@@ -12,12 +13,13 @@ from torch import nn
 
 from benchmarks.measure import DEVICE, Line, seconds
 from dfc.callbacks import OODEvaluation
-from dfc.callbacks.records import ImageSet
+from dfc.callbacks.records import ImageSet, Recorder
 from dfc.datamodules import EuroSATDataModule
 from dfc.features.extraction import batch_size_for
 from dfc.features.precision import full_precision
 from dfc.models import CrossEntropyModule
 from dfc.networks.classifier import evaluating
+from dfc.ood.record import Features
 
 
 def bare_pass(network: nn.Module, images: int, size: int) -> float:
@@ -55,13 +57,37 @@ class Setting:
         with contextlib.redirect_stdout(io.StringIO()):
             self.callback._evaluate(trainer, self.model)
 
+    def against_bare(self, networks: dict[int, nn.Module]) -> tuple[float, float]:
+        """Seconds of one evaluation, and of one bare pass over as many images by each network, given by input size.
+
+        A shared machine's speed drifts by more than the evaluation adds, so the two take turns: each set's bare passes
+        run half before it is read and half after, while none of the evaluation's threads is at work.
+        """
+        waiting, read = {members.name: len(members) for members in self.sets}, Recorder.__call__
+        bare: list[float] = []
+        paused: list[float] = []
+
+        def take_turn(images: dict[int, int]) -> None:
+            paused.append(seconds(lambda: bare.extend(bare_pass(networks[s], images[s], s) for s in networks)))
+
+        def read_between_turns(recorder: Recorder, members: ImageSet, **options: bool) -> Features:
+            images = waiting.pop(members.name)  # a set that was read twice would raise
+            # Cut between whole batches, so that the bare passes get no more short ones than the evaluation.
+            first = {size: images // 2 - images // 2 % batch_size_for(size, DEVICE) for size in networks}
+            take_turn(first)
+            record = read(recorder, members, **options)
+            take_turn({size: images - done for size, done in first.items()})
+            return record
+
+        with mock.patch.object(Recorder, "__call__", read_between_turns):
+            whole = seconds(self.evaluate)
+        assert not waiting
+        return whole - sum(paused), sum(bare)
+
 
 def evaluation() -> Iterator[Line]:
     setting = Setting(None, 1000) if DEVICE.type == "cuda" else Setting(1500, 50)
-    bare = bare_pass(setting.model.network, setting.images, 64) + bare_pass(
-        setting.encoder.network, setting.images, 224
-    )
-    ours = seconds(setting.evaluate)
+    ours, bare = setting.against_bare({64: setting.model.network, 224: setting.encoder.network})
     detail = f"{setting.images:,} images: {ours:.1f} s against {bare:.1f} s"
     yield Line("Evaluation with a cold feature cache, over both networks' bare passes", ours / bare, "≤ 1.15", detail)
 
@@ -71,7 +97,7 @@ def cached_evaluation() -> Iterator[Line]:
     for members in setting.sets:  # made-up DINOv2 features, whose values do not change the time
         digests = list(members.pixels.images.digests[members.indices])
         setting.encoder.cache.write(digests, random.standard_normal((len(digests), 384), np.float32))
-    bare, ours = bare_pass(setting.model.network, setting.images, 64), seconds(setting.evaluate)
+    ours, bare = setting.against_bare({64: setting.model.network})
     assert setting.encoder.images_forwarded == 0
     detail = f"{setting.images:,} images: {ours:.1f} s against {bare:.1f} s"
     yield Line("Evaluation with DINOv2 cached, over the classifier's bare pass", ours / bare, "≤ 1.25", detail)

@@ -18,11 +18,14 @@ class Line(NamedTuple):
 
 
 def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
-    start = clock()
+    def now() -> float:
+        if DEVICE.type == "cuda":  # work that is still queued belongs to whoever queued it
+            torch.cuda.synchronize()
+        return clock()
+
+    start = now()
     work()
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
-    return clock() - start
+    return now() - start
 
 
 def in_turns(

@@ -55,7 +55,7 @@ def training() -> Iterator[Line]:
     Trainer(
         devices=1,
         precision="bf16-mixed" if _ON_GPU else 32,
-        max_epochs=8 if _ON_GPU else 4,
+        max_epochs=12,
         limit_train_batches=steps,
         limit_val_batches=0,
         callbacks=[timer],
