@@ -20,14 +20,18 @@ TWO = ["--config=configs/ddp.yaml", "--trainer.precision=32", "--trainer.acceler
 PLUGIN = "--trainer.callbacks+=tests.runs.plugins."
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 def seen(stage, rank, ranks):
     return pd.Series(json.loads(Path(f"seen-{stage}-{rank}-of-{ranks}").read_text()))
 
 
 def slurm_tasks(*flags_by_rank):
     """The environment that srun gives, without SLURM itself. Returns each task's status and errors."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "fit", "SLURM_JOB_ID": "1"}
     job |= {"SLURM_NODEID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     tasks = []
@@ -109,8 +113,7 @@ def test_supcon_has_the_gradient_of_the_joined_batch(program):
 
 
 def test_two_torchrun_nodes_make_one_run(program):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     flags = program.flags(*TWO, "--trainer.devices=1", "--trainer.num_nodes=2")
     nodes = [
