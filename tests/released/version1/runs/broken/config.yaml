@@ -1,0 +1,118 @@
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: false
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 3
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: true
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: runs
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: dfc.models.CrossEntropyModule
+  init_args:
+    backbone: speck_resnet
+    weights: null
+    pretrained: false
+    optimizer: adam
+    lr: 0.02
+    momentum: 0.9
+    nesterov: true
+    weight_decay: 0.0005
+    schedule: cosine
+    final_lr: 1.0e-06
+    warmup_epochs: 0
+    freeze_batch_norm: false
+    average_from_step: null
+    channels_last: true
+    compile: false
+data:
+  class_path: dfc.datamodules.FolderDataModule
+  init_args:
+    path: /tmp/dfc-release/images.npz
+    name: null
+    image_root: null
+    group_column: null
+    group_pattern: null
+    held_out_fraction: 0.0
+    image_size: 16
+    batch_size: 32
+    augmentation: flip_crop
+    held_out_classes:
+    - '3'
+    max_images: null
+    max_store_gb: 16.0
+    num_workers: null
+    seed: null
+method: ce_resnet
+quick: false
+ood:
+  enabled: true
+  detectors:
+  - pt_knn
+  - msp
+  - energy
+  - mahalanobis
+  - nci
+  - knn
+  - react
+  - df_knn
+  - df_react
+  - df_mahalanobis
+  - mahalanobis_pp
+  - df_mahalanobis_pp
+  - fused
+  percentiles: null
+  custom: null
+  k: 5
+  p: 0.99
+  sweep_k: false
+  filter_model: speck_vit
+  filter_weights: /tmp/dfc-release/filter.safetensors
+  filter_image_size: 16
+  sets:
+  - sklearn_digits
+  folders: null
+  tuning_set: sklearn_flower
+  max_images: 20
+  every_n_epochs: null
+  curve_images: 1000
+  save_guard: true
+  false_alarm_rate: 0.05
+wandb:
+  enabled: false
+  project: null
+  entity: null
