@@ -10,7 +10,7 @@ import pandas as pd
 from benchmarks.evaluation import bare_pass
 from benchmarks.measure import DEVICE, Line, seconds
 from dfc import Guard
-from dfc.data.catalogue import DATASETS
+from dfc.data.sources.catalogue import DATASETS
 
 _TURNS = 10
 

@@ -14,8 +14,8 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from benchmarks.measure import Line, in_turns, seconds
-from dfc.data.augmentation import AugmentationName
-from dfc.data.catalogue import DATASETS
+from dfc.data.pixels.augmentation import AugmentationName
+from dfc.data.sources.catalogue import DATASETS
 from dfc.datamodules import FolderDataModule
 
 _FLIP_CROP = [

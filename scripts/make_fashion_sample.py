@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dfc.data.arrays import read_idx
-from dfc.data.demo import SAMPLE_FILE
+from dfc.data.readers.arrays import read_idx
+from dfc.data.sources.demo import SAMPLE_FILE
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 IMAGES_PER_CLASS = 250

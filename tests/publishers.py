@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 from scipy.io import savemat
 
-from dfc.data.catalogue import DATASETS, IDX_FILES
-from dfc.data.ood_sets import OOD_SETS
+from dfc.data.sources.catalogue import DATASETS, IDX_FILES
+from dfc.data.sources.ood_sets import OOD_SETS
 from tests.support import picture
 
 CLASSES = [f"kind_{label}" for label in range(6)]

@@ -10,13 +10,11 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from dfc.callbacks.checkpoints import read_checkpoint
 from dfc.callbacks.evaluation import Bounds, FinalEvaluation, Sets, curve_point, flat_bounds, untrained_bounds
 from dfc.callbacks.outcome import Outcome
 from dfc.callbacks.records import Recorder, dataset_sets, outside_sets
-from dfc.callbacks.run_folder import RunFolder
 from dfc.callbacks.run_guard import guard_of_run
-from dfc.data.ood_sets import OOD_SETS, TUNING_SET
+from dfc.data.sources.ood_sets import OOD_SETS, TUNING_SET
 from dfc.datamodules.base import ImageDataModule
 from dfc.datamodules.single_domain import SingleDomainDataModule
 from dfc.errors import DfcError
@@ -31,6 +29,8 @@ from dfc.ood.conformal import images_needed
 from dfc.ood.detector import Detector
 from dfc.ood.detectors.domain_filter import check_enough_for_k
 from dfc.ood.suite import DEFAULT_NAMES, Suite
+from dfc.training.checkpoints import read_checkpoint
+from dfc.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

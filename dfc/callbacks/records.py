@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from dfc.data.collection import fixed_sample
-from dfc.data.ood_sets import KNOWN_SETS, load_ood_folder, load_ood_set
-from dfc.data.splits import PARTS
-from dfc.data.store import Pixels
+from dfc.data.pixels.store import Pixels
+from dfc.data.sources.ood_sets import KNOWN_SETS, load_ood_folder, load_ood_set
+from dfc.data.splits.stratified import PARTS
 from dfc.datamodules.base import ImageDataModule
 from dfc.errors import DfcError
 from dfc.features.domain_encoder import DomainEncoder

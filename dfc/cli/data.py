@@ -33,9 +33,9 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _list(_: argparse.Namespace) -> None:
-    from dfc.data.catalogue import DATASETS, Dataset
-    from dfc.data.download import archives_in
-    from dfc.data.ood_sets import OOD_SETS, OODSet
+    from dfc.data.sources.catalogue import DATASETS, Dataset
+    from dfc.data.sources.download import archives_in
+    from dfc.data.sources.ood_sets import OOD_SETS, OODSet
     from dfc.locations import data_root
 
     print(f"Data root: {data_root().absolute()}")
@@ -52,8 +52,8 @@ def _list(_: argparse.Namespace) -> None:
 
 
 def _fetch(arguments: argparse.Namespace) -> None:
-    from dfc.data.catalogue import DATASETS, Dataset
-    from dfc.data.ood_sets import OOD_SETS, OODSet
+    from dfc.data.sources.catalogue import DATASETS, Dataset
+    from dfc.data.sources.ood_sets import OOD_SETS, OODSet
 
     known: dict[str, Dataset | OODSet] = {**DATASETS, **OOD_SETS}
     names = [name for asked in arguments.names for name in (OOD_SETS if asked == "ood" else [asked])]
@@ -72,8 +72,8 @@ def _fetch(arguments: argparse.Namespace) -> None:
 
 def _check(arguments: argparse.Namespace) -> None:
     from dfc.data.collection import describe_skipped
-    from dfc.data.splits import PARTS, choose_held_out, split_collection
-    from dfc.data.user_data import read_user_data
+    from dfc.data.readers.user_data import read_user_data
+    from dfc.data.splits.stratified import PARTS, choose_held_out, split_collection
     from dfc.ood.conformal import images_needed
     from dfc.ood.detectors.domain_filter import check_enough_for_k
 

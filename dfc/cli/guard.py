@@ -65,7 +65,7 @@ def score_files(guard: "Contents", paths: list[Path], out: Path, rate: float | N
 
 
 def existing_images(paths: list[Path]) -> Iterator[Path]:
-    from dfc.data.listing import list_images
+    from dfc.data.readers.listing import list_images
 
     for path in paths:
         if not path.exists():

@@ -6,10 +6,10 @@ from typing import Any
 
 import yaml
 
-from dfc.cli.layering import plain_settings
 from dfc.data.images import content_hash
 from dfc.datamodules.base import ImageDataModule
 from dfc.errors import DfcError
+from dfc.training.layering import plain_settings
 
 # How and where a run is carried out. The data's location is here because its content is hashed instead.
 MACHINE_TRAINER_KEYS = (

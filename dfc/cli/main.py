@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 
 import dfc
-from dfc.cli.orphans import end_with_launcher
 from dfc.errors import DfcError
+from dfc.training.orphans import end_with_launcher
 
 _TRAINER_COMMANDS = {
     "fit": "train, then evaluate the best checkpoint",

@@ -12,9 +12,9 @@ from lightning.pytorch import LightningModule
 from PIL import Image
 
 from dfc.cli.guard import existing_images, score_files
-from dfc.data.augmentation import to_float
-from dfc.data.decoding import UnreadableImage
-from dfc.data.preprocessing import Preprocessing
+from dfc.data.pixels.augmentation import to_float
+from dfc.data.pixels.decoding import UnreadableImage
+from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.datamodules.base import ImageDataModule
 from dfc.errors import DfcError
 from dfc.features.precision import full_precision

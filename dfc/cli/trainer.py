@@ -17,21 +17,21 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import dfc.datamodules
 import dfc.models  # noqa: F401 - lets `--model` and `--data` take bare class names
-from dfc.callbacks.checkpoints import AtomicCheckpointIO, BestAndLast, read_checkpoint
-from dfc.callbacks.interruption import Interruptible, end_on_sigterm
 from dfc.callbacks.ood import OODEvaluation
-from dfc.callbacks.progress_lines import ProgressLines
-from dfc.callbacks.run_folder import RunFolder
-from dfc.callbacks.tracking import WandbTracking
-from dfc.cli import layering
-from dfc.cli.batch_norm import SyncBatchNorm
 from dfc.cli.identity import MACHINE_TRAINER_KEYS, identify, refuse_conflicts
-from dfc.cli.quick import resolve_quick
 from dfc.datamodules.base import ImageDataModule
 from dfc.errors import DfcError
 from dfc.models.base import ClassifierModule
 from dfc.networks.weights import find_weights
 from dfc.records import is_finished, is_run, read_record
+from dfc.training import layering
+from dfc.training.batch_norm import SyncBatchNorm
+from dfc.training.checkpoints import AtomicCheckpointIO, BestAndLast, read_checkpoint
+from dfc.training.interruption import Interruptible, end_on_sigterm
+from dfc.training.progress_lines import ProgressLines
+from dfc.training.quick import resolve_quick
+from dfc.training.run_folder import RunFolder
+from dfc.training.tracking import WandbTracking
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
-from dfc.data.decoding import UnreadableImage, read_image, to_rgb
+from dfc.data.pixels.decoding import UnreadableImage, read_image, to_rgb
 from dfc.errors import DfcError
 
 

@@ -11,15 +11,15 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
-from dfc.data.augmentation import AUGMENTATIONS, AugmentationName, to_float
 from dfc.data.batch import Batch
-from dfc.data.catalogue import DATASETS
 from dfc.data.collection import Collection, describe_skipped
 from dfc.data.images import Images
-from dfc.data.preprocessing import Preprocessing
-from dfc.data.splits import Splits, choose_held_out
-from dfc.data.store import Pixels, StoredPixels, open_pixels
-from dfc.data.threads import CORES
+from dfc.data.pixels.augmentation import AUGMENTATIONS, AugmentationName, to_float
+from dfc.data.pixels.preprocessing import Preprocessing
+from dfc.data.pixels.store import Pixels, StoredPixels, open_pixels
+from dfc.data.pixels.threads import CORES
+from dfc.data.sources.catalogue import DATASETS
+from dfc.data.splits.stratified import Splits, choose_held_out
 from dfc.datamodules.sampling import GlobalBatches, ShuffledBatches
 from dfc.errors import DfcError
 from dfc.features import ranks

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from dfc.data.augmentation import AugmentationName
 from dfc.data.collection import Collection
-from dfc.data.domain_splits import split_domains
-from dfc.data.folders import read_domain_folders
-from dfc.data.splits import Splits
+from dfc.data.pixels.augmentation import AugmentationName
+from dfc.data.readers.folders import read_domain_folders
+from dfc.data.splits.domainbed import split_domains
+from dfc.data.splits.stratified import Splits
 from dfc.datamodules.base import ImageDataModule
 from dfc.datamodules.sampling import DomainBatches
 from dfc.datamodules.single_domain import name_of

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from dfc.data.collection import Collection
-from dfc.data.demo import read_sample
-from dfc.data.listing import as_text
-from dfc.data.splits import Splits, split_collection
-from dfc.data.user_data import read_user_data
+from dfc.data.readers.listing import as_text
+from dfc.data.readers.user_data import read_user_data
+from dfc.data.sources.demo import read_sample
+from dfc.data.splits.stratified import Splits, split_collection
 from dfc.datamodules.base import ImageDataModule
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dfc.data.images import Images, content_hash
-from dfc.data.preprocessing import Preprocessing
-from dfc.data.store import Pixels
+from dfc.data.pixels.preprocessing import Preprocessing
+from dfc.data.pixels.store import Pixels
 from dfc.features import ranks
 from dfc.features.cache import FeatureCache
 from dfc.features.extraction import batch_size_for, forward_batches

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dfc.data.augmentation import to_float
-from dfc.data.store import Pixels
-from dfc.data.threads import map_in_threads
+from dfc.data.pixels.augmentation import to_float
+from dfc.data.pixels.store import Pixels
+from dfc.data.pixels.threads import map_in_threads
 from dfc.features import ranks
 from dfc.features.precision import full_precision
 from dfc.networks.classifier import Classifier, Encoding, evaluating

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from dfc.data.collection import Collection, describe_skipped
-from dfc.data.preprocessing import Preprocessing
-from dfc.data.splits import split_collection
-from dfc.data.store import Pixels
-from dfc.data.user_data import read_user_data
+from dfc.data.pixels.preprocessing import Preprocessing
+from dfc.data.pixels.store import Pixels
+from dfc.data.readers.user_data import read_user_data
+from dfc.data.splits.stratified import split_collection
 from dfc.errors import DfcError
 from dfc.features.domain_encoder import DomainEncoder
 from dfc.features.extraction import encode

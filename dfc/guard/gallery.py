@@ -11,10 +11,10 @@ from PIL import Image
 from torch import Tensor
 
 from dfc.data.collection import fixed_sample
-from dfc.data.decoding import UnreadableImage, read_image
 from dfc.data.images import FileImages, Images
-from dfc.data.preprocessing import Preprocessing
-from dfc.data.store import Pixels
+from dfc.data.pixels.decoding import UnreadableImage, read_image
+from dfc.data.pixels.preprocessing import Preprocessing
+from dfc.data.pixels.store import Pixels
 from dfc.ood.neighbours import unit
 
 _MOST_IMAGES = 20_000

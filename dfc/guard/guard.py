@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from dfc.data.preprocessing import Preprocessing
+from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.guard import inputs, storage
 from dfc.guard.contents import Contents
 from dfc.guard.networks import Device, choose_device

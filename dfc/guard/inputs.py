@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dfc.data.decoding import UnreadableImage, read_image, to_rgb
-from dfc.data.listing import list_images
+from dfc.data.pixels.decoding import UnreadableImage, read_image, to_rgb
+from dfc.data.readers.listing import list_images
 
 Single = str | os.PathLike[str] | Image.Image | np.ndarray
 Input = Single | Iterable[Single]

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from dfc.data.augmentation import to_float
-from dfc.data.preprocessing import Preprocessing
+from dfc.data.pixels.augmentation import to_float
+from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.errors import DfcError
 from dfc.features.extraction import batch_size_for
 from dfc.features.precision import full_precision

@@ -9,8 +9,8 @@ import jinja2
 import torch
 from PIL import Image
 
-from dfc.data.decoding import UnreadableImage, read_image
-from dfc.data.listing import as_text
+from dfc.data.pixels.decoding import UnreadableImage, read_image
+from dfc.data.readers.listing import as_text
 from dfc.files import write_file
 from dfc.guard.gallery import Gallery
 from dfc.guard.screening import Screening

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dfc.data.decoding import UnreadableImage
-from dfc.data.threads import map_in_threads
+from dfc.data.pixels.decoding import UnreadableImage
+from dfc.data.pixels.threads import map_in_threads
 from dfc.features.precision import full_precision
 from dfc.guard import inputs
 from dfc.guard.contents import Contents

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dfc.data.listing import as_text
+from dfc.data.readers.listing import as_text
 from dfc.files import replacing
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
 from dfc.ood.conformal import chance_of_alarms

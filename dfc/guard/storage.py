@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from dfc.data.preprocessing import Preprocessing
+from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.errors import DfcError
 from dfc.files import write_file
 from dfc.guard.contents import Contents

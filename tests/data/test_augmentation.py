@@ -6,9 +6,9 @@ from scipy import stats
 from torchvision import transforms
 from torchvision.transforms import functional
 
-from dfc.data import colour
-from dfc.data.augmentation import AUGMENTATIONS, resized_crop
-from dfc.data.demo import OOD_SETS
+from dfc.data.pixels import colour
+from dfc.data.pixels.augmentation import AUGMENTATIONS, resized_crop
+from dfc.data.sources.demo import OOD_SETS
 
 SIZE = 32
 PAPERS = {

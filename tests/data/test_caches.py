@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from dfc.data.preprocessing import Preprocessing
-from dfc.data.store import StoredPixels, open_pixels
-from dfc.data.user_data import read_user_data
+from dfc.data.pixels.preprocessing import Preprocessing
+from dfc.data.pixels.store import StoredPixels, open_pixels
+from dfc.data.readers.user_data import read_user_data
 from dfc.features.domain_encoder import DomainEncoder
 from tests.support import write_classes
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
-from dfc.data.decoding import UnreadableImage, read_image
+from dfc.data.pixels.decoding import UnreadableImage, read_image
 from tests.support import save
 
 ramp = np.linspace(0, 255, 48)

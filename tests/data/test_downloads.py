@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from dfc.data import download
-from dfc.data.catalogue import DATASETS
-from dfc.data.download import Download
-from dfc.data.ood_sets import OOD_SETS, load_ood_set
+from dfc.data.sources import download
+from dfc.data.sources.catalogue import DATASETS
+from dfc.data.sources.download import Download
+from dfc.data.sources.ood_sets import OOD_SETS, load_ood_set
 from tests import publishers
 from tests.support import dfc, write_classes
 

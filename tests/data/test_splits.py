@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from dfc.data.collection import Collection
-from dfc.data.domain_splits import split_domains
-from dfc.data.folders import read_domain_folders
 from dfc.data.images import ArrayImages, texts
-from dfc.data.splits import SHARES, choose_held_out, split_collection
+from dfc.data.readers.folders import read_domain_folders
+from dfc.data.splits.domainbed import split_domains
+from dfc.data.splits.stratified import SHARES, choose_held_out, split_collection
 from tests.support import write_classes
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dfc.data.splits import split_collection
-from dfc.data.user_data import read_user_data
+from dfc.data.readers.user_data import read_user_data
+from dfc.data.splits.stratified import split_collection
 from tests.support import dfc, picture, save, table, write_classes
 
 NAMES = ["007", "NA", "café au lait", "猫"]

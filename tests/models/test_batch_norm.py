@@ -4,7 +4,7 @@ import timm
 import torch
 from lightning.pytorch import LightningModule
 
-from dfc.cli.batch_norm import SyncBatchNorm
+from dfc.training.batch_norm import SyncBatchNorm
 
 
 def test_synchronising_keeps_the_activation_inside_timms_batch_norm():

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 from dfc import Guard
-from dfc.data.catalogue import DATASETS
 from dfc.data.collection import fixed_sample
-from dfc.data.user_data import read_user_data
+from dfc.data.readers.user_data import read_user_data
+from dfc.data.sources.catalogue import DATASETS
 from dfc.networks import dinov2
 from dfc.networks.backbone import Backbone
 from dfc.networks.weights import find_weights

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dfc.data.catalogue import DATASETS
+from dfc.data.sources.catalogue import DATASETS
 from tests import publishers
 from tests.support import record, table
 

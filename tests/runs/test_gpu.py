@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import WeightAveraging
 
 from dfc import Guard
-from dfc.data.augmentation import AUGMENTATIONS
+from dfc.data.pixels.augmentation import AUGMENTATIONS
 from dfc.ood import neighbours
 from tests.support import COMMAND, dfc, record, table
 

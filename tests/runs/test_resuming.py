@@ -11,7 +11,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from dfc.callbacks.checkpoints import BestAndLast
+from dfc.training.checkpoints import BestAndLast
 from tests.support import COMMAND, dfc, record, table, wait_for, write_classes
 
 BREAKABLE = ["--trainer.callbacks+=tests.runs.plugins.Break", "--trainer.max_epochs=3", "--ood.every_n_epochs=1"]

@@ -10,9 +10,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from dfc.callbacks.run_folder import RunFolder
 from dfc.errors import DfcError
 from dfc.files import write_file
+from dfc.training.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 MONITOR = "val/accuracy"

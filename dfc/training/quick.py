@@ -4,8 +4,8 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from dfc.cli.layering import plain_key
 from dfc.networks import dinov2
+from dfc.training.layering import plain_key
 
 _SMALL_BACKBONE = "resnet18.a1_in1k"
 _EVERY_METHOD = {

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from dfc.data import arrays, demo
-from dfc.data.catalogue import idx_source, medmnist_source
 from dfc.data.collection import describe_skipped, fixed_sample
-from dfc.data.download import Download, Source
 from dfc.data.images import ArrayImages, Images
-from dfc.data.listing import list_images
-from dfc.data.scan import scan_files
+from dfc.data.readers import arrays
+from dfc.data.readers.listing import list_images
+from dfc.data.readers.scan import scan_files
+from dfc.data.sources import demo
+from dfc.data.sources.catalogue import idx_source, medmnist_source
+from dfc.data.sources.download import Download, Source
 from dfc.errors import DfcError
 from dfc.locations import data_root
 

@@ -12,10 +12,10 @@ import numpy as np
 from filelock import FileLock
 
 from dfc.data.collection import describe_skipped
-from dfc.data.decoding import UnreadableImage, read_image
 from dfc.data.images import FileImages, content_hash, texts
-from dfc.data.listing import as_text
-from dfc.data.threads import map_in_threads
+from dfc.data.pixels.decoding import UnreadableImage, read_image
+from dfc.data.pixels.threads import map_in_threads
+from dfc.data.readers.listing import as_text
 from dfc.errors import DfcError
 from dfc.files import write_file
 from dfc.locations import cache_root

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dfc.data.listing import is_hidden, list_images
+from dfc.data.readers.listing import is_hidden, list_images
 from dfc.errors import DfcError
 from dfc.progress import progress_bar
 

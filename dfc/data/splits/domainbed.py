@@ -7,7 +7,7 @@ import numpy as np
 
 from dfc.data.collection import Collection
 from dfc.data.images import texts
-from dfc.data.splits import Splits, split_collection
+from dfc.data.splits.stratified import Splits, split_collection
 from dfc.errors import DfcError
 
 _OUT_SHARE = 0.2

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dfc.data.collection import Collection
-from dfc.data.folders import SPLIT_NAMES, read_files
+from dfc.data.readers.folders import SPLIT_NAMES, read_files
 from dfc.errors import DfcError
 
 # Header names in order of preference, after `_plain`.

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from dfc.callbacks.outcome import Outcome
-from dfc.callbacks.run_folder import RunFolder
+from dfc.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

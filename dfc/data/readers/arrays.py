@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from dfc.data.collection import Collection
-from dfc.data.decoding import UnreadableImage, to_rgb
 from dfc.data.images import ArrayImages, texts
+from dfc.data.pixels.decoding import UnreadableImage, to_rgb
 from dfc.errors import DfcError
 
 

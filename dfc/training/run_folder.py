@@ -15,12 +15,12 @@ from filelock import FileLock, Timeout
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 import dfc
-from dfc.callbacks.metrics_file import MetricsFile
 from dfc.datamodules.base import ImageDataModule
 from dfc.errors import DfcError
 from dfc.files import remove_partials, write_file
 from dfc.records import FORMAT_VERSION, KEYS, is_run, read_record
 from dfc.sheets import as_cell
+from dfc.training.metrics_file import MetricsFile
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from dfc.data.collection import Collection
 from dfc.data.images import ArrayImages, texts
-from dfc.data.layouts import FASHION_CLASSES
+from dfc.data.readers.layouts import FASHION_CLASSES
 
-SAMPLE_FILE = Path(__file__).parent / "sample" / "fashion.npz"
+SAMPLE_FILE = Path(__file__).parents[1] / "sample" / "fashion.npz"
 _TILE = 40
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from dfc.data.collection import Collection, positions_by_key
 from dfc.data.images import texts
-from dfc.data.listing import as_text, list_images
-from dfc.data.scan import scan_files
+from dfc.data.readers.listing import as_text, list_images
+from dfc.data.readers.scan import scan_files
 from dfc.errors import DfcError
 
 SPLIT_NAMES = {

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dfc.data import layouts
 from dfc.data.collection import Collection
-from dfc.data.download import Download, Source
-from dfc.data.folders import read_class_folders, read_domain_folders
+from dfc.data.readers import layouts
+from dfc.data.readers.folders import read_class_folders, read_domain_folders
+from dfc.data.sources.download import Download, Source
 from dfc.locations import data_root
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dfc.data import colour
-from dfc.data.preprocessing import Preprocessing
+from dfc.data.pixels import colour
+from dfc.data.pixels.preprocessing import Preprocessing
 
 AugmentationName = Literal["flip_crop", "supcon", "domainbed", "none"]
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dfc.data.arrays import read_idx, read_medmnist
 from dfc.data.collection import Collection
-from dfc.data.folders import read_class_folders, read_domain_folders, read_domain_rows
 from dfc.data.images import ArrayImages, texts
-from dfc.data.tables import read_csv
+from dfc.data.readers.arrays import read_idx, read_medmnist
+from dfc.data.readers.folders import read_class_folders, read_domain_folders, read_domain_rows
+from dfc.data.readers.tables import read_csv
 from dfc.errors import DfcError
 
 FASHION_CLASSES = (

@@ -10,8 +10,8 @@ import torch
 from filelock import FileLock
 
 from dfc.data.images import Images, content_hash
-from dfc.data.preprocessing import Preprocessing
-from dfc.data.threads import map_in_threads
+from dfc.data.pixels.preprocessing import Preprocessing
+from dfc.data.pixels.threads import map_in_threads
 from dfc.files import remove_partials, replacing
 from dfc.locations import cache_root
 from dfc.progress import progress_bar

@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from dfc.data.arrays import read_medmnist
 from dfc.data.collection import Collection
-from dfc.data.folders import read_class_folders
 from dfc.data.images import texts
-from dfc.data.tables import read_csv, read_image_list
+from dfc.data.readers.arrays import read_medmnist
+from dfc.data.readers.folders import read_class_folders
+from dfc.data.readers.tables import read_csv, read_image_list
 from dfc.errors import DfcError
 
 

@@ -1,0 +1,1 @@
+"""From an image to what a network sees: decoding, resizing, storing and augmenting."""

@@ -1,0 +1,1 @@
+"""From folders, tables and array files to a Collection."""

@@ -1,0 +1,1 @@
+"""Published datasets: where each comes from, and fetching it."""
