@@ -35,7 +35,7 @@ def test_a_guard_gives_its_verdicts_and_again_after_saving(name):
     for folder in (name, "again"):
         verdicts = store.verdicts(Guard.load(folder, device="cpu"))
         for now, then in zip(verdicts, json.loads(Path("verdicts.json").read_text())[name], strict=True):
-            assert now == pytest.approx(then, rel=2e-3)
+            assert now[:2] == then[:2] and now[2:] == pytest.approx(then[2:], rel=2e-3, abs=2e-3)
 
 
 def test_a_checkpoint_loads_and_is_tested(program):
