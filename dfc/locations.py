@@ -1,17 +1,40 @@
 """Where datasets and rebuildable files live."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import platformdirs
 
+from dfc.errors import DfcError
+
 
 def data_root() -> Path:
+    """The folder of the published datasets."""
     return Path(os.environ.get("DFC_DATA") or "data").expanduser()
 
 
 def cache_root() -> Path:
+    """The folder of everything that can be rebuilt. It may not exist yet."""
     return Path(os.environ.get("DFC_CACHE") or platformdirs.user_cache_dir("dfc")).expanduser()
+
+
+def cache_folder(name: str) -> Path:
+    """A folder in the cache, made if need be and known to be writable."""
+    folder = cache_root() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise unusable_cache(folder, error) from error
+    return folder
+
+
+def unusable_cache(path: Path, error: OSError) -> DfcError:
+    """The error to raise when `path`, in the cache, cannot be written."""
+    return DfcError(
+        f"Cannot write to the cache at {path}: {error.strerror or error}. Set DFC_CACHE to a writable folder with room."
+    )
 
 
 def find_config(name: str | Path) -> Path:

@@ -1,20 +1,26 @@
 """Batches of pixels: decoded once into a memory-mapped file that ranks and seeds share, or streamed."""
 
-from collections.abc import Iterable, Iterator
+import logging
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 
+from dfc.data.cache import holding
 from dfc.data.images import Images, content_hash
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.pixels.threads import map_in_threads
 from dfc.files import remove_partials, replacing
-from dfc.locations import cache_root
+from dfc.locations import cache_folder
 from dfc.progress import progress_bar
+
+log = logging.getLogger(__name__)
+
+_CHECKSUM_BYTES = 4
 
 
 class Pixels:
@@ -32,16 +38,29 @@ class Pixels:
 
 
 class StoredPixels(Pixels):
+    """The file holds a record for each image: its pixels, then their checksum.
+
+    A process checks a record when it first reads it, so that opening even a large store reads nothing.
+    """
+
     def __init__(self, images: Images, preprocessing: Preprocessing) -> None:
         super().__init__(images, preprocessing)
-        key = content_hash(f"{images.fingerprint}{preprocessing}".encode()).hexdigest()
-        self.file: Path = cache_root() / "pixels-1" / f"{key}.u8"
-        with FileLock(self.file.with_suffix(".lock")):
-            if not self.file.exists() or self.file.stat().st_size != _bytes_needed(images, preprocessing):
+        self._key = content_hash(f"{images.fingerprint}{preprocessing}".encode()).hexdigest()
+        self._record_bytes = 3 * preprocessing.size**2 + _CHECKSUM_BYTES
+        self._checked = np.zeros(len(images), dtype=bool)
+        self.file: Path = cache_folder("pixels-2") / f"{self._key}.u8"
+        with holding(self.file):
+            if not self.file.exists() or self.file.stat().st_size != len(images) * self._record_bytes:
                 self._write()
 
     def __getitem__(self, indices: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(self._mapped[indices])
+        positions = np.asarray(indices)
+        unchecked = np.unique(positions[~self._checked[positions]] % len(self.images))
+        if damaged := [position for position in unchecked.tolist() if not self._is_intact(position)]:
+            self._mend(damaged)
+        self._checked[unchecked] = True
+        size = self.preprocessing.size
+        return torch.from_numpy(self._mapped[positions, :-_CHECKSUM_BYTES].reshape(*positions.shape, 3, size, size))
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickling the map for a spawned loader worker would copy the whole store.
@@ -49,20 +68,43 @@ class StoredPixels(Pixels):
 
     @cached_property
     def _mapped(self) -> np.ndarray:
-        size = self.preprocessing.size
-        return np.memmap(self.file, np.uint8, "r", shape=(len(self.images), 3, size, size))
+        return np.asarray(np.memmap(self.file, np.uint8, "r", shape=(len(self.images), self._record_bytes)))
+
+    def _checksum(self, position: int, pixels: bytes | memoryview) -> bytes:
+        # Begun from the record's identity, so that a whole record in the wrong place fails too.
+        start = zlib.crc32(f"{self._key}{position}".encode())
+        return zlib.crc32(pixels, start).to_bytes(_CHECKSUM_BYTES, "little")
+
+    def _is_intact(self, position: int) -> bool:
+        record = self._mapped[position].data
+        return self._checksum(position, record[:-_CHECKSUM_BYTES]) == record[-_CHECKSUM_BYTES:]
+
+    def _records(self, positions: Sequence[int]) -> Iterator[bytes]:
+        for position, pixels in zip(positions, self._decode(positions), strict=True):
+            content = pixels.tobytes()
+            yield content + self._checksum(position, content)
 
     def _write(self) -> None:
         remove_partials(self.file.parent, self.file.name)
         # Plain writes: through a memory map, a full disk would be a bus error.
         count = len(self.images)
         with replacing(self.file) as partial, partial.open("wb") as file, progress_bar("Decoding", count) as bar:
-            for pixels in self._decode(range(count)):
-                file.write(pixels.tobytes())
+            for record in self._records(range(count)):
+                file.write(record)
                 bar.update()
+
+    def _mend(self, positions: list[int]) -> None:
+        """In place, since other processes have the file mapped. A write cut short fails its checksum again."""
+        log.warning(f"{len(positions):,} image(s) were damaged in the cache, and are decoded again into {self.file}.")
+        with holding(self.file), self.file.open("r+b") as file:
+            for position, record in zip(positions, self._records(positions), strict=True):
+                file.seek(position * self._record_bytes)
+                file.write(record)
+        del self._mapped  # another job may have replaced the file since it was mapped
 
 
 def open_pixels(images: Images, preprocessing: Preprocessing, max_store_gb: float) -> Pixels:
+    """Stored pixels if they fit in `max_store_gb`, or else streamed ones."""
     fits = _bytes_needed(images, preprocessing) <= max_store_gb * 1e9
     return StoredPixels(images, preprocessing) if fits else Pixels(images, preprocessing)
 

@@ -1,6 +1,5 @@
 """Decode and hash every file once, before training, and remember the outcome until the file changes."""
 
-import contextlib
 import hashlib
 import json
 import os
@@ -9,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
+from dfc.data.cache import holding
 from dfc.data.collection import describe_skipped
 from dfc.data.images import FileImages, content_hash, texts
 from dfc.data.pixels.decoding import UnreadableImage, read_image
@@ -18,7 +17,7 @@ from dfc.data.pixels.threads import map_in_threads
 from dfc.data.readers.listing import as_text
 from dfc.errors import DfcError
 from dfc.files import write_file
-from dfc.locations import cache_root
+from dfc.locations import cache_folder
 from dfc.progress import progress_bar
 
 
@@ -36,10 +35,11 @@ class _Record(NamedTuple):
 
 
 def scan_files(root: Path, files: Sequence[str]) -> Scan:
+    """The readable images among `files`, which are relative to `root`, and why each other file is left out."""
     root = root.resolve()
-    index_file = cache_root() / "scans-1" / f"{content_hash(os.fsencode(root)).hexdigest()}.json"
+    index_file = cache_folder("scans-2") / f"{content_hash(os.fsencode(root)).hexdigest()}.index"
     skipped: dict[str, str] = {}
-    with FileLock(index_file.with_suffix(".lock")):
+    with holding(index_file):
         index = _read_index(index_file)
         stale = [file for file in dict.fromkeys(files) if file not in index or index[file].stamp != _stamp(root, file)]
         with progress_bar(f"Checking {root.name}", len(stale)) as bar:
@@ -50,7 +50,7 @@ def scan_files(root: Path, files: Sequence[str]) -> Scan:
                     index[file] = outcome
                 bar.update()
         if len(stale) > len(skipped):
-            write_file(index_file, json.dumps(index))
+            _write_index(index_file, index)
     kept = [position for position, file in enumerate(files) if file not in skipped]
     reasons = {as_text(file): reason for file, reason in skipped.items()}
     if not kept:
@@ -66,10 +66,24 @@ def scan_files(root: Path, files: Sequence[str]) -> Scan:
     return Scan(images, np.array(kept), reasons)
 
 
+def _write_index(index_file: Path, index: dict[str, _Record]) -> None:
+    content = json.dumps(index).encode()
+    write_file(index_file, _checksum(content) + b"\n" + content)
+
+
 def _read_index(index_file: Path) -> dict[str, _Record]:
-    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):  # absent or damaged: it is rebuilt
-        return {file: _Record(*record) for file, record in json.loads(index_file.read_bytes()).items()}
-    return {}
+    """Empty if it is absent or damaged, so that it is rebuilt."""
+    try:
+        checksum, _, content = index_file.read_bytes().partition(b"\n")
+    except OSError:
+        return {}
+    if checksum != _checksum(content):
+        return {}
+    return {file: _Record(*record) for file, record in json.loads(content).items()}
+
+
+def _checksum(content: bytes) -> bytes:
+    return content_hash(content).hexdigest().encode()
 
 
 def _stamp(root: Path, file: str) -> str:
@@ -85,7 +99,7 @@ def _inspect(root: Path, file: str) -> _Record | str:
     stamp, path = _stamp(root, file), root / file
     try:
         width, height = read_image(path).size
-    except UnreadableImage as error:
+        with path.open("rb") as content:
+            return _Record(stamp, hashlib.file_digest(content, content_hash).hexdigest(), width, height)
+    except (UnreadableImage, OSError) as error:
         return str(error)
-    with path.open("rb") as content:
-        return _Record(stamp, hashlib.file_digest(content, content_hash).hexdigest(), width, height)
