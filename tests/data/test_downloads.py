@@ -132,7 +132,7 @@ def test_an_interrupted_move_is_not_taken_for_the_dataset(serve, monkeypatch):
 
 
 def test_what_a_kill_leaves_of_a_download_is_not_trusted(serve):
-    server, staging = serve("eurosat"), Path("data/eurosat/.staging")
+    server, staging = serve("eurosat"), Path("data/eurosat/.dfc-staging")
     write_classes(staging / "2750")
     (staging / "EuroSAT.zip").write_bytes(server.files["EuroSAT.zip"][:999])
     assert len(DATASETS["eurosat"].load().images) == 60 and server.requests == 1 and not staging.exists()
@@ -153,3 +153,16 @@ def test_an_archive_cannot_write_outside_its_folder(name, file, serve, tmp_path)
     main(["data", "fetch", name])
     assert (tmp_path / "data" / name / file).exists()
     assert all(path.is_relative_to(tmp_path / "data" / name) for path in tmp_path.rglob("escaped.jpg"))
+
+
+def test_fetching_keeps_the_files_that_are_there(serve, refused):
+    files = {"2750/Forest/a.jpg": publishers.jpeg(), "README.txt": b"theirs"}
+    serve("eurosat", {"EuroSAT.zip": publishers.pack("EuroSAT.zip", files)})
+    own = [Path("data/eurosat", name) for name in ("README.txt", "2750/Forest/notes.txt", ".staging/plan.txt")]
+    for path in own:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    assert "README.txt is in the way" in refused("data", "fetch", "eurosat")
+    own[0] = own[0].rename("data/eurosat/mine.txt")
+    dfc("data", "fetch", "eurosat")
+    assert [path.read_text() for path in own] == ["mine"] * 3 and Path("data/eurosat/2750/Forest/a.jpg").exists()

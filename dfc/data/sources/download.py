@@ -1,5 +1,6 @@
 """Getting a publisher's files into a dataset's folder, whole or not at all."""
 
+import filecmp
 import hashlib
 import http.client
 import logging
@@ -9,7 +10,7 @@ import tarfile
 import urllib.request
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 _UNFINISHED = ".unfinished"  # present while unpacked files are being moved in
+_STAGING = ".dfc-staging"
 _TIMEOUT_SECONDS = 15
 
 
@@ -52,7 +54,7 @@ class Source:
     def find_data_files(self, folder: Path) -> list[Path]:
         """All of `data_files`, gzipped or not, or else nothing."""
         found = [
-            [path for path in sorted(folder.rglob(f"{name}*")) if _is_copy_of(path.relative_to(folder), name)]
+            [path for path in sorted(folder.rglob(f"{name}*")) if _is_copy_of(path, folder, name)]
             for name in self.data_files
         ]
         return [paths[0] for paths in found] if all(found) else []
@@ -77,7 +79,7 @@ class Source:
             ) from error
 
     def _fetch(self, folder: Path) -> None:
-        staging = folder / ".staging"
+        staging = folder / _STAGING
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)
         try:
@@ -85,18 +87,15 @@ class Source:
             expected = {download.name for download in self.downloads}
             if all(archive.name in expected for archive in archives_in(folder)):
                 for download in self.downloads:
-                    if not (folder / download.name).exists():
+                    if not os.path.lexists(folder / download.name):
                         _download(download, staging).replace(folder / download.name)
+                    elif not (folder / download.name).is_file():
+                        raise _in_the_way(folder / download.name)
                 if self.kaggle:
                     _download_from_kaggle(self.kaggle, staging)
             for archive in archives_in(folder):
                 _unpack(archive, staging)
-            (folder / _UNFINISHED).touch()
-            for entry in staging.iterdir():
-                if not is_hidden(entry.name):
-                    shutil.rmtree(folder / entry.name, ignore_errors=True)  # left by an interrupted move
-                    entry.replace(folder / entry.name)
-            (folder / _UNFINISHED).unlink()
+            _move_in(staging, folder)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         if not self.is_present(folder):
@@ -104,11 +103,44 @@ class Source:
 
 
 def archives_in(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.glob("*") if p.name.lower().endswith(_ARCHIVES) and not is_hidden(p.name))
+    """The archives that lie directly in `folder`."""
+    named = (path for path in folder.glob("*") if path.name.lower().endswith(_ARCHIVES))
+    return sorted(path for path in named if path.is_file() and not is_hidden(path.name))
 
 
-def _is_copy_of(relative: Path, name: str) -> bool:
-    return relative.name in (name, f"{name}.gz") and not any(map(is_hidden, relative.parts))
+def _move_in(staging: Path, folder: Path) -> None:
+    """Add the unpacked files to `folder`, replacing nothing. One clash stops it before anything has moved."""
+    moves = list(_plan_moves(staging, folder))
+    marker = folder / _UNFINISHED
+    if os.path.lexists(marker) and marker.lstat().st_size:  # ours is empty
+        raise _in_the_way(marker)
+    marker.touch()
+    for source, target in moves:
+        source.replace(target)
+    marker.unlink()
+
+
+def _plan_moves(unpacked: Path, folder: Path) -> Iterator[tuple[Path, Path]]:
+    """Folders are merged and equal files are left, which also completes an interrupted move."""
+    for source in sorted(unpacked.iterdir()):
+        target = folder / source.name
+        if is_hidden(source.name):
+            continue
+        if not os.path.lexists(target):
+            yield source, target
+        elif source.is_dir() and target.is_dir():
+            yield from _plan_moves(source, target)
+        elif not (source.is_file() and target.is_file() and filecmp.cmp(source, target, shallow=False)):
+            raise _in_the_way(target)
+
+
+def _in_the_way(path: Path) -> DfcError:
+    return DfcError(f"{path} is in the way of a file of the dataset. It is untouched; move it and try again.")
+
+
+def _is_copy_of(path: Path, folder: Path, name: str) -> bool:
+    is_visible = not any(map(is_hidden, path.relative_to(folder).parts))
+    return path.name in (name, f"{name}.gz") and is_visible and path.is_file()
 
 
 def _require_online() -> None:
