@@ -3,13 +3,14 @@
 import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 from PIL import Image
 
-from dfc.data.pixels.decoding import UnreadableImage, read_image, to_rgb
+from dfc.data.pixels.decoding import UnreadableImage, read_image, to_8_bits, to_rgb, white_level
 from dfc.errors import DfcError
 
 
@@ -83,4 +84,9 @@ class ArrayImages(Images):
         )
 
     def open(self, index: int) -> Image.Image:
-        return to_rgb(self.array[self.locations[index]])
+        return to_rgb(to_8_bits(self.array[self.locations[index]], self._white))
+
+    @cached_property
+    def _white(self) -> int:
+        # Judged from all the rows: one dark image says nothing about the depth.
+        return white_level(self.array)

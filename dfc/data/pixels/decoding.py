@@ -1,27 +1,31 @@
 """From a file, a PIL image or an array to upright 8-bit RGB."""
 
 import io
+import stat
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from dfc.errors import DfcError
+from dfc.data.pixels import tiff
+from dfc.data.pixels.unreadable import UnreadableImage
+
+__all__ = ["MAX_PIXELS", "UnreadableImage", "read_image", "to_8_bits", "to_rgb", "white_level"]
 
 MAX_PIXELS = 80_000_000
 _TOO_LARGE = f"past the limit of {MAX_PIXELS:,} pixels; cut it into tiles or scale it down"
 _JPEG_END = b"\xff\xd9"
-
-
-class UnreadableImage(DfcError):
-    """The message gives the reason alone; the caller knows which image it was."""
+_WHITE_16 = 65535
 
 
 def read_image(path: Path) -> Image.Image:
+    """The file's picture, whatever its name says. Any fault raises `UnreadableImage`."""
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+            raise UnreadableImage("not a regular file, but a pipe, a device or a folder")
         with path.open("rb") as file:
-            _refuse_many_bands(file)
+            tiff.check_bands(file)
             return to_rgb(_load(file))
     except UnreadableImage:
         raise
@@ -38,12 +42,44 @@ def to_rgb(image: Image.Image | np.ndarray) -> Image.Image:
     if isinstance(image, np.ndarray):
         image = _from_array(image)
     _check_size(*image.size)
+    tiff.mend_planes(image)
+    white = _WHITE_16 if _declares_16_bits(image) else None
+    is_negative = tiff.white_is_zero(image)
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
-        image = _from_array(np.asarray(image))
+        image = _from_array(np.asarray(image), white)
+        if is_negative:  # Pillow applies "white is zero" only up to 8 bits
+            image = ImageOps.invert(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def white_level(pixels: np.ndarray) -> int:
+    """The value that stands for white in an array of one image or of many. One that leaves it in doubt is refused."""
+    if pixels.dtype == np.uint8:
+        return 255
+    if pixels.dtype.kind not in "biuf":
+        raise UnreadableImage(f"{pixels.dtype} values are not pixels; convert them to uint8 or uint16")
+    if pixels.dtype == np.int64:  # NumPy's default type says nothing about the depth
+        raise UnreadableImage("int64 pixels have no known range; convert them to uint8 or uint16")
+    if pixels.dtype.kind in "bf":
+        return 1
+    if 0 < (brightest := int(pixels.max())) <= 255:
+        raise UnreadableImage(
+            f"{pixels.dtype} pixels no higher than {brightest} would be black as 16-bit values; if they are 8-bit "
+            "values, convert them to uint8"
+        )
+    return _WHITE_16
+
+
+def to_8_bits(pixels: np.ndarray, white: int) -> np.ndarray:
+    """Scale from 0 to `white` down, or up, to uint8."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    if not 0 <= pixels.min() <= pixels.max() <= white:
+        raise UnreadableImage(f"{pixels.dtype} pixels lie outside 0 to {white}; rescale them to 8 or 16 bits")
+    return np.rint(pixels.astype(np.float32) * (255 / white)).astype(np.uint8)
 
 
 def _check_size(width: int, height: int) -> None:
@@ -56,12 +92,8 @@ def _check_size(width: int, height: int) -> None:
 def _load(file: BinaryIO) -> Image.Image:
     image = Image.open(file)
     _check_size(*image.size)
-    if isinstance(image, TiffImagePlugin.TiffImageFile) and image.is_animated:
-        size = image.size
-        image.seek(1)
-        if image.size == size:  # a smaller second page is only a thumbnail or a pyramid level
-            raise UnreadableImage("a multi-band or multi-page stack; save one page, or three bands as RGB")
-        image.seek(0)
+    tiff.check_pages(image)
+    tiff.mend_planes(image)
     try:
         image.load()
     except OSError:
@@ -76,34 +108,19 @@ def _load(file: BinaryIO) -> Image.Image:
     return image
 
 
-def _refuse_many_bands(file: BinaryIO) -> None:
-    """Pillow fails to identify most multi-band TIFFs and silently drops the fourth band of the rest."""
-    header = file.read(8)
-    if header[:4] in (b"II*\0", b"MM\0*"):
-        tags = TiffImagePlugin.ImageFileDirectory_v2(header)
-        file.seek(tags.next)
-        tags.load(file)
-        alpha = sum(extra in (1, 2) for extra in tags.get(TiffImagePlugin.EXTRASAMPLES, ()))
-        bands = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1) - alpha
-        is_cmyk = tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 5
-        if bands not in (1, 3) and not is_cmyk:
-            raise UnreadableImage(f"a multi-band image ({bands} bands); choose three bands and save them as RGB")
-    file.seek(0)
+def _declares_16_bits(image: Image.Image) -> bool:
+    """Pillow's mode "I" has 32 bits and no known range, unless it came from a format or a header that says 16."""
+    if image.mode == "I":
+        return image.format in ("PNG", "PPM") or tiff.bits(image) == 16
+    return image.mode.startswith("I;16")
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
+def _from_array(array: np.ndarray, white: int | None = None) -> Image.Image:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if array.ndim != 2 and array.shape[2:] not in ((3,), (4,)):
-        raise UnreadableImage(
-            f"shape {array.shape} is multi-band or no image; give height × width, with 1, 3 or 4 channels last"
-        )
+        channels_first = array.ndim == 3 and len(array) in (1, 3, 4)
+        fault = "has its channels first" if channels_first else "is multi-band or no image"
+        raise UnreadableImage(f"shape {array.shape} {fault}; give height × width, with 1, 3 or 4 channels last")
     _check_size(array.shape[1], array.shape[0])
-    if array.dtype != np.uint8:
-        if array.dtype == np.int64:  # NumPy's default type says nothing about the depth
-            raise UnreadableImage("int64 pixels have no known range; convert them to uint8 or uint16")
-        white = 65535 if array.dtype.kind in "iu" else 1
-        if not 0 <= array.min() <= array.max() <= white:
-            raise UnreadableImage(f"{array.dtype} pixels lie outside 0 to {white}; rescale them to 8 or 16 bits")
-        array = np.rint(array.astype(np.float32) * (255 / white)).astype(np.uint8)
-    return Image.fromarray(array)
+    return Image.fromarray(to_8_bits(array, white or white_level(array)))

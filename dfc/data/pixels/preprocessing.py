@@ -23,3 +23,8 @@ class Preprocessing:
             box = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
         resized = image.resize((self.size, self.size), Image.Resampling[self.interpolation.upper()], box)
         return np.asarray(resized).transpose(2, 0, 1)
+
+
+def shows_whole(sizes: np.ndarray, asked: bool | None) -> bool:
+    """Whether to squash images of these [N, 2] sizes rather than crop them: as asked, or else if any is not square."""
+    return bool((sizes[:, 0] != sizes[:, 1]).any()) if asked is None else asked
