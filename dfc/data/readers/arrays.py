@@ -2,7 +2,6 @@
 
 import gzip
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from dfc.data.collection import Collection
 from dfc.data.images import ArrayImages, texts
-from dfc.data.pixels.decoding import UnreadableImage, to_rgb
+from dfc.data.pixels.decoding import UnreadableImage, to_8_bits, to_rgb, white_level
 from dfc.errors import DfcError
 
 
@@ -21,35 +20,58 @@ def _parsing(path: Path) -> Iterator[None]:
         yield
     except UnreadableImage as error:
         raise DfcError(f"{path}: {error}.") from error
-    except (OSError, ValueError, KeyError, EOFError, IndexError, zipfile.BadZipFile, zlib.error) as error:
+    except DfcError:
+        raise
+    except Exception as error:  # a false header ends in anything from a syntax error to a lack of memory
         raise DfcError(f"{path} is damaged or in another format ({error}). Replace it.") from error
 
 
 def read_medmnist(path: Path, splits: Sequence[str] = ("train", "val", "test")) -> Collection:
     """Images are numbered through the splits in the order given."""
-    with _parsing(path), np.load(path) as archive:
-        present = [split for split in splits if f"{split}_images" in archive and f"{split}_labels" in archive]
+    with _parsing(path), zipfile.ZipFile(path) as archive:
+        keys = [name.removesuffix(".npy") for name in archive.namelist()]
+        with_images = [split for split in splits if f"{split}_images" in keys]
+        present = [split for split in with_images if f"{split}_labels" in keys]
         if "train" not in present:
-            raise DfcError(f"{path} lacks MedMNIST's `train_images` and `train_labels`; it has {archive.files}.")
-        labels = [archive[f"{split}_labels"] for split in present]
-        if any(part.size != len(part) for part in labels):
-            raise DfcError(f"{path} is multi-label (labels of shape {labels[0].shape}). Keep one label per image.")
-        parts = [archive[f"{split}_images"] for split in present]
-        if [len(part) for part in parts] != [len(part) for part in labels]:
-            raise DfcError(f"{path} does not hold one label for each image.")
+            raise DfcError(f"{path} lacks MedMNIST's `train_images` and `train_labels`; it has {keys}.")
+        labels = [_read_member(archive, f"{split}_labels") for split in present]
+        parts = [_read_member(archive, f"{split}_images") for split in present]
+        _check_labels(path, labels, parts)
+        if len({white_level(part) for part in parts if part.size}) > 1:
+            raise DfcError(f"{path} mixes pixel types: {[str(part.dtype) for part in parts]}. Use one for all splits.")
         images = np.concatenate(parts)
         for extreme in (images.min(axis=0), images.max(axis=0)):
-            to_rgb(extreme)  # refuses a bad shape or range now, rather than in training
+            to_rgb(to_8_bits(extreme, white_level(images)))  # refuses a bad shape or range now, not in training
     return Collection(
         ArrayImages.of(images),
         labels=texts([str(label) for part in labels for label in part.ravel()]),
         given_splits=np.repeat(texts(present), [len(part) for part in labels]),
+        skipped={f"{split}_images": f"there is no `{split}_labels`" for split in with_images if split not in present},
     )
 
 
+def _check_labels(path: Path, labels: list[np.ndarray], images: list[np.ndarray]) -> None:
+    if any(part.size != len(part) for part in labels):
+        raise DfcError(f"{path} is multi-label (labels of shape {labels[0].shape}). Keep one label per image.")
+    if [len(part) for part in images] != [len(part) for part in labels]:
+        raise DfcError(f"{path} does not hold one label for each image.")
+    if any(part.dtype.kind == "f" and np.isnan(part).any() for part in labels):
+        raise DfcError(f"{path} has labels that are NaN. Label those images or remove them.")
+
+
 def read_npz_images(path: Path, key: str) -> np.ndarray:
-    with _parsing(path), np.load(path) as archive:
-        return archive[key]
+    """One array of an .npz file."""
+    with _parsing(path), zipfile.ZipFile(path) as archive:
+        return _read_member(archive, key)
+
+
+def _read_member(archive: zipfile.ZipFile, key: str) -> np.ndarray:
+    """Unlike `np.load`, read to the end: only there is the checksum tested, and too small a shape exposed."""
+    with archive.open(key if key in archive.namelist() else f"{key}.npy") as member:
+        array = np.lib.format.read_array(member)
+        if member.read(1):
+            raise ValueError(f"`{key}` holds more than its header says")
+    return array
 
 
 def read_idx(path: Path) -> np.ndarray:

@@ -1,22 +1,22 @@
 """Folders of class folders, however they are wrapped, and folders of domains."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from dfc.data.collection import Collection, positions_by_key
+from dfc.data.collection import Collection, describe_skipped, positions_by_key
 from dfc.data.images import texts
-from dfc.data.readers.listing import as_text, list_images
+from dfc.data.readers.listing import as_text, is_hidden, list_images
 from dfc.data.readers.scan import scan_files
+from dfc.data.readers.split_names import SPLIT_NAMES, UNLABELLED, mentions_split, split_folders
 from dfc.errors import DfcError
 
-SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
+log = logging.getLogger(__name__)
+
+_ANNOTATIONS = {"masks", "labels", "annotations"}
 
 Tree = dict[str, tuple[str, ...]]  # file -> its folders below the level now looked at
 
@@ -27,24 +27,30 @@ def read_class_folders(root: Path, *, flat_label: str | None = None, nested: boo
     `flat_label` labels the images of a folder that has no class folders, in place of an error.
     With `nested`, the class is the image's own folder, at any depth.
     """
-    listed = _list_tree(root)
+    listed, broken_links = _list_tree(root)
     tree = _unwrap(listed)
-    splits = _given_splits(tree)
+    tops = {folders[0] for folders in tree.values() if folders}
+    splits = _given_splits(tree) or _renamed_splits(root, tree, tops)
     if splits is not None:
         # An archive of one split often unpacks to train/train/.
         tree = {file: tree[file][2 if tree[file][1:2] == tree[file][:1] else 1 :] for file in splits}
     labels = {file: folders[-1 if nested else 0] for file, folders in tree.items() if folders}
+    _refuse_annotations(root, set(labels.values()))
+    if not labels and splits is not None:
+        _refuse_flat_splits(root, splits, may_pool=flat_label is not None and all(map(mentions_split, tops)))
+    empty = _folders_without_images(root, listed, {file: tree[file] for file in labels})
     if flat_label is not None and len(set(labels.values())) < 2:
         labels, splits = dict.fromkeys(listed, flat_label), None
     if not labels:
         raise DfcError(f"{root} has images but no class folders. Put each class in a folder of its own.")
     collection = read_files(root, list(labels), list(labels.values()), splits and [splits[file] for file in labels])
+    collection = replace(collection, skipped=broken_links | empty | collection.skipped)
     return _noting_strays(collection, [file for file in listed if file not in labels], "a class folder")
 
 
 def read_domain_folders(root: Path, *, without: frozenset[str] = frozenset()) -> Collection:
     """Read `[wrappers/]domain/class/**/image`, less the `domain/class/file` entries in `without`."""
-    listed = _list_tree(root)
+    listed, broken_links = _list_tree(root)
     tree = {file: folders for file, folders in _unwrap(listed, depth=2).items() if len(folders) >= 2}
     if not tree:
         raise DfcError(f"{root} is not laid out as <domain>/<class>/<image>.")
@@ -53,7 +59,9 @@ def read_domain_folders(root: Path, *, without: frozenset[str] = frozenset()) ->
         for file, folders in tree.items()
         if "/".join(file.split("/")[-3:]) not in without
     ]
-    return _noting_strays(read_domain_rows(root, rows), [f for f in listed if f not in tree], "<domain>/<class>/")
+    collection = read_domain_rows(root, rows)
+    collection = replace(collection, skipped=broken_links | collection.skipped)
+    return _noting_strays(collection, [file for file in listed if file not in tree], "<domain>/<class>/")
 
 
 def read_domain_rows(root: Path, rows: Sequence[tuple[str, str, str]]) -> Collection:
@@ -87,11 +95,14 @@ def read_files(
     return collection.take(np.argsort(images.names, kind="stable"))
 
 
-def _list_tree(root: Path) -> Tree:
-    tree = {file: tuple(as_text(file).split("/")[:-1]) for file in list_images(root)}
+def _list_tree(root: Path) -> tuple[Tree, dict[str, str]]:
+    """The images, and the links that lead nowhere with their faults."""
+    broken_links: dict[str, str] = {}
+    tree = {file: tuple(as_text(file).split("/")[:-1]) for file in list_images(root, broken_links.__setitem__)}
     if not tree:
-        raise DfcError(f"{root} holds no images. Check the path, and unpack any archive first.")
-    return tree
+        links = f" {describe_skipped(broken_links)}" if broken_links else ""
+        raise DfcError(f"{root} holds no images. Check the path, and unpack any archive first.{links}")
+    return tree, broken_links
 
 
 def _unwrap(tree: Tree, depth: int = 1) -> Tree:
@@ -125,6 +136,51 @@ def _given_splits(tree: Tree) -> dict[str, str] | None:
     }
     train_has_folders = any(split == "train" and len(tree[file]) > 1 for file, split in splits.items())
     return splits if train_has_folders and len(set(splits.values())) > 1 else None
+
+
+def _renamed_splits(root: Path, tree: Tree, tops: set[str]) -> dict[str, str] | None:
+    """Splits under other names than the plain ones, or without class folders."""
+    roles = split_folders(tops)
+    if not roles:
+        return None
+    if sum(not mentions_split(name) for name in tops) >= len(roles):
+        log.warning(f"{root}: {list(roles)} are read as classes, like the folders beside them, and not as splits.")
+        return None
+    splits = {name: role for name, role in roles.items() if role != UNLABELLED}
+    readings = ", ".join(f"{name}/ as {role}" for name, role in roles.items())
+    log.info(f"{root}: these folders are read as splits, not as classes: {readings}.")
+    return {file: splits[folders[0]] for file, folders in tree.items() if folders and folders[0] in splits}
+
+
+def _refuse_flat_splits(root: Path, splits: dict[str, str], *, may_pool: bool) -> None:
+    """Images without labels may be pooled where the caller needs none, but not if a table beside them has some."""
+    parents = {Path(file).parent for file in splits}
+    folders = {root / folder for parent in parents for folder in (parent, *parent.parents)}
+    tables = sorted(str(table) for folder in folders for table in folder.glob("[!.]*.[ct]sv"))
+    fault = f"{root} is divided into splits, but they hold no class folders."
+    if tables:
+        raise DfcError(f"{fault} If the labels are in a table, give that in place of the folder: {', '.join(tables)}.")
+    if not may_pool:
+        raise DfcError(f"{fault} Put each class in a folder of its own, or give a .csv table of file and label.")
+
+
+def _refuse_annotations(root: Path, classes: set[str]) -> None:
+    names = {name.lower() for name in classes}
+    if "images" in names and names - {"images"} and names - {"images"} <= _ANNOTATIONS:
+        raise DfcError(f"{root} holds images and their annotations, {sorted(classes)}, not classes. Give the images.")
+
+
+def _folders_without_images(root: Path, listed: Tree, labelled: Tree) -> dict[str, str]:
+    """Folders beside the class folders that give no image: a class that is empty, or in a format that is not read."""
+    levels = {tuple(file.split("/")[: -1 - len(folders)]) for file, folders in labelled.items()}
+    filled = {folders[:depth] for folders in set(listed.values()) for depth in range(1, len(folders) + 1)}
+    empty = {}
+    for level in sorted(levels):
+        for entry in sorted(root.joinpath(*level).iterdir()):
+            folders = tuple(map(as_text, (*level, entry.name)))
+            if folders not in filled and not is_hidden(entry.name) and entry.is_dir():
+                empty["/".join(folders)] = "a folder with no images, so no class"
+    return empty
 
 
 def _noting_strays(collection: Collection, strays: list[str], place: str) -> Collection:

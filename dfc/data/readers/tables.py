@@ -1,20 +1,37 @@
 """Datasets described by a CSV file or by OpenOOD image lists."""
 
-import csv
-import io
+import logging
 import re
+import textwrap
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from dfc.data.collection import Collection
-from dfc.data.readers.folders import SPLIT_NAMES, read_files
+from dfc.data.readers.class_names import first_multi_label
+from dfc.data.readers.folders import read_files
+from dfc.data.readers.listing import is_image_name
+from dfc.data.readers.records import Record, read_records, read_text
+from dfc.data.readers.split_names import SPLIT_NAMES
+from dfc.data.readers.table_files import locate_files
 from dfc.errors import DfcError
 
-# Header names in order of preference, after `_plain`.
-_FILE_COLUMNS = ("file", "path", "filepath", "filepaths", "filename", "imagepath", "image")
-_LABEL_COLUMNS = ("label", "labels", "class", "classname", "category")
+log = logging.getLogger(__name__)
+
+# Header names in order of preference, after `_plain`. New ones go last, so that no table changes its meaning.
+_FILE_COLUMNS = (
+    *("file", "path", "filepath", "filepaths", "filename", "imagepath", "image"),
+    *("imagename", "imagefile", "filenames", "images", "img", "imgpath", "imgname", "imageid", "idcode", "id"),
+)
+_LABEL_COLUMNS = (
+    *("label", "labels", "class", "classname", "category"),
+    *("choice", "target", "diagnosis", "dx", "species", "breed", "classid", "categoryid"),
+)
 _SPLIT_COLUMNS = ("split", "dataset", "subset", "set")
+_OWN_OUTPUTS = ({"verdict", "pvalue"}, {"issue", "score", "detail"})  # columns of the tables that dfc writes
+_TICKS = {"0": False, "0.0": False, "1": True, "1.0": True}
+_MULTI_LABEL = "Multi-label data is not supported; keep one."
 
 
 class _Row(NamedTuple):
@@ -26,25 +43,41 @@ class _Row(NamedTuple):
 
 
 def read_csv(table: Path, image_root: Path | None = None, group_column: str | None = None) -> Collection:
-    header, records = _read_records(table)
+    """A header, then a row for each image, with its label in one column or as a 1 in its class's column."""
+    header, records = read_records(table)
     columns = [_plain(name) for name in header]
+    if any(marks <= set(columns) for marks in _OWN_OUTPUTS):
+        raise DfcError(
+            f"{table} is dfc's own output (its columns are {header}), so it holds predictions or findings, not true "
+            "labels. Once you have checked the labels, save a copy with only the `path` and `label` columns."
+        )
     file, label, split, group = (
-        next((columns.index(name) for name in names if name in columns), None)
+        _find_column(table, columns, records, names)
         for names in (_FILE_COLUMNS, _LABEL_COLUMNS, _SPLIT_COLUMNS, [_plain(group_column or "group")])
     )
-    if file is None or label is None:
+    class_columns = _class_columns(header, records, besides=(file, split, group)) if label is None else {}
+    if file is None or (label is None and not class_columns):
         raise DfcError(
             f"{table} must start with a header that names a `file` and a `label` column, but its first row is "
-            f"{header}. Delete any title above the header. One column per class (multi-label) is not supported."
+            f"{header}. Rename the columns, or delete any title above the header."
         )
     if group_column and group is None:
         raise DfcError(f"{table} has no column {group_column!r} to group by; its columns are {header}.")
+    if (columns[file], label is not None and columns[label]) != ("file", "label"):
+        source = f"the columns {list(class_columns.values())}" if label is None else repr(header[label])
+        log.info(f"{table}: the files are read from {header[file]!r} and the labels from {source}.")
+
     rows = []
     for line, cells in records:
+        place = f"{table}, line {line}"
         if any(cells[len(header) :]):
-            raise DfcError(f"{table}, line {line}: more cells than the header has. Quote names that hold a separator.")
-        values = (cells[at] if at is not None and at < len(cells) else "" for at in (file, label, split, group))
-        rows.append(_Row(f"{table}, line {line}", *values))
+            raise DfcError(f"{place}: more cells than the header has. Quote names that hold a separator.")
+        if [_plain(cell) for cell in cells] == columns:
+            continue  # the header again, where tables were joined
+        row = _Row(place, *(_cell(cells, at) for at in (file, label, split, group)))
+        if class_columns:
+            row = row._replace(label="|".join(name for at, name in class_columns.items() if _TICKS[cells[at]]))
+        rows.append(row)
     if split is not None and columns[split] != "split" and not any(row.split.lower() in SPLIT_NAMES for row in rows):
         rows = [row._replace(split="") for row in rows]  # a "dataset" column that names a source, not a split
     return _collect(table, rows, image_root)
@@ -58,42 +91,46 @@ def read_image_list(listing: Path, image_root: Path | None = None) -> Collection
         lists = {split: path for split, path in named.items() if path.exists()}
     rows = []
     for split, path in lists.items():
-        for number, line in enumerate(_read_text(path).splitlines(), start=1):
-            if match := re.fullmatch(r"\s*(\S.*?)\s+(-?\d+)\s*", line):
-                label = "" if int(match[2]) < 0 else str(int(match[2]))  # -1 marks an OOD image
-                rows.append(_Row(f"{path}, line {number}", match[1], label, split))
-            elif line.strip():
-                raise DfcError(f"{path}, line {number}: expected a path, a space and a class number, not {line!r}.")
+        for number, line in enumerate(read_text(path).splitlines(), start=1):
+            if line.strip():
+                rows.append(_list_row(f"{path}, line {number}", line, split))
     return _collect(listing, rows, image_root)
+
+
+def _list_row(place: str, line: str, split: str) -> _Row:
+    *files, number = line.strip().rsplit(maxsplit=1)
+    if not files or not re.fullmatch(r"-?\d{1,30}", number):
+        raise DfcError(f"{place}: expected a path, a space and a class number, not {textwrap.shorten(line, 200)!r}.")
+    if not is_image_name(files[0]) and is_image_name(files[0].rstrip("0123456789 \t")) and files[0][-1].isdigit():
+        raise DfcError(f"{place}: the image has several labels. {_MULTI_LABEL}")
+    return _Row(place, files[0], "" if int(number) < 0 else str(int(number)), split)  # -1 marks an OOD image
 
 
 def _plain(column: str) -> str:
     return re.sub(r"[\s_-]", "", column).lower()
 
 
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise DfcError(f'{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, "CSV UTF-8").') from None
+def _cell(cells: list[str], at: int | None) -> str:
+    return cells[at] if at is not None and at < len(cells) else ""
 
 
-def _read_records(table: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    text = _read_text(table)
-    first_line = next((line for line in text.splitlines() if line.strip(' ,;\t|"')), "")
-    delimiter = max(",;\t|", key=first_line.count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        records = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
-    except csv.Error as error:
-        raise DfcError(f"{table}, line {reader.line_num}: {error}. Look for a quote that is not closed.") from error
-    if not records:
-        raise DfcError(f"{table} is empty.")
-    return records[0][1], records[1:]
+def _find_column(table: Path, columns: list[str], records: list[Record], names: Sequence[str]) -> int | None:
+    name = next((name for name in names if name in columns), None)
+    places = [at for at, column in enumerate(columns) if column == name]
+    for line, cells in records:
+        if any(_cell(cells, at) not in ("", _cell(cells, places[0])) for at in places[1:]):
+            raise DfcError(f"{table}, line {line}: two columns are called {name!r}, and they differ. Keep one.")
+    return places[0] if places else None
+
+
+def _class_columns(header: list[str], records: list[Record], besides: Sequence[int | None]) -> dict[int, str]:
+    """Roboflow and several Kaggle sets give each class a column of 0 and 1, and have no other columns."""
+    others = {at: name for at, name in enumerate(header) if name and at not in besides}
+    are_ticks = all(_cell(cells, at) in _TICKS for _, cells in records for at in others)
+    return others if are_ticks and len(others) > 1 else {}
 
 
 def _collect(source: Path, rows: list[_Row], image_root: Path | None) -> Collection:
-    root = image_root or source.parent
     has_splits = any(row.split for row in rows)
     by_file: dict[str, _Row] = {}
     unlabelled = {}
@@ -101,25 +138,27 @@ def _collect(source: Path, rows: list[_Row], image_root: Path | None) -> Collect
         file = row.file.replace("\\", "/").removeprefix("./")
         if not file:
             raise DfcError(f"{row.place}: the file name is empty.")
+        if "\n" in file + row.label:
+            raise DfcError(f"{row.place}: a file name or label spans lines. Look for a quote that is not closed.")
         if not row.label:
             unlabelled[file] = "it has no label"
             continue
         if has_splits and row.split.lower() not in SPLIT_NAMES:
             raise DfcError(f"{row.place}: the split {row.split!r} is not train, val or test.")
         earlier = by_file.setdefault(file, row)
-        if earlier.label != row.label or "|" in row.label:
-            raise DfcError(f"{row.place}: {file} has several labels. Multi-label data is not supported; keep one.")
+        if earlier.label != row.label:
+            raise DfcError(f"{row.place}: {file} has several labels. {_MULTI_LABEL}")
         if (earlier.split, earlier.group) != (row.split, row.group):
             raise DfcError(f"{row.place}: {file} is listed before with another split or group. Keep one row.")
     if not by_file:
         raise DfcError(f"{source} lists no labelled image.")
-    if not any((root / file).exists() for file in by_file):
-        raise DfcError(
-            f"None of the files in {source} exists; the first would be {root / next(iter(by_file))}. Name the folder "
-            "that the paths start from with --data.image_root (--image-root in `dfc data check`)."
-        )
     kept = by_file.values()
+    labels = [row.label for row in kept]
+    if several := first_multi_label(list(dict.fromkeys(labels))):
+        row = next(row for row in kept if row.label == several)
+        raise DfcError(f"{row.place}: {row.file} has several labels, {several!r}. {_MULTI_LABEL}")
+    root, files = locate_files(source, list(by_file), image_root)
     splits = [SPLIT_NAMES[row.split.lower()] for row in kept] if has_splits else None
     groups = [row.group for row in kept] if any(row.group for row in kept) else None
-    collection = read_files(root, list(by_file), [row.label for row in kept], splits, groups)
+    collection = read_files(root, files, labels, splits, groups)
     return replace(collection, skipped=collection.skipped | unlabelled)

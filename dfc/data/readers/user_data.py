@@ -7,6 +7,7 @@ from pathlib import Path
 from dfc.data.collection import Collection
 from dfc.data.images import texts
 from dfc.data.readers.arrays import read_medmnist
+from dfc.data.readers.class_names import warn_of_odd_classes
 from dfc.data.readers.folders import read_class_folders
 from dfc.data.readers.tables import read_csv, read_image_list
 from dfc.errors import DfcError
@@ -20,11 +21,15 @@ def read_user_data(
     group_pattern: str | None = None,
     flat_label: str | None = None,
 ) -> Collection:
+    """Class folders, a table, an image list or an .npz. `flat_label` labels a folder that has no classes."""
     path = Path(path).expanduser()
     root = Path(image_root).expanduser() if image_root else None
     suffix = "" if path.is_dir() else path.suffix.lower()
     if not path.exists():
-        raise DfcError(f"{path} does not exist.")
+        link = f": it is a broken link to {path.readlink()}" if path.is_symlink() else ""
+        raise DfcError(f"{path} does not exist{link}.")
+    if not path.is_dir() and not path.is_file():
+        raise DfcError(f"{path} is a pipe or a device. Give a folder or a regular file.")
     if group_column and (group_pattern or suffix not in (".csv", ".tsv")):
         raise DfcError("A group comes from a column of a CSV file, or from a pattern on the path; give one of them.")
     if path.is_dir():
@@ -37,6 +42,7 @@ def read_user_data(
         collection = read_medmnist(path)
     else:
         raise DfcError(f"{path} is not a folder, a .csv table, a .txt image list or a MedMNIST .npz file.")
+    warn_of_odd_classes(collection.classes)
     return _grouped(collection, group_pattern) if group_pattern else collection
 
 

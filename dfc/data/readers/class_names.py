@@ -1,0 +1,47 @@
+"""Class names that are probably not what was meant."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+log = logging.getLogger(__name__)
+
+_NO_LABEL = {"nolabel", "unlabeled", "unlabelled", "nan", "null", "#n/a", "n/a", "?", "#ref!", "#value!"}
+
+
+def first_multi_label(classes: Sequence[str]) -> str | None:
+    """The first of a table's labels that holds several. `Pepper, bell` is one, unless both are labels too."""
+    known = set(classes)
+    # Camera-trap tools write one lineage in every cell, as `mammalia;carnivora;felidae`.
+    are_lineages = all(";" in name for name in known)
+    for name in classes:
+        is_list = name.startswith(("[", "{")) and "," in name
+        if is_list or "|" in name or (";" in name and not are_lineages) or _joins_classes(name, r"[,;]", known):
+            return name
+    return None
+
+
+def warn_of_odd_classes(classes: Sequence[str]) -> None:
+    """Say what is doubtful and go on, since each of these can be meant."""
+    for doubt in _doubts(classes):
+        log.warning(doubt)
+
+
+def _doubts(classes: Sequence[str]) -> Iterator[str]:
+    spellings: dict[str, list[str]] = {}
+    for name in classes:
+        plain = re.sub(r"[\s_]+|\.0*$", "", unicodedata.normalize("NFKC", name)).casefold()
+        spellings.setdefault(plain, []).append(name)
+    if respelled := [names for names in spellings.values() if len(names) > 1]:
+        yield f"These are read as different classes: {respelled[:5]}. If they are not, spell them alike."
+    if blanks := [name for plain, names in spellings.items() if plain in _NO_LABEL for name in names]:
+        yield f"{blanks} is read as a class. If it marks images with no label, take those images out."
+    known = set(classes)
+    if joined := [name for name in classes if ";" in name or _joins_classes(name, r"[\s,+&/]", known)]:
+        yield f"Each of {joined[:5]} is read as one class. Several labels for one image are not supported."
+
+
+def _joins_classes(name: str, separator: str, known: set[str]) -> bool:
+    pieces = [piece.strip() for piece in re.split(separator, name) if piece.strip()]
+    return len(pieces) > 1 and known.issuperset(pieces)

@@ -1,0 +1,162 @@
+import io
+import os
+import unicodedata
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dfc.data.readers.user_data import read_user_data
+from dfc.errors import DfcError
+from tests.support import dfc, save, write_classes
+
+ROWS = [("0.png", "cat"), ("1.png", "dog"), ("2.png", "cat")]
+
+
+def write(*files):
+    for number, file in enumerate(files):
+        save(Path(file), np.full((4, 4), number, np.uint8))
+
+
+def read_table(text, name="t.csv"):
+    Path(name).write_text(text)
+    collection = read_user_data(name)
+    return list(zip(collection.images.names, collection.labels, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        *[("seg_train/seg_train", "seg_test/seg_test"), ("training_set", "test_set"), ("train", "test1")],
+        *[("Train Images", "TestData"), ("train2017", "test2017")],
+    ],
+)
+def test_splits_under_other_names(train, test):
+    write(f"x/{train}/cat/0.png", f"x/{train}/dog/0.png", f"x/{test}/cat/0.png", "x/seg_pred/0.png")
+    collection = read_user_data("x")
+    found = sorted(zip(collection.given_splits, collection.labels, strict=True))
+    assert found == [("test", "cat"), ("train", "cat"), ("train", "dog")]
+    assert list(collection.skipped) == ["seg_pred/0.png"]
+
+
+@pytest.mark.parametrize("names", [["car", "train"], ["bullet_train", "test_tube"], ["bus", "car", "test", "train"]])
+def test_classes_that_sound_like_splits(names):
+    write(*(f"x/{name}/0.png" for name in names))
+    assert read_user_data("x").classes == names
+
+
+def test_flat_splits_are_never_classes():
+    write("x/train/0.png", "x/test/0.png")
+    with pytest.raises(DfcError, match="no class folders"):
+        read_user_data("x")
+    assert read_user_data("x", flat_label="").labels.tolist() == ["", ""]
+    Path("x/labels.csv").touch()
+    with pytest.raises(DfcError, match=r"labels\.csv"):
+        read_user_data("x", flat_label="")
+
+
+def test_what_gives_no_image_is_named():
+    write("x/cat/0.png", "x/dog/0.png")
+    Path("x/owl").mkdir()
+    for link, target in {"x/fox": "gone", "x/hen": "hen", "x/cat/up": "../..", "x/cat/b.png": "b.png"}.items():
+        Path(link).symlink_to(target)
+    os.mkfifo("x/dog/pipe.png")
+    collection = read_user_data("x")
+    assert collection.images.names.tolist() == ["cat/0.png", "dog/0.png"]
+    assert set(collection.skipped) == {"fox", "hen", "owl", "cat/b.png", "dog/pipe.png"}
+    assert "broken link to gone" in collection.skipped["fox"]
+
+
+def test_links_between_classes_do_not_mix_them():
+    write("x/cat/0.png", "x/dog/0.png")
+    Path("x/cat/other").symlink_to("../dog")
+    Path("x/dog/other").symlink_to("../cat")
+    with pytest.raises(DfcError, match="loop of links"):
+        read_user_data("x")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,breed\n0,cat\n1,dog\n2,cat\n",
+        "filename, cat, dog\n0.png, 1, 0\n1.png, 0, 1\n2.png, 1, 0\n3.png, 0, 0\n",
+        "choice,id,image\n" + "".join(f"{label},7,/data/upload/3/0a1b2c3d-{file}\n" for file, label in ROWS),
+        "choice,id,image\n" + "".join(f"{label},7,/data/local-files/?d={file}\n" for file, label in ROWS),
+        'file,label,note\n0.png,cat,"one line,\nand, then, more"\n1.png,dog,5" wide\n2.png,cat,"open\n',
+        "file,label\n0.png,cat\nfile,label\n1.png,dog\n2.png,cat\n",
+    ],
+)
+def test_tables_as_tools_write_them(text):
+    write(*(f"train/{file}" for file, _ in ROWS))
+    assert read_table(text) == ROWS
+
+
+def test_accents_may_be_stored_either_way():
+    write("a.png", unicodedata.normalize("NFD", "é.png"))
+    assert read_table("file,label\na.png,x\né.png,y\n") == [("a.png", "x"), ("é.png", "y")]
+
+
+@pytest.mark.parametrize("labels", [["Pepper, bell", "Pepper"], ["aves;corvus", "aves;pica"]])
+def test_one_label_may_hold_a_separator(labels):
+    write("0.png", "1.png")
+    assert [label for _, label in read_table('file,label\n0.png,"{}"\n1.png,"{}"\n'.format(*labels))] == labels
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('file,label,note\n0.png,a,"blurred\n1.png,b,ok\n', "line 2: a quote is not closed"),
+        ('file,label,note\n0.png,a,"blurred\n1.png,b,5"\n2.png,b,ok\n', "line 2: a quote is not closed"),
+        ('id,label,note\n0,a,ok\n1,b,"blurred\n2,b,ok\n', "line 3: a quote is not closed"),
+        ("file,label\n0.png,c\n1.png,a;b\n", "line 3: 1.png has several labels"),
+        ('file,label\n0.png,a\n1.png,b\n2.png,"a, b"\n', "several labels"),
+        ('image,choice\n0.png,"{""choices"": [""a"", ""b""]}"\n', "several labels"),
+        ("file,a,b\n0.png,1,1\n", "several labels"),
+        ("file,label,label\n0.png,a,b\n", "two columns"),
+        ("path,verdict,label,confidence,p_value\n0.png,known,a,0.9,0.5\n", "predictions"),
+        ("path,label,issue,score,detail\n0.png,a,wrong_label,1,\n", "own output"),
+        ("file,label\n0.png,a\n", "could be those in test or train"),
+        ("image,choice\ns3://bucket/0.png,a\n", "Download the images"),
+    ],
+)
+def test_a_table_that_would_be_misread_is_refused(text, cause):
+    write("train/0.png", "test/0.png")
+    with pytest.raises(DfcError, match=cause):
+        read_table(text)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("a" + " " * 200_000 + "b", "expected a path"), ("a " + "1" * 5000, "expected a path"), ("a.png 0 2", "several")],
+    ids=["spaces", "digits", "two labels"],
+)
+def test_odd_lines_in_a_list(line, cause):
+    with pytest.raises(DfcError, match=cause) as refusal:
+        read_table(line, "t.txt")
+    assert len(str(refusal.value)) < 400
+
+
+@pytest.mark.parametrize("shape", ["(2, 8, 7)", "(2, 8, 9)", "(2, 999999999, 99999)", "(2, 8, 8", "(2, -8, 8)"])
+def test_an_npz_with_a_false_header(shape):
+    header = f"{{'descr': '|u1', 'fortran_order': False, 'shape': {shape}}}\n".encode()
+    labels = io.BytesIO()
+    np.save(labels, [0, 1])
+    with zipfile.ZipFile("a.npz", "w") as archive:
+        archive.writestr("train_images.npy", b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header + bytes(128))
+        archive.writestr("train_labels.npy", labels.getvalue())
+    with pytest.raises(DfcError, match="damaged"):
+        read_user_data("a.npz")
+
+
+def test_doubtful_classes_get_a_warning(capsys):
+    dfc("data", "check", write_classes("x", names=["cat", "Cat", "dog", "cat dog", "no_label"]), "--k=5")
+    warnings = capsys.readouterr().err
+    assert all(names in warnings for names in ("['Cat', 'cat']", "['cat dog']", "['no_label']"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [(["--seed=-1"], "seed"), ([f"--seed={2**32}", "--held-out-classes=class0"], "seed")]
+)
+def test_a_seed_out_of_range(flags, cause, refused):
+    assert cause in refused("data", "check", write_classes("x"), *flags)
