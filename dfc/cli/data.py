@@ -1,7 +1,6 @@
 """`dfc data`: list, fetch and check."""
 
 import argparse
-from collections import Counter
 from pathlib import Path
 
 from dfc.errors import DfcError
@@ -20,6 +19,9 @@ def main(argv: list[str]) -> int:
     check.add_argument("--held-out-classes", nargs="+", metavar="CLASS")
     check.add_argument("--seed", type=int, default=0, help="default: 0")
     check.add_argument("--k", type=int, default=50, help="the domain filter's K (default: 50)")
+    switch = argparse.BooleanOptionalAction
+    check.add_argument("--whole-images", action=switch, help="squash, not crop (default: if any image is not square)")
+    check.add_argument("--group-near-duplicates", action=switch, default=True, help="keep them in one part (default)")
     check.set_defaults(run=_check)
     arguments = parser.parse_args(argv)
     arguments.run(arguments)
@@ -71,39 +73,29 @@ def _fetch(arguments: argparse.Namespace) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    from dfc.data.collection import describe_skipped
+    from dfc.data.check import check_collection
     from dfc.data.readers.user_data import read_user_data
-    from dfc.data.splits.stratified import PARTS, choose_held_out, split_collection
+    from dfc.data.splits.scenes import scene_numbers
     from dfc.ood.conformal import images_needed
     from dfc.ood.detectors.domain_filter import check_enough_for_k
 
+    if arguments.k < 1:
+        raise DfcError(f"--k must be at least 1, not {arguments.k}.")
     reading = {name: getattr(arguments, name) for name in ("image_root", "group_column", "group_pattern")}
-    collection = read_user_data(arguments.path, **reading)
-    images = collection.images
-    print(f"{len(images):,} images in {len(collection.classes)} classes.")
-    print(f"Sides from {images.sizes.min()} to {images.sizes.max()} pixels.")
-    if collection.skipped:
-        print(describe_skipped(collection.skipped, most=None))
-    if copies := len(images) - len(set(images.digests)):
-        labelled = Counter(digest for digest, _ in set(zip(images.digests, collection.labels, strict=True)))
-        conflicts = sum(count > 1 for count in labelled.values())
-        print(f"{copies:,} images are exact copies, kept with their originals; {conflicts:,} have two labels.")
-    if collection.groups is not None:
-        print(f"{len(set(collection.groups) - {''}):,} groups, each kept within one split.")
-    if collection.given_splits is not None:
-        print(f"The data has its own splits: {', '.join(sorted(set(collection.given_splits)))}.")
-
-    held_out = choose_held_out(collection.classes, arguments.seed, 0, arguments.held_out_classes)
-    splits = split_collection(collection, arguments.seed, held_out)
-    counts = Counter(zip(collection.labels, splits.parts, strict=True))
-    parts = [part for part in PARTS if len(splits.indices(part))]
-    print("", "".join(f"{part:>13}" for part in parts), sep="\n")
-    for name in collection.classes:
-        print("".join(f"{counts[name, part]:>13,}" for part in parts), name, sep="  ")
-    if "unused" in parts:
-        print("Unused images share their content or their group with an image of another split.")
+    text, splits = check_collection(
+        read_user_data(arguments.path, **reading),
+        seed=arguments.seed,
+        held_out_classes=arguments.held_out_classes,
+        whole_images=arguments.whole_images,
+        group_near_duplicates=arguments.group_near_duplicates,
+    )
+    print(text)
     splits.require(["train", "val", "test"])
     check_enough_for_k(arguments.k, len(splits.indices("train")))
-    if len(splits.indices("calibration")) < images_needed(0.05):
-        print(f"A run would save no guard: a 5% false-alarm rate needs {images_needed(0.05)} calibration images.")
+    calibration_scenes = set(scene_numbers(splits.collection)[splits.indices("calibration")])
+    if len(calibration_scenes) < images_needed(0.05):
+        print(
+            f"A run would save no guard: a 5% false-alarm rate needs {images_needed(0.05)} calibration images, each of "
+            f"another scene or group, and there are {len(calibration_scenes)}."
+        )
     print("Ready to train.")

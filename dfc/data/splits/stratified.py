@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from dfc.data.collection import Collection, positions_by_key
 from dfc.data.images import content_hash, texts
+from dfc.data.splits.scenes import scene_numbers
 from dfc.errors import DfcError
 
 SHARES = {"train": 0.65, "val": 0.10, "calibration": 0.10, "test": 0.15}
@@ -66,7 +65,8 @@ class Splits:
             if not len(self.indices(part)):
                 raise DfcError(
                     f"Too few images for the splits: `{part}` would be empty ({len(self.parts)} images in all). Give "
-                    "each class ten distinct images or more or, if images are grouped, ten groups or more."
+                    "each class ten distinct images or more or, if images are grouped, ten groups or more. "
+                    "Near-duplicates count as one group, unless --data.group_near_duplicates is false."
                 )
         trained = set(self.collection.labels[self.indices("train")])
         if untrained := [name for name in self.classes if name not in trained]:
@@ -77,12 +77,14 @@ class Splits:
 
 
 def choose_held_out(classes: list[str], seed: int, fraction: float, named: Sequence[str] | None = None) -> list[str]:
+    """The classes in `named` or, without it, the seed's choice of a `fraction` of them."""
     if named is not None:
         if unknown := sorted(set(named) - set(classes)):
             raise DfcError(f"Cannot hold out {unknown}: the classes are {classes}.")
         return sorted(set(named))
     if not 0 <= fraction < 1:
         raise DfcError(f"The held-out fraction must be at least 0 and below 1, not {fraction}.")
+    _check_seed(seed)
     order = np.random.RandomState(seed).permutation(len(classes))
     return sorted(classes[position] for position in order[: round(fraction * len(classes))])
 
@@ -91,7 +93,8 @@ def split_collection(
     collection: Collection, seed: int, held_out: Sequence[str] = (), shares: dict[str, float] = SHARES
 ) -> Splits:
     """Stratify by class, keeping copies and groups whole and any given `val` and `test` as they are."""
-    units = _units(collection)
+    _check_seed(seed)
+    units = scene_numbers(collection)
     parts = np.full(len(units), "train", dtype=object)
     given = collection.given_splits
     kept = [] if given is None else [part for part in ("val", "test") if part in shares and (given == part).any()]
@@ -117,17 +120,9 @@ def split_collection(
     return Splits(collection, parts, sorted(held_out))
 
 
-def _units(collection: Collection) -> np.ndarray:
-    """For each image, the first image of those linked to it by equal content or a shared group."""
-    count = len(collection.images)
-    links = []
-    for keys in (collection.images.digests, collection.groups):
-        first: dict[str, int] = {}
-        if keys is not None:
-            links += [(position, first.setdefault(key, position)) for position, key in enumerate(keys) if key]
-    graph = coo_array((np.ones(len(links)), tuple(np.array(links).T)), shape=(count, count))
-    components = connected_components(graph, directed=False)[1]
-    return np.unique(components, return_index=True)[1][components]
+def _check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise DfcError(f"The seed must be a whole number from 0 to {2**32 - 1}, not {seed}.")
 
 
 def _deal(units: np.ndarray, labels: np.ndarray, shares: dict[str, float], seed: int) -> np.ndarray:

@@ -1,0 +1,81 @@
+"""What `dfc data check` reports: how a user's images would be read, shown to the network and split."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from dfc.data.collection import Collection, describe_skipped
+from dfc.data.pixels.preprocessing import shows_whole
+from dfc.data.splits import scenes
+from dfc.data.splits.stratified import PARTS, Splits, choose_held_out, split_collection
+
+_NEARLY_BLACK = 16  # what the brightest 12-bit value becomes in a 16-bit file
+
+
+class Findings(NamedTuple):
+    """The report's text, and the splits that training would use."""
+
+    text: str
+    splits: Splits
+
+
+def check_collection(
+    collection: Collection,
+    *,
+    seed: int = 0,
+    held_out_classes: Sequence[str] | None = None,
+    whole_images: bool | None = None,
+    group_near_duplicates: bool = True,
+) -> Findings:
+    """Group and split `collection` as training would, and describe the outcome."""
+    held_out = choose_held_out(collection.classes, seed, 0, held_out_classes)
+    grouped = scenes.group_near_duplicates(collection) if group_near_duplicates else collection
+    splits = split_collection(grouped, seed, held_out)
+    lines = [
+        f"{len(collection.images):,} images in {len(collection.classes)} classes.",
+        *_describe_pixels(collection, whole_images),
+        *([describe_skipped(collection.skipped, most=None)] if collection.skipped else []),
+        *_describe_scenes(collection, grouped),
+        *_describe_splits(splits),
+    ]
+    return Findings("\n".join(lines), splits)
+
+
+def _describe_pixels(collection: Collection, whole_images: bool | None) -> Iterator[str]:
+    sizes = collection.images.sizes
+    yield f"Sides from {sizes.min()} to {sizes.max()} pixels."
+    hidden = 1 - sizes.min(axis=1) / sizes.max(axis=1)
+    if shows_whole(sizes, whole_images):
+        yield "Each image is shown whole, squashed to a square (--data.whole_images=false crops its centre)."
+    elif hidden.any():
+        yield f"Each image is cropped to its central square, which hides up to {hidden.max():.0%} of it."
+    else:
+        yield "Every image is square already, so none is squashed."
+    if scenes.thumbnails_of(collection.images).max() <= _NEARLY_BLACK:
+        yield "Every image is nearly black. If these are 8- to 12-bit values in 16-bit files, rescale them."
+
+
+def _describe_scenes(given: Collection, grouped: Collection) -> Iterator[str]:
+    images = given.images
+    if copies := len(images) - len(set(images.digests)):
+        labelled = Counter(digest for digest, _ in set(zip(images.digests, given.labels, strict=True)))
+        conflicts = sum(count > 1 for count in labelled.values())
+        yield f"{copies:,} images are exact copies, kept with their originals; {conflicts:,} have two labels."
+    if given.groups is not None:
+        yield f"{len(set(given.groups) - {''}):,} groups, each kept within one split."
+    if grouped is not given:
+        count = len(set(scenes.scene_numbers(grouped)))
+        yield f"With near-duplicates kept together there are {count:,} scenes (see --data.group_near_duplicates)."
+
+
+def _describe_splits(splits: Splits) -> Iterator[str]:
+    collection = splits.collection
+    if collection.given_splits is not None:
+        yield f"The data has its own splits: {', '.join(sorted(set(collection.given_splits)))}."
+    counts = Counter(zip(collection.labels, splits.parts, strict=True))
+    parts = [part for part in PARTS if len(splits.indices(part))]
+    yield "\n" + "".join(f"{part:>13}" for part in parts)
+    for name in collection.classes:
+        yield "".join(f"{counts[name, part]:>13,}" for part in parts) + f"  {name}"
+    if "unused" in parts:
+        yield "Unused images share their content, their scene or their group with an image of another split."
