@@ -1,48 +1,60 @@
-"""Any timm model as a feature extractor, with the normalisation that its weights expect."""
+"""Any timm or Hugging Face image model as a feature extractor, with the preprocessing that its weights expect."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast
+from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
 
 from dfc.errors import DfcError
-from dfc.networks import dinov2
-from dfc.networks.weights import read_weights, timm_config, timm_name
+from dfc.extras import require
+from dfc.networks import timm_models
+from dfc.networks.architecture import describe
+from dfc.networks.inputs import Inputs
+from dfc.networks.modes import trying_out
+from dfc.networks.weights_file import WeightsFile
 
 
 class Backbone(nn.Module):
+    """Maps RGB floats in [0, 1] to `width` features.
+
+    Args:
+        name: A timm name, a repository on the Hugging Face hub, or a folder that either library wrote.
+        image_size: The side of the images that it will get.
+        weights: A file, as from `find_weights`. Without it the parameters are random, to be trained or overwritten.
+        architecture: An earlier backbone's `architecture`, so that neither the hub nor the folder is needed.
+    """
+
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, image_size: int, weights: Path | None = None) -> None:
-        """Without `weights` the parameters are random, to be trained from scratch or overwritten."""
+    def __init__(
+        self, name: str, image_size: int, weights: Path | None = None, architecture: dict[str, Any] | None = None
+    ) -> None:
         super().__init__()
+        if image_size < 1:
+            raise DfcError(f"The image size for {name} must be positive, not {image_size}.")
+        file = None if weights is None else WeightsFile.read(Path(weights))
         self.name, self.image_size = name, image_size
-        config = timm_config(name)
-        if "patch14" in timm_name(name) and image_size % dinov2.PATCH:
-            raise DfcError(f"{name} needs an image size that is a multiple of {dinov2.PATCH}, not {image_size}.")
-        options: dict = {"img_size": image_size} if config.fixed_input_size else {}
-        if weights is not None:
-            state = read_weights(weights)
-            if dinov2.is_publisher_layout(state):
-                state = dinov2.to_timm_layout(state, image_size)
-            options |= {"pretrained": True, "pretrained_cfg_overlay": {"state_dict": state, "custom_load": False}}
+        self.architecture = architecture or _architecture_in(file, name) or describe(name)
+        inputs = timm_models.inputs_of(name) if self.architecture is None else Inputs(**self.architecture["inputs"])
+        self.preprocessing, self._bgr = inputs.at(image_size), inputs.bgr
         try:
-            self.model = timm.create_model(timm_name(name), num_classes=0, **options)
-        except (RuntimeError, KeyError) as error:
-            if weights is None:
-                raise
-            raise DfcError(f"The weights in {weights} do not fit {name}: {str(error)[:300]}") from error
-        self.width = cast(int, getattr(self.model, "head_hidden_size", None) or self.model.num_features)
-        self.register_buffer("mean", torch.tensor(config.mean).view(1, -1, 1, 1))
-        self.register_buffer("std", torch.tensor(config.std).view(1, -1, 1, 1))
+            self.model = self._build(file)
+            self.width = self._measure_width()
+        except (RuntimeError, ValueError, AssertionError, ArithmeticError) as error:
+            raise DfcError(
+                f"{name} does not run on RGB images of {image_size} × {image_size} pixels ({str(error)[:300]}). "
+                "Try the size that it was published for."
+            ) from error
+        self.register_buffer("mean", torch.tensor(inputs.mean).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(inputs.std).view(1, -1, 1, 1))
         self.memory_format = torch.contiguous_format
         self._compiled: Callable[[Tensor], Tensor] | None = None
 
     def use_channels_last(self) -> None:
+        """Keep the weights, and pass the images, in that memory format."""
         self.memory_format = torch.channels_last
         self.model.to(memory_format=self.memory_format)
 
@@ -52,4 +64,29 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         model = self._compiled if self.training and self._compiled else self.model
+        if self._bgr:
+            images = images.flip(1)
         return model(((images - self.mean) / self.std).contiguous(memory_format=self.memory_format))
+
+    def _build(self, file: WeightsFile | None) -> nn.Module:
+        if self.architecture is None or self.architecture["library"] == "timm":
+            return timm_models.build(self.name, self.image_size, file, self.architecture)
+        require(self.name, "transformers")
+        from dfc.networks import transformers_models
+
+        return transformers_models.build(self.name, self.image_size, file, self.architecture)
+
+    def _measure_width(self) -> int:
+        """The pass also shows now, rather than in mid-run, whether the model takes this size."""
+        image = torch.zeros(1, 3, self.image_size, self.image_size)
+        with trying_out(self.model, image.device):
+            width = self.model(image).shape[1]
+        # transformers hands models over in eval mode, and LeViT keeps a cache from the pass until this call.
+        self.model.train()
+        return width
+
+
+def _architecture_in(file: WeightsFile | None, name: str) -> dict[str, Any] | None:
+    if file is None or file.blueprint is None or file.blueprint["backbone"] != name:
+        return None
+    return file.blueprint.get("architecture")

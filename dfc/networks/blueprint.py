@@ -18,10 +18,12 @@ def blueprint_of(network: object) -> dict[str, Any] | None:
     for kind, network_class in _KINDS.items():
         if type(network) is network_class:
             backbone = network.backbone
-            return {"kind": kind, "backbone": backbone.name, "size": backbone.image_size, "options": network.options}
+            plan = {"kind": kind, "backbone": backbone.name, "size": backbone.image_size, "options": network.options}
+            return plan if backbone.architecture is None else plan | {"architecture": backbone.architecture}
     return None
 
 
 def build_from(blueprint: dict[str, Any]) -> BackboneClassifier:
     """With random parameters, for a state dict to overwrite."""
-    return _KINDS[blueprint["kind"]](Backbone(blueprint["backbone"], blueprint["size"]), **blueprint["options"])
+    backbone = Backbone(blueprint["backbone"], blueprint["size"], architecture=blueprint.get("architecture"))
+    return _KINDS[blueprint["kind"]](backbone, **blueprint["options"])

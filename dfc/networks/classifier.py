@@ -1,7 +1,6 @@
 """What evaluation and the guard ask of a classifier, and the two simplest networks that give it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,10 @@ from torch.nn import functional
 
 from dfc.errors import DfcError
 from dfc.networks.backbone import Backbone
+from dfc.networks.foreign_head import FoundHead, find_head
+from dfc.networks.foreign_input import Feed, find_feed
+from dfc.networks.modes import evaluating as evaluating
+from dfc.networks.modes import trying_out
 
 
 class Encoding(NamedTuple):
@@ -23,7 +26,11 @@ class Classifier(nn.Module):
 
     variant_names: tuple[str, ...] = ()
 
+    def probe(self, image_size: int) -> None:
+        """Called once before use, for a classifier that has to find out its own structure."""
+
     def linear_head(self) -> nn.Linear | None:
+        """The layer that maps the features to the logits, if there are any."""
         return None
 
     def forward(self, images: Tensor) -> Encoding:
@@ -68,7 +75,7 @@ class ContrastiveEncoder(BackboneClassifier):
 
 
 class ForeignClassifier(Classifier):
-    """Any module that maps images to logits. Its features are the input of its last nn.Linear."""
+    """Any module that maps images to logits. Its features are the input of the nn.Linear that makes them."""
 
     mean: Tensor
     std: Tensor
@@ -78,34 +85,39 @@ class ForeignClassifier(Classifier):
         self.module = module
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(1, -1, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(1, -1, 1, 1))
+        if not {self.mean.numel(), self.std.numel()} <= {1, 3} or not (self.std > 0).all():
+            raise DfcError(f"mean and std need one value or three, and std must be positive, not {mean} and {std}.")
         if not any(isinstance(layer, nn.Linear) for layer in module.modules()):
             raise DfcError(f"{type(module).__name__} has no nn.Linear layer whose input could serve as its features.")
+        self._found: tuple[Feed, FoundHead] | None = None
+
+    def probe(self, image_size: int) -> None:
+        """Find out, from a few passes, what input the module takes and which layer is its head."""
+        self._probe(image_size, image_size)
 
     def linear_head(self) -> nn.Linear:
-        return [layer for layer in self.module.modules() if isinstance(layer, nn.Linear)][-1]
+        """A float32 layer from the features to the logits. Before `probe` it is only a guess."""
+        if self._found is None:
+            return [layer for layer in self.module.modules() if isinstance(layer, nn.Linear)][-1]
+        return self._found[1].as_linear(self.module)
 
     def forward(self, images: Tensor) -> Encoding:
-        inputs: list[Tensor] = []
-        with self.linear_head().register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
-            logits = self.module((images - self.mean) / self.std)
-        if not isinstance(logits, Tensor) or not inputs or inputs[-1].ndim != 2:
-            raise DfcError(f"{type(self.module).__name__} must return logits, and make them with its last nn.Linear.")
-        return Encoding(inputs[-1], logits)
+        feed, head = self._found or self._probe(*images.shape[2:])
+        return Encoding(*head.read(self.module, feed.prepare(images, self.mean, self.std)))
+
+    def _probe(self, height: int, width: int) -> tuple[Feed, FoundHead]:
+        device = next(self.module.parameters()).device
+        # Noise on four tints, from a generator that is no one else's.
+        generator = torch.Generator().manual_seed(0)
+        noise, tints = (torch.rand(4, 3, *size, generator=generator) for size in [(height, width), (1, 1)])
+        images = ((noise + 3 * tints) / 4).to(device)
+        with trying_out(self.module, device):
+            feed = find_feed(self.module, images, self.mean, self.std)
+            self._found = feed, find_head(self.module, feed.prepare(images, self.mean, self.std))
+        return self._found
 
 
 def as_classifier(module: nn.Module) -> Classifier:
     """The module itself, its `network`, or an adapter around it."""
     network = getattr(module, "network", module)
     return network if isinstance(network, Classifier) else ForeignClassifier(module)
-
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Eval mode, and afterwards each layer's own mode again, since `train()` would thaw frozen layers."""
-    modes = {layer: layer.training for layer in module.modules()}
-    module.eval()
-    try:
-        yield
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode

@@ -10,6 +10,7 @@ NAME = "facebook/dinov2-small"
 TIMM_ARCHITECTURE = "vit_small_patch14_dinov2"
 PATCH = 14
 CROP_FRACTION = 224 / 256  # the publisher's evaluation transform
+PUBLISHER_KEY = "embeddings.cls_token"  # timm's layout has no such tensor
 
 _RENAMES = {
     "embeddings.cls_token": "cls_token",
@@ -24,7 +25,7 @@ _RENAMES = {
 
 
 def is_publisher_layout(state: dict[str, Tensor]) -> bool:
-    return "embeddings.cls_token" in state
+    return PUBLISHER_KEY in state
 
 
 def to_timm_layout(state: dict[str, Tensor], image_size: int) -> dict[str, Tensor]:

@@ -1,65 +1,37 @@
 """Finding pretrained weights. There is no fallback: a network that should be pretrained never starts at random."""
 
-import contextlib
-import pickle
 from pathlib import Path
 
-import huggingface_hub
-import timm
-import torch
-from huggingface_hub import constants
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
-
 from dfc.errors import DfcError
-from dfc.networks import dinov2
+from dfc.networks import dinov2, hub
+from dfc.networks.names import is_built_in, timm_config, timm_name
+from dfc.networks.weights_file import read_weights
 
-_FILE = "model.safetensors"
+__all__ = ["find_weights", "read_weights", "timm_config", "timm_name"]
 
-
-def timm_name(name: str) -> str:
-    return dinov2.TIMM_ARCHITECTURE if name == dinov2.NAME else name
-
-
-def timm_config(name: str) -> timm.models.PretrainedCfg:
-    try:
-        config = timm.get_pretrained_cfg(timm_name(name))
-    except RuntimeError as error:  # an unknown tag
-        raise DfcError(f"timm does not know the model {name!r}: {error}") from error
-    if config is None:
-        raise DfcError(f"timm does not know the model {name!r}. `timm.list_pretrained()` lists the names.")
-    return config
+_FILES = ("model.safetensors", "pytorch_model.bin")
+_ADVICE = "name a local file with --model.weights (the filter's with --ood.filter_weights)"
 
 
 def find_weights(name: str, local_file: str | None = None) -> Path:
-    if local_file is not None:
-        if not Path(local_file).expanduser().is_file():
+    """The one file that holds the weights of `name`. `local_file`, a file or a model's folder, replaces them."""
+    if local_file is None:
+        location = _published_at(name)
+    else:
+        location = Path(local_file).expanduser()
+        if location.is_file():
+            return location
+        if not location.is_dir():
             raise DfcError(f"The weights file {local_file} for {name} does not exist.")
-        return Path(local_file).expanduser()
+    if isinstance(location, Path) and (location / f"{_FILES[0]}.index.json").exists():
+        raise DfcError(f"The weights in {location} are in shards. Save them as one file, with a larger max_shard_size.")
+    return hub.fetch(location, *_FILES, advice=_ADVICE)
+
+
+def _published_at(name: str) -> Path | str:
+    if not is_built_in(name):
+        return hub.location_of(name)
     repository = name if name == dinov2.NAME else timm_config(name).hf_hub_id
-    advice = "name a local file with --model.weights (the filter's with --ood.filter_weights)"
     if not repository:
-        raise DfcError(f"timm has no published weights for {name}; {advice}.")
-    with contextlib.suppress(OSError):  # not cached yet
-        return Path(huggingface_hub.hf_hub_download(repository, _FILE, local_files_only=True))
-    address = huggingface_hub.hf_hub_url(repository, _FILE)
-    try:
-        # One quick request first: the download itself retries a dead connection for minutes.
-        huggingface_hub.get_hf_file_metadata(address, timeout=10)
-        return Path(huggingface_hub.hf_hub_download(repository, _FILE))
-    except Exception as error:  # the hub client passes on its HTTP library's errors
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise DfcError(
-            f"The weights of {name} are not in {constants.HF_HUB_CACHE} and could not be downloaded ({reason}).\n"
-            f"Get {address} and {advice}."
-        ) from error
-
-
-def read_weights(file: Path) -> dict[str, Tensor]:
-    try:
-        if file.suffix == ".safetensors":
-            return load_file(file)
-        return dict(torch.load(file, map_location="cpu", weights_only=True))
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, TypeError, ValueError) as error:
-        raise DfcError(f"{file} is damaged, or is not a file of weights.") from error
+        raise DfcError(f"timm has no published weights for {name}; {_ADVICE}.")
+    return repository

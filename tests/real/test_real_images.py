@@ -77,7 +77,8 @@ def test_a_real_medmnist_file(real):
 
 @pytest.mark.parametrize("size", [112, 224])
 def test_dinov2_equals_the_publishers_implementation(size):
-    transformers = pytest.importorskip("transformers", reason="not a dependency; install it to repeat this check")
+    import transformers
+
     ours, images = Backbone(dinov2.NAME, size, find_weights(dinov2.NAME)).eval(), torch.rand(2, 3, size, size)
     with torch.no_grad():
         theirs = transformers.Dinov2Model.from_pretrained(dinov2.NAME)((images - ours.mean) / ours.std).pooler_output
