@@ -3,23 +3,26 @@
 import contextlib
 import io
 import os
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from torch import nn
 
 from benchmarks.measure import DEVICE, Line, seconds
 from dfc.callbacks import OODEvaluation
-from dfc.callbacks.records import ImageSet, Recorder
 from dfc.datamodules import EuroSATDataModule
-from dfc.features.extraction import batch_size_for
-from dfc.features.precision import full_precision
+from dfc.evaluation.extraction import Extraction
+from dfc.features.encoder import batch_size_for
+from dfc.features.sets import ImageSet
 from dfc.models import CrossEntropyModule
 from dfc.networks.classifier import evaluating
+from dfc.ood.precision import full_precision
 from dfc.ood.record import Features
+from dfc.runs.folder import RunFolder
 
 
 def bare_pass(network: nn.Module, images: int, size: int) -> float:
@@ -36,7 +39,7 @@ def bare_pass(network: nn.Module, images: int, size: int) -> float:
 
 
 class Setting:
-    """The paper's ResNet-50 at 64 px and DINOv2 at 224 px, every default detector with its sweep, and the guard."""
+    """The paper's ResNet-50 at 64 px and DINOv2 at 224 px, every default detector with its sweep, and all files."""
 
     def __init__(self, max_images: int | None, ood_images: int) -> None:
         self.data, self.model = EuroSATDataModule(max_images=max_images), CrossEntropyModule()
@@ -48,11 +51,12 @@ class Setting:
         self.sets: list[ImageSet] = [members for name, members in sets.parts.items() if name != "adjacent_val"]
         self.sets += [*sets.outside.values(), *filter(None, [sets.tuning])]
         self.images = sum(map(len, self.sets))
-        assert self.callback._encoder is not None
-        self.encoder = self.callback._encoder
+        assert self.callback._filter is not None
+        self.encoder = self.callback._filter
 
     def evaluate(self) -> None:
-        trainer = Trainer(devices=1, logger=False, default_root_dir=os.environ["DFC_CACHE"])
+        trainer = Trainer(devices=1, logger=False)
+        self.callback.run_folder = RunFolder(Path(tempfile.mkdtemp(dir=os.environ["DFC_CACHE"])))
         self.model.to(DEVICE)
         with contextlib.redirect_stdout(io.StringIO()):
             self.callback._evaluate(trainer, self.model)
@@ -63,23 +67,23 @@ class Setting:
         A shared machine's speed drifts by more than the evaluation adds, so the two take turns: each set's bare passes
         run half before it is read and half after, while none of the evaluation's threads is at work.
         """
-        waiting, read = {members.name: len(members) for members in self.sets}, Recorder.__call__
+        waiting, read = {members.name: len(members) for members in self.sets}, Extraction.__call__
         bare: list[float] = []
         paused: list[float] = []
 
         def take_turn(images: dict[int, int]) -> None:
             paused.append(seconds(lambda: bare.extend(bare_pass(networks[s], images[s], s) for s in networks)))
 
-        def read_between_turns(recorder: Recorder, members: ImageSet, **options: bool) -> Features:
+        def read_between_turns(extraction: Extraction, members: ImageSet) -> Features:
             images = waiting.pop(members.name)  # a set that was read twice would raise
             # Cut between whole batches, so that the bare passes get no more short ones than the evaluation.
             first = {size: images // 2 - images // 2 % batch_size_for(size, DEVICE) for size in networks}
             take_turn(first)
-            record = read(recorder, members, **options)
+            record = read(extraction, members)
             take_turn({size: images - done for size, done in first.items()})
             return record
 
-        with mock.patch.object(Recorder, "__call__", read_between_turns):
+        with mock.patch.object(Extraction, "__call__", read_between_turns):
             whole = seconds(self.evaluate)
         assert not waiting
         return whole - sum(paused), sum(bare)
@@ -93,10 +97,11 @@ def evaluation() -> Iterator[Line]:
 
 
 def cached_evaluation() -> Iterator[Line]:
-    setting, random = Setting(None, 1000), np.random.default_rng(0)
+    setting = Setting(None, 1000)
     for members in setting.sets:  # made-up DINOv2 features, whose values do not change the time
-        digests = list(members.pixels.images.digests[members.indices])
-        setting.encoder.cache.write(digests, random.standard_normal((len(digests), 384), np.float32))
+        digests = list(members.digests)
+        assert setting.encoder.cache is not None
+        setting.encoder.cache.write(digests, {"domain": torch.randn(len(digests), 384)})
     ours, bare = setting.against_bare({64: setting.model.network})
     assert setting.encoder.images_forwarded == 0
     detail = f"{setting.images:,} images: {ours:.1f} s against {bare:.1f} s"

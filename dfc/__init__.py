@@ -6,16 +6,21 @@ from typing import TYPE_CHECKING, Any
 from dfc.errors import DfcError
 
 if TYPE_CHECKING:
+    from dfc import ood
+    from dfc.experiments.run import Run
     from dfc.guard.guard import Guard
     from dfc.guard.verdicts import Verdict
 
 __version__ = "0.1.0"
-__all__ = ["DfcError", "Guard", "Verdict"]
+__all__ = ["DfcError", "Guard", "Run", "Verdict", "ood"]
 
-_LAZY = {"Guard": "dfc.guard.guard", "Verdict": "dfc.guard.verdicts"}  # so that `dfc --help` need not wait for torch
+# Imported on first use, so that `dfc --help` need not wait for torch.
+_LAZY = {"Guard": "dfc.guard.guard", "Run": "dfc.experiments.run", "Verdict": "dfc.guard.verdicts"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ood":
+        return importlib.import_module("dfc.ood")
     if name not in _LAZY:
         raise AttributeError(f"module 'dfc' has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)

@@ -1,4 +1,4 @@
-"""Writes that a kill or a full disk cannot leave half done."""
+"""Writes that a kill or a full disk cannot leave half done, and that spare the user's own files."""
 
 import os
 import uuid
@@ -8,10 +8,14 @@ from pathlib import Path
 
 from dfc.errors import DfcError
 
+_END_BYTES = 1 << 20
+
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a hidden path beside `target`, and move it into place once the block has written it whole."""
+    if target.exists() and not target.is_file():
+        raise DfcError(f"Cannot write {target}: it is a folder or a device. Name a file.")
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -27,8 +31,23 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 def write_file(target: Path, content: str | bytes | memoryview) -> None:
+    """Write all of `content`, or leave `target` as it was."""
     with replacing(target) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def refuse_foreign(target: Path, mark: bytes, kind: str) -> None:
+    """Refuse to replace a file unless it is empty or has, near one of its ends, the `mark` that dfc's own have."""
+    if target.exists() and not target.is_file():
+        raise DfcError(f"Cannot write {kind} to {target}: it is a folder or a device. Name a file.")
+    if not target.exists() or not (size := target.stat().st_size):
+        return
+    with target.open("rb") as file:
+        ends = file.read(_END_BYTES)
+        file.seek(max(0, size - _END_BYTES))
+        ends += file.read()
+    if mark not in ends:
+        raise DfcError(f"{target} is not {kind} that dfc wrote, so it is not replaced. Move it, or write elsewhere.")
 
 
 def remove_partials(folder: Path, name: str = "*") -> None:

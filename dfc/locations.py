@@ -1,10 +1,12 @@
 """Where datasets and rebuildable files live."""
 
+import hashlib
 import os
 import tempfile
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock
 
 from dfc.errors import DfcError
 
@@ -28,6 +30,11 @@ def cache_folder(name: str) -> Path:
     except OSError as error:
         raise unusable_cache(folder, error) from error
     return folder
+
+
+def turn_at(folder: Path) -> FileLock:
+    """A lock for writing several files there as one. It lies in the cache, and leaves nothing in the folder."""
+    return FileLock(cache_folder("locks") / hashlib.sha256(bytes(folder.resolve())).hexdigest())
 
 
 def unusable_cache(path: Path, error: OSError) -> DfcError:

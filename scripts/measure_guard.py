@@ -11,7 +11,7 @@ import pandas as pd
 
 from dfc import Guard
 from dfc.locations import data_root
-from dfc.records import read_yaml
+from dfc.runs.folder import RunFolder
 
 MOST_IMAGES = {"test": 3000, "adjacent": 1000}
 MOST_OUTSIDE = 200  # of each out-of-domain set
@@ -23,7 +23,7 @@ def verdicts_of(dataset: Path, run: Path) -> pd.DataFrame:
     with tempfile.TemporaryDirectory() as folder:
         listing = Path(folder, "known.csv")
         labels[splits["split"].isin(["train", "val", "calibration"]).array].rename_axis("file").to_csv(listing)
-        size = read_yaml(run / "config.yaml")["ood"]["filter_image_size"]
+        size = RunFolder(run).required_settings().values["ood.filter_image_size"]
         untrained = Guard.fit(listing, image_root=dataset, filter_image_size=size)
     tables = []
     for kind, guard in {"trained": Guard.load(run), "untrained": untrained}.items():

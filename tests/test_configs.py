@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import dfc.models
-from dfc.records import flatten
+from dfc.configs import flatten
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 OF_THE_MACHINE = {"channels_last", "compile"}

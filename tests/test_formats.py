@@ -1,4 +1,4 @@
-"""Version 1 of what users keep. A field that is renamed or dropped here needs a new version and a migration."""
+"""What users keep, as it is written today. A field that is renamed or dropped here needs a new version and a migration."""
 
 import json
 
@@ -17,11 +17,21 @@ def test_the_run_folder(finished_run):
     assert set(fields.split()) <= record(finished_run).keys()
     columns = {
         "splits": "sample label split",
-        "accuracy": f"{KEYS} domain split n accuracy",
+        "accuracy": f"{KEYS} domain split n accuracy calibration_error",
+        "per_class": f"{KEYS} domain split label n recall precision",
         "collapse": f"{KEYS} features reader bits error n",
         "results": f"{KEYS} detector ood_set ood_kind n_id n_ood fpr95 fpr95_id_positive auroc aupr_in aupr_out",
     }
     assert {name: " ".join(table(finished_run, name)) for name in columns} == columns
+
+
+def test_the_stored_features(finished_run):
+    sets = {file.stem for file in (finished_run / "features").iterdir()}
+    assert sets == {"train", "val", "calibration", "test", "adjacent", "noise", "tuning"}
+    with safe_open(finished_run / "features/test.safetensors", "pt") as file:
+        assert set(file.keys()) == {"features", "logits", "domain", ".listing", ".head.weight", ".head.bias"}
+        about = json.loads(file.metadata()["dfc"])["about"]
+    assert about["format_version"] == 1 and about["origin"].keys() == {"request", "filter", "encoders", "offers"}
 
 
 def test_the_checkpoint(finished_run):
@@ -36,10 +46,15 @@ def test_the_checkpoint(finished_run):
 
 def test_the_guard(finished_run):
     description = json.loads((finished_run / "guard/guard.json").read_text())
-    assert description.pop("format_version") == 1
-    fields = "tensors_sha256 classes false_alarm_rate domain_network classifier preprocessing terms gallery"
+    assert description.pop("format_version") == 2
+    fields = "tensors_sha256 classes false_alarm_rate encoders terms gallery checksum"
     assert description.keys() == set(fields.split())
-    assert description["preprocessing"][0].keys() == {"size", "fit", "crop_fraction", "interpolation"}
+    assert description["encoders"]["domain"]["preprocessing"].keys() == {
+        "size",
+        "fit",
+        "crop_fraction",
+        "interpolation",
+    }
     with safe_open(finished_run / f"guard/guard-{description['tensors_sha256'][:12]}.safetensors", "pt") as file:
         names = set(file.keys())
     assert {name.split(".")[0] for name in names} == {"domain", "classifier", "judge", "gallery"}

@@ -1,4 +1,4 @@
-"""OOD evaluation, and the plumbing of a run."""
+"""The one callback that users add to a Trainer of their own."""
 
 from dfc.callbacks.ood import OODEvaluation
 

@@ -1,13 +1,14 @@
 """`dfc dashboard`: a W&B workspace for comparing seeds."""
 
-import argparse
 import os
 
+from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
+from dfc.extras import require
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="dfc dashboard", description="Save a W&B workspace that shows each group of seeds as a mean and a spread."
     )
     add = parser.add_argument
@@ -19,10 +20,8 @@ def main(argv: list[str]) -> int:
     add("--curves", nargs="+", metavar="NAME", help="detectors drawn over the epochs (default: knn pt_knn df_knn)")
     add("--dry-run", action="store_true", help="list the panels and their keys, and contact no server")
     args = parser.parse_args(argv)
-    try:
-        from dfc.experiments import dashboard
-    except ModuleNotFoundError as error:
-        raise DfcError("This needs wandb-workspaces: pip install wandb-workspaces") from error
+    require("The dashboard", "wandb-workspaces")
+    from dfc.experiments import dashboard
 
     chosen = {key: getattr(args, key) for key in ("datasets", "detectors", "curves") if getattr(args, key)}
     try:

@@ -3,11 +3,12 @@
 import argparse
 from pathlib import Path
 
+from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="dfc data", description="Datasets live under DFC_DATA (default: data/).")
+    parser = Parser(prog="dfc data", description="Datasets live under DFC_DATA (default: data/).")
     commands = parser.add_subparsers(required=True)
     commands.add_parser("list", help="show which datasets are present").set_defaults(run=_list)
     fetch = commands.add_parser("fetch", help="download datasets, or unpack archives put in place by hand")

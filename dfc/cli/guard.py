@@ -2,21 +2,20 @@
 
 import argparse
 import inspect
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import dfc
 from dfc.cli.data import add_reading_options
+from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
 
 if TYPE_CHECKING:
-    from dfc.guard.contents import Contents
     from dfc.guard.guard import Guard
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="dfc guard", description="Flag unknown classes and wrong kinds of image.")
+    parser = Parser(prog="dfc guard", description="Flag unknown classes and wrong kinds of image.")
     commands = parser.add_subparsers(required=True)
     fit = commands.add_parser("fit", help="make a guard from frozen DINOv2, with no training")
     score = commands.add_parser("score", help="write a verdict for each image")
@@ -39,9 +38,12 @@ def main(argv: list[str]) -> int:
     fit.add_argument("images", help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
     add_reading_options(fit)
     fit.add_argument("--seed", type=int, help="chooses the splits (default: 0)")
-    fit.add_argument("--filter-model", help="any timm model (default: facebook/dinov2-small)")
+    fit.add_argument("--filter-model", help="any timm or Hugging Face model, or a run (default: facebook/dinov2-small)")
     fit.add_argument("--filter-weights", help="a local weights file")
     fit.add_argument("--filter-image-size", type=int, help="default: 224")
+    either = argparse.BooleanOptionalAction
+    fit.add_argument("--whole-images", action=either, help="squash rather than crop (default: unless all are square)")
+    fit.add_argument("--group-near-duplicates", action=either, help="count a burst of frames once (default: yes)")
     fit.add_argument("--thumbnails", action="store_true", help="store small copies of the training images for --html")
     score.add_argument("--out", type=Path, default=Path("verdicts.csv"), help="default: verdicts.csv")
     score.add_argument("--html", type=Path, nargs="?", const=True, help="a page of the alarms (default: beside --out)")
@@ -50,29 +52,6 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
     arguments.run(arguments)
     return 0
-
-
-def score_files(guard: "Contents", paths: list[Path], out: Path, rate: float | None, html: Path | None = None) -> None:
-    from dfc.guard.page import write_page
-    from dfc.guard.scoring import judge_images
-    from dfc.guard.screening import screen
-
-    rate = guard.rate(rate)
-    screening = screen(judge_images(guard, existing_images(paths), rate), out, rate, len(guard.judge.calibration))
-    if html is not None:
-        write_page(screening, guard.gallery, html)
-    print(*screening.summary(), f"Wrote {out}" + (f" and {html}" if html else ""), sep="\n")
-
-
-def existing_images(paths: list[Path]) -> Iterator[Path]:
-    from dfc.data.readers.listing import list_images
-
-    for path in paths:
-        if not path.exists():
-            raise DfcError(f"{path} does not exist.")
-    if all(path.is_dir() and next(list_images(path), None) is None for path in paths):
-        raise DfcError(f"There are no images in {', '.join(map(str, paths))}.")
-    return iter(paths)
 
 
 def _fit(arguments: argparse.Namespace) -> None:
@@ -85,23 +64,26 @@ def _fit(arguments: argparse.Namespace) -> None:
 
 
 def _score(arguments: argparse.Namespace) -> None:
+    from dfc.features.inputs import check_paths
     from dfc.guard import storage
+    from dfc.guard.outputs import score_to_files
 
-    guard = storage.load(arguments.guard, device=arguments.device)
+    check_paths(arguments.images)
+    guard, out = storage.load(arguments.guard, device=arguments.device), arguments.out
     if arguments.training_images:
         guard.gallery.root = arguments.training_images
-    html = arguments.out.with_suffix(".html") if arguments.html is True else arguments.html
-    if html is not None and html.suffix.lower() not in (".html", ".htm"):
-        raise DfcError(f"--html takes the name of the page to write, ending in .html, not {html}.")
-    score_files(guard, arguments.images, arguments.out, arguments.false_alarm_rate, html)
+    html = out.parent / f"{out.stem}.html" if arguments.html is True else arguments.html
+    summary = score_to_files(guard, arguments.images, out, rate=arguments.false_alarm_rate, html=html)
+    print(*summary, f"Wrote {out}" + (f" and {html}" if html else ""), sep="\n")
 
 
 def _calibrate(arguments: argparse.Namespace) -> None:
+    from dfc.features.inputs import check_paths
+
     _refuse_to_replace(arguments)
+    check_paths(arguments.images)
     guard = dfc.Guard.load(arguments.guard, device=arguments.device)
-    _save(
-        guard.calibrate(existing_images(arguments.images), false_alarm_rate=arguments.false_alarm_rate), arguments.out
-    )
+    _save(guard.calibrate(arguments.images, false_alarm_rate=arguments.false_alarm_rate), arguments.out)
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -110,7 +92,10 @@ def _export(arguments: argparse.Namespace) -> None:
 
 
 def _refuse_to_replace(arguments: argparse.Namespace) -> None:
-    if (arguments.out / "guard.json").exists() and not arguments.overwrite:
+    from dfc.guard import storage
+
+    storage.check_destination(arguments.out)
+    if storage.holds_guard(arguments.out) and not arguments.overwrite:
         raise DfcError(f"{arguments.out} already holds a guard. Choose another --out, or add --overwrite.")
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import dfc
-from dfc.errors import DfcError
+from dfc.errors import DfcError, UsageError, suggestion
 from dfc.training.orphans import end_with_launcher
 
 _TRAINER_COMMANDS = {
@@ -17,6 +17,7 @@ _TRAINER_COMMANDS = {
     "predict": "verdicts for images, from a run's guard",
 }
 _OTHER_COMMANDS = {
+    "evaluate": "score finished runs again, from their stored features",
     "data": "list, fetch or check datasets",
     "guard": "fit, score with, calibrate or export a guard",
     "sweep": "run a grid of configs, methods and seeds",
@@ -26,6 +27,7 @@ _OTHER_COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     _show_messages()
     try:
@@ -34,6 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return importlib.import_module("dfc.cli.trainer").main(command, arguments)
         if command in _OTHER_COMMANDS:
             return importlib.import_module(f"dfc.cli.{command}").main(arguments)
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None  # as argparse ends
     except (DfcError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
@@ -47,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help"):
         print(usage)
         return 0
-    print(f"Error: there is no command {command!r}.\n{usage}" if command else usage, file=sys.stderr)
+    hint = suggestion(command, [*_TRAINER_COMMANDS, *_OTHER_COMMANDS]) or f"\n{usage}"
+    print(f"Error: there is no command {command!r}.{hint}" if command else usage, file=sys.stderr)
     return 2
 
 

@@ -1,12 +1,13 @@
 """`dfc report`: from run folders to tables and a page."""
 
-import argparse
 import sys
 from pathlib import Path
 
+from dfc.cli.parsing import Parser
+
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="dfc report",
         description="Turn finished runs into tables (Markdown, CSV, LaTeX) and one self-contained index.html.",
     )

@@ -10,17 +10,19 @@ from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
 
+from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
+from dfc.experiments.earlier_runs import with_earlier_runs
 from dfc.experiments.grid import Grid
-from dfc.experiments.launch import Outcome, plan_slots, run_here, visible_gpus
-from dfc.records import is_finished
+from dfc.experiments.launch import Ending, plan_slots, run_here, visible_gpus
+from dfc.extras import require
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="dfc sweep",
         description="Run fit for every dataset, method, target domain and seed. The same command again skips the "
-        "finished runs and resumes the others.",
+        "finished runs and resumes the others; with other --ood.* settings it evaluates them again.",
         epilog="Any other flag goes to every fit. A job layers its dataset, method, each --config, then those flags.",
         allow_abbrev=False,
     )
@@ -56,9 +58,11 @@ def main(argv: list[str]) -> int:
     grid.config += args.config
     grid.flags += flags
 
-    jobs = grid.jobs(args.out)
-    pending = [job for job in jobs if not is_finished(job.folder)]
+    jobs = with_earlier_runs(grid.jobs(args.out))
+    pending = [job for job in jobs if not job.is_done]
     print(f"# {len(jobs)} jobs: {len(jobs) - len(pending)} already finished, {len(pending)} to run", flush=True)
+    if again := sum(job.run.finished for job in pending):
+        print(f"# {again} of those are trained, and are only evaluated again", flush=True)
     if args.dry_run or not pending:
         for job in pending:
             print(shlex.join(job.command))
@@ -66,34 +70,33 @@ def main(argv: list[str]) -> int:
     print(f"Each job writes its output to {pending[0].folder.parent / '<name>' / pending[0].log.name}", flush=True)
     if args.slurm is None:
         return _watch(run_here(pending, plan_slots(visible_gpus(), args.gpus_per_job, args.jobs)), len(pending))
-    try:
-        from dfc.experiments import slurm
-    except ModuleNotFoundError as error:
-        raise DfcError("--slurm needs submitit: pip install submitit") from error
+    require("--slurm", "submitit")
+    from dfc.experiments import slurm
+
     submitted = slurm.submit(pending, args.slurm, args.gpus_per_job, args.jobs)
     print(f"Submitted SLURM job {next(iter(submitted)).job_id.partition('_')[0]}", flush=True)
     return 0 if args.detach else _watch(slurm.follow(submitted), len(pending))
 
 
-def _watch(outcomes: Generator[Outcome, None, None], total: int) -> int:
-    ended: list[Outcome] = []
+def _watch(endings: Generator[Ending, None, None], total: int) -> int:
+    ended: list[Ending] = []
     # A signal that is ignored stays so, or a sweep under nohup would end with its terminal.
     stops = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
     previous = {number: signal.signal(number, signal.default_int_handler) for number in stops}
     try:
-        with closing(outcomes):
-            for outcome in outcomes:
-                ended.append(outcome)
-                print(f"[{len(ended)}/{total}] {outcome.state}: {outcome.job.folder.name}", outcome.cause, flush=True)
+        with closing(endings):
+            for ending in endings:
+                ended.append(ending)
+                print(f"[{len(ended)}/{total}] {ending.state}: {ending.job.folder.name}", ending.cause, flush=True)
     except KeyboardInterrupt:
         print("Stopped the sweep and its jobs. The same command resumes it.", file=sys.stderr)
         return 130
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-    counts = Counter(outcome.state for outcome in ended)
+    counts = Counter(ending.state for ending in ended)
     print(", ".join(f"{count} {state}" for state, count in counts.items()))
-    for outcome in ended:
-        if outcome.state == "failed":
-            print(f"  {outcome.job.log}: {outcome.cause}")
+    for ending in ended:
+        if ending.state == "failed":
+            print(f"  {ending.job.log}: {ending.cause}")
     return int(counts["finished"] < total)

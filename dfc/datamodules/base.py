@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,9 +19,10 @@ from dfc.data.pixels.augmentation import AUGMENTATIONS, AugmentationName, to_flo
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.pixels.store import Pixels, StoredPixels, open_pixels
 from dfc.data.pixels.threads import CORES
+from dfc.data.readers.loaders import Normalisation
 from dfc.data.sources.catalogue import DATASETS
 from dfc.data.splits.stratified import Splits, choose_held_out
-from dfc.datamodules.sampling import GlobalBatches, ShuffledBatches
+from dfc.datamodules.sampling import GlobalBatches, RepeatedBatches, ShuffledBatches
 from dfc.errors import DfcError
 from dfc.features import ranks
 
@@ -61,6 +63,8 @@ class ImageDataModule(LightningDataModule):
     """
 
     name: str  # the dataset's, in the catalogue and in results
+    normalisation: Normalisation | None = None  # of a user's own loaders; dfc's give floats in [0, 1]
+    has_near_duplicates = False  # found and grouped, once the splits are made
 
     def __init__(
         self,
@@ -82,19 +86,43 @@ class ImageDataModule(LightningDataModule):
         self.held_out_fraction, self.held_out_classes = held_out_fraction, held_out_classes
         self.max_images, self.max_store_gb, self.num_workers = max_images, max_store_gb, num_workers
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
-        self.preprocessing = Preprocessing(image_size, self.augmentation.evaluation_fit)
+        if not 0 <= self.seed < 2**32 or (num_workers or 0) < 0:
+            raise DfcError("--data.seed must be from 0 to 2^32 - 1, and --data.num_workers not negative.")
+
+    @cached_property
+    def shows_whole(self) -> bool:
+        """Whether every network sees whole images, squashed, whatever its own way is."""
+        return False
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        """How the classifier sees an image in evaluation."""
+        return Preprocessing(self.image_size, "squash" if self.shows_whole else self.augmentation.evaluation_fit)
+
+    @property
+    def fixed_splits(self) -> np.ndarray | None:
+        """The splits that came with the data, which no seed changes."""
+        return self.splits.collection.given_splits
+
+    def as_batch(self, batch: Any) -> Batch:
+        """A training batch, in the form that dfc's own models take."""
+        return batch
 
     def load(self) -> Collection:
+        """The whole dataset."""
         return DATASETS[self.name].load()
 
     def split(self, collection: Collection, held_out: list[str]) -> Splits:
+        """Deal the images into parts."""
         raise NotImplementedError
 
     def training_batches(self) -> ShuffledBatches:
+        """Which images form each step."""
         return ShuffledBatches(self.splits.indices("train"), self.batch_size, self.seed)
 
     @cached_property
     def splits(self) -> Splits:
+        """Reads the data on first use."""
         whole = self.load()
         held_out = choose_held_out(whole.classes, self.seed, self.held_out_fraction, self.held_out_classes)
         splits = self.split(whole.sample(self.max_images), held_out)
@@ -106,6 +134,7 @@ class ImageDataModule(LightningDataModule):
 
     @property
     def classes(self) -> list[str]:
+        """The known classes, by label."""
         return self.splits.classes
 
     @cached_property
@@ -130,6 +159,7 @@ class ImageDataModule(LightningDataModule):
     def training_pixels(self) -> Pixels:
         images = self.splits.collection.images
         stored_as = self.augmentation.stored_as(self.image_size, int(images.sizes.max()))
+        stored_as = replace(stored_as, fit="squash") if self.shows_whole else stored_as
         return open_pixels(images, stored_as, self.max_store_gb)
 
     def setup(self, stage: str) -> None:
@@ -139,7 +169,10 @@ class ImageDataModule(LightningDataModule):
             _ = self.training_pixels
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        return self._loader(self.training_pixels, self.training_batches())
+        batches: GlobalBatches = self.training_batches()
+        if self.trainer is not None and self.trainer.overfit_batches:  # type: ignore[attr-defined]
+            batches = RepeatedBatches(batches)
+        return self._loader(self.training_pixels, batches)
 
     def val_dataloader(self) -> DataLoader[Batch]:
         return self._evaluation_loader("val")
@@ -151,18 +184,19 @@ class ImageDataModule(LightningDataModule):
         return self._evaluation_loader("test")
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        moved = (part.to(device, non_blocking=device.type == "cuda") for part in batch[:-1])
-        return Batch._make([*moved, batch.aspects])  # crops are drawn on the CPU
+        moved = batch.map(lambda part: part.to(device, non_blocking=device.type == "cuda"))
+        return replace(moved, aspects=batch.aspects)  # crops are drawn on the CPU
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         if self.trainer is not None and self.trainer.training:
             return self.augment(batch)
-        return batch._replace(images=to_float(batch.images))
+        return replace(batch, images=to_float(batch.images))
 
     def augment(self, batch: Batch) -> Batch:
+        """From stored pixels to a training step's images."""
         if self.augmentation.views > 1:
-            batch = Batch._make(torch.cat([part] * self.augmentation.views) for part in batch)
-        return batch._replace(images=self.augmentation(batch.images, batch.aspects, self.image_size))
+            batch = batch.map(lambda part: torch.cat([part] * self.augmentation.views))
+        return replace(batch, images=self.augmentation(batch.images, batch.aspects, self.image_size))
 
     def _evaluation_loader(self, part: str) -> DataLoader[Batch]:
         batches = GlobalBatches(self.splits.indices(part), self.batch_size * len(self.source_domains))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, SequentialSampler
 
 from dfc.errors import DfcError
 from dfc.features import ranks
@@ -50,6 +50,13 @@ class ShuffledBatches(GlobalBatches):
 
     def order(self) -> np.ndarray:
         return np.random.RandomState([self.seed, self.epoch]).permutation(self.indices)
+
+
+class RepeatedBatches(GlobalBatches, SequentialSampler):  # type: ignore[misc]
+    """The first epoch's batches in every epoch, for `overfit_batches`. Lightning replaces a sampler of another kind."""
+
+    def __init__(self, batches: GlobalBatches) -> None:
+        super().__init__(batches.order()[: len(batches) * batches.batch_size], batches.batch_size)
 
 
 class DomainBatches(ShuffledBatches):

@@ -1,14 +1,20 @@
 """Datasets of one domain, split by the seed."""
 
+import logging
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from dfc.data.collection import Collection
+from dfc.data.pixels.preprocessing import shows_whole
 from dfc.data.readers.listing import as_text
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.sources.demo import read_sample
+from dfc.data.splits.scenes import group_near_duplicates
 from dfc.data.splits.stratified import Splits, split_collection
 from dfc.datamodules.base import ImageDataModule
+
+log = logging.getLogger(__name__)
 
 
 class SingleDomainDataModule(ImageDataModule):
@@ -36,6 +42,8 @@ class FolderDataModule(SingleDomainDataModule):
         image_root: Where the paths in a CSV or list start. By default that file's folder.
         group_column: The CSV column naming the patient, slide or scene that must not straddle splits.
         group_pattern: The same, as a regular expression on each image's relative path.
+        group_near_duplicates: Keep bursts of almost equal frames in one split, as groups are kept.
+        whole_images: Squash the whole image rather than crop its centre. By default, unless all images are square.
     """
 
     def __init__(
@@ -46,11 +54,30 @@ class FolderDataModule(SingleDomainDataModule):
         group_column: str | None = None,
         group_pattern: str | None = None,
         held_out_fraction: float = 0.0,
+        group_near_duplicates: bool = True,
+        whole_images: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(held_out_fraction=held_out_fraction, **kwargs)
         self.path, self.image_root, self.name = path, image_root, name or name_of(path)
         self.group_column, self.group_pattern = group_column, group_pattern
+        self.group_near_duplicates, self.whole_images = group_near_duplicates, whole_images
+
+    @cached_property
+    def shows_whole(self) -> bool:
+        if self.whole_images is not None:
+            return self.whole_images
+        is_whole = shows_whole(self.splits.collection.images.sizes, None)
+        if is_whole:
+            log.info(
+                "Some images are not square, so all are squashed whole; --data.whole_images false crops the centre."
+            )
+        return is_whole
+
+    def split(self, collection: Collection, held_out: list[str]) -> Splits:
+        grouped = group_near_duplicates(collection) if self.group_near_duplicates else collection
+        self.has_near_duplicates = grouped is not collection
+        return super().split(grouped, held_out)
 
     def load(self) -> Collection:
         return read_user_data(
@@ -59,5 +86,6 @@ class FolderDataModule(SingleDomainDataModule):
 
 
 def name_of(path: str) -> str:
+    """A dataset's default name."""
     full = Path(path).expanduser().resolve()
     return as_text(full.name if full.is_dir() else full.stem)

@@ -8,22 +8,46 @@ import re
 import sys
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
-from dfc.errors import DfcError
+from dfc.configs import flatten, read_yaml
+from dfc.errors import DfcError, suggestion
 from dfc.locations import find_config
-from dfc.records import flatten, read_yaml
+from dfc.runs.folder import RunFolder
+from dfc.runs.settings import Settings
 
 FIT = (sys.executable, "-m", "dfc", "fit")
 
 
 @dataclass(frozen=True)
 class Job:
+    """One `fit` into a named folder."""
+
     folder: Path
-    command: tuple[str, ...]
+    seed: int
+    arguments: tuple[str, ...]  # all but the seed and the folder
+    wanted: Settings | None = None  # what they resolve to, if that was needed to compare the job with earlier runs
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        place = ("--trainer.default_root_dir", str(self.folder.parent), "--run_name", self.folder.name)
+        return (*FIT, *self.arguments, "--seed_everything", str(self.seed), *place)
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.folder)
 
     @property
     def log(self) -> Path:
-        return self.folder / "sweep.log"
+        return self.run.sweep_log
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the run is finished, and was evaluated as this job asks."""
+        if not self.run.finished:
+            return False
+        saved = self.run.settings()
+        return self.wanted is None or saved is None or not self.wanted.evaluation_changes(saved)
 
 
 @dataclass
@@ -42,6 +66,7 @@ class Grid:
 
     @classmethod
     def read(cls, name: str) -> "Grid":
+        """From a file, or the short name of one in configs/sweep."""
         path = _resolve(name, "configs/sweep")
         content, known = read_yaml(path), [entry.name for entry in fields(cls)]
         for key, value in content.items():
@@ -51,6 +76,12 @@ class Grid:
             for items in value.values() if key == "targets" and isinstance(value, dict) else [value]:
                 if not isinstance(items, list) or any(type(item) is not kind for item in items):
                     raise DfcError(f"In {path}, {key} must be a list of {noun}, not {items!r}.")
+        if isinstance(targets := content.get("targets"), dict) and content.get("datasets"):
+            datasets = [Path(name).stem for name in content["datasets"]]
+            if stray := [str(name) for name in targets if name not in datasets]:
+                raise DfcError(
+                    f"In {path}, targets has {stray[0]!r}, which is no dataset.{suggestion(stray[0], datasets)}"
+                )
         return cls(**content)
 
     def jobs(self, root: Path | None = None) -> list[Job]:
@@ -69,31 +100,36 @@ class Grid:
             files = [dataset, *method, *layers]
             contents = [read(path) for path in files]
             roots = ["runs", *filter(None, (content.get("trainer.default_root_dir") for content in contents))]
-            targets = self.targets.get(dataset.stem, []) if isinstance(self.targets, dict) else self.targets
-            for target in targets or [""]:
-                # The name holds all that the job is given, so other settings never pass for this job's result.
-                given = json.dumps([contents, self.flags, target], sort_keys=True, default=str)
-                words = "-".join(filter(None, [*(path.stem for path in files), target]))
-                label = re.sub(r"[^\w-]+", "_", words, flags=re.ASCII).lstrip("-")[:120]
-                name = f"{label}-{hashlib.sha256(given.encode()).hexdigest()[:8]}-seed{seed}"
-                folder = (root or Path(roots[-1])).expanduser() / name
-                command = [
-                    *FIT,
-                    *(word for path in files for word in ("--config", str(path))),
-                    *("--ood.save_guard", "false"),  # before the flags, which may ask for guards
-                    *self.flags,
-                    *("--seed_everything", str(seed)),
-                    *(("--data.target_domain", target) if target else ()),
-                    *("--trainer.default_root_dir", str(folder.parent), "--run_name", name),
-                ]
-                jobs.append(Job(folder, tuple(command)))
+            for target in self._targets_of(dataset) or [""]:
+                folder = (root or Path(roots[-1])).expanduser() / f"{self._name(files, contents, target)}-seed{seed}"
+                jobs.append(Job(folder, seed, self._arguments(files, contents, target)))
         return list({job.folder: job for job in jobs}.values())
+
+    def _targets_of(self, dataset: Path) -> list[str]:
+        return self.targets.get(dataset.stem, []) if isinstance(self.targets, dict) else self.targets
+
+    def _name(self, files: list[Path], contents: list[dict[str, Any]], target: str) -> str:
+        """It holds all that the job is given, so other settings never pass for this job's result."""
+        given = json.dumps([contents, self.flags, target], sort_keys=True, default=str)
+        words = "-".join(filter(None, [*(path.stem for path in files), target]))
+        label = re.sub(r"[^\w-]+", "_", words, flags=re.ASCII).lstrip("-")[:120]
+        return f"{label}-{hashlib.sha256(given.encode()).hexdigest()[:8]}"
+
+    def _arguments(self, files: list[Path], contents: list[dict[str, Any]], target: str) -> tuple[str, ...]:
+        arguments = [word for path in files for word in ("--config", str(path))]
+        if not any("ood.save_guard" in content for content in contents):
+            arguments += ["--ood.save_guard", "false"]  # before the flags, which may ask for guards
+        return (*arguments, *self.flags, *(("--data.target_domain", target) if target else ()))
 
     def _check(self) -> None:
         if not self.datasets and not self.config:
             raise DfcError("Nothing to run: give --config, --datasets or --grid.")
         if not self.seeds or not all(0 <= seed < 2**32 for seed in self.seeds):
             raise DfcError(f"A sweep needs seeds between 0 and 2^32 - 1, not {self.seeds}.")
+        if isinstance(self.targets, dict) and self.targets:
+            datasets = [Path(name).stem for name in self.datasets or self.config[:1]]
+            if not self.targets.keys() & set(datasets):
+                raise DfcError(f"The grid has targets for {list(self.targets)}, but its datasets are {datasets}.")
         if self.flags and not self.flags[0].startswith("-"):
             raise DfcError(f"{self.flags[0]!r} belongs to no flag. A grid goes after --grid, a config after --config.")
         owned = {"--seed_everything": "Use --seeds.", "--run_name": "Each job gets a name of its own."}

@@ -13,11 +13,12 @@ from typing import Literal
 from dfc.errors import DfcError
 from dfc.experiments import supervisor
 from dfc.experiments.grid import Job
-from dfc.records import is_finished
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Ending:
+    """How a job ended."""
+
     job: Job
     state: Literal["finished", "failed", "running elsewhere"]
     cause: str = ""
@@ -28,7 +29,7 @@ def start(job: Job, variables: dict[str, str]) -> subprocess.Popen[bytes]:
     environment = os.environ | {"PYTHONUNBUFFERED": "1"} | variables
     # With this set, Lightning expects SLURM to have started its ranks, and does not start them itself.
     environment.pop("SLURM_NTASKS", None)
-    command = [sys.executable, "-m", supervisor.__name__, str(job.folder / ".sweep.lock"), *job.command]
+    command = [sys.executable, "-m", supervisor.__name__, str(job.run.sweep_lock), *job.command]
     try:
         job.folder.mkdir(parents=True, exist_ok=True)
         with job.log.open("a", encoding="utf-8") as log:
@@ -40,18 +41,20 @@ def start(job: Job, variables: dict[str, str]) -> subprocess.Popen[bytes]:
         raise DfcError(f"Cannot start a job in {job.folder}: {error.strerror or error}.") from error
 
 
-def judge(job: Job, status: int) -> Outcome:
+def judge(job: Job, status: int) -> Ending:
+    """What an exit status means for the job."""
     if status == supervisor.BUSY:
-        return Outcome(job, "running elsewhere")
+        return Ending(job, "running elsewhere")
     # The status alone is not enough: Lightning can exit with 0 after a SIGTERM.
-    if status == 0 and is_finished(job.folder):
-        return Outcome(job, "finished")
+    if status == 0 and job.is_done:
+        return Ending(job, "finished")
     last = job.log.read_text(encoding="utf-8", errors="replace").strip().splitlines()[-1]
     cause = f"exit status {status}" if status else "stopped before the run was finished"
-    return Outcome(job, "failed", cause if last.startswith("$ ") else f"{cause}: {last[:300]}")
+    return Ending(job, "failed", cause if last.startswith("$ ") else f"{cause}: {last[:300]}")
 
 
 def visible_gpus() -> list[str]:
+    """By the names that CUDA_VISIBLE_DEVICES takes."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed == "":
         return []
@@ -76,8 +79,8 @@ def plan_slots(gpus: list[str], gpus_per_job: int, at_once: int | None) -> list[
     return [slot | {"OMP_NUM_THREADS": str(max(1, cpu_count() // count))} for slot in slots]
 
 
-def run_here(jobs: list[Job], slots: list[dict[str, str]]) -> Generator[Outcome, None, None]:
-    """Yield each job's outcome as it ends. Closing the generator ends the jobs that still run."""
+def run_here(jobs: list[Job], slots: list[dict[str, str]]) -> Generator[Ending, None, None]:
+    """Yield each job's ending as it ends. Closing the generator ends the jobs that still run."""
     waiting = deque(jobs)
     running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
     try:
@@ -89,8 +92,8 @@ def run_here(jobs: list[Job], slots: list[dict[str, str]]) -> Generator[Outcome,
                     yield judge(job, process.returncode)
                 while slot not in running and waiting:
                     job = waiting.popleft()
-                    if is_finished(job.folder):  # by another sweep on the same folder, meanwhile
-                        yield Outcome(job, "finished")
+                    if job.is_done:  # by another sweep on the same folder, meanwhile
+                        yield Ending(job, "finished")
                     else:
                         running[slot] = job, start(job, variables)
             time.sleep(0.05)

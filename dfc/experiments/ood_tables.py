@@ -5,8 +5,8 @@ import pandas as pd
 from dfc.experiments import published
 from dfc.experiments.labels import ALL, ALL_BUT_ROCK, DOMAIN_BENCH, FILTERED, label
 from dfc.experiments.statistics import across_seeds, pooled, shared_seeds, wilcoxon_less, with_interval
-from dfc.experiments.study import METRICS
 from dfc.experiments.table import Cell, Row, Table
+from dfc.ood.metrics import METRICS
 
 CELL = ["method", "recipe", "detector", "ood_kind", "metric"]
 LOWER_IS_BETTER = ["fpr95", "fpr95_id_positive"]
@@ -17,7 +17,7 @@ BOLD = "The best of a column is bold, PT KNN aside."
 def by_set(results: pd.DataFrame) -> pd.DataFrame:
     """One `value` per run, detector, OOD set and metric. A dataset's target domains count as datasets of their own."""
     keys = ["dataset", "seed", "ood_set", *CELL[:-1]]
-    return results.assign(dataset=results["task"]).melt(keys, METRICS, "metric", "value").dropna(subset="value")
+    return results.assign(dataset=results["task"]).melt(keys, list(METRICS), "metric", "value").dropna(subset="value")
 
 
 def by_kind(results: pd.DataFrame) -> pd.DataFrame:

@@ -11,36 +11,40 @@ from dfc.experiments.figures import detail_figure, seeds_figure
 from dfc.experiments.labels import KINDS, label, rank
 from dfc.experiments.model_tables import model_tables
 from dfc.experiments.ood_tables import by_kind, ood_tables, with_published
+from dfc.experiments.report_folder import replace_report
 from dfc.experiments.study import KEYS, Study
 from dfc.experiments.table import Table
-from dfc.files import write_file
 from dfc.progress import progress_bar
-
-TABLE_NAMES = (
-    *("summary", "summary_with_rock", "per_dataset", "per_ood_set", "per_percentile", "wilcoxon", "fused"),
-    *("collapse", "accuracy", "domainbed", "single_source"),
-)
+from dfc.runs.folder import RunFolder
 
 
 def write_report(study: Study, out: Path, title: str) -> list[Table]:
+    """Replace the report in `out`, and no other file there."""
     tables = [*ood_tables(study.results), *model_tables(study.accuracy, study.collapse)]
-    runs = study.runs[[*KEYS, "held_out_classes", "ood_sets", "run"]]
-    heading = [f"# {formats.escape_markdown(title)}\n", *(f"- {formats.escape_markdown(note)}" for note in study.notes)]
+    method = _method(study)
+    bullets = [f"- {formats.escape_markdown(line)}" for line in [*method, *study.notes]]
     files = {
-        "index.html": _page(study, tables, title),
-        "report.md": "\n".join([*heading, "", *map(formats.to_markdown, tables)]),
-        "runs.csv": formats.to_csv(runs),
+        "report.md": "\n".join(
+            [f"# {formats.escape_markdown(title)}\n", *bullets, "", *map(formats.to_markdown, tables)]
+        ),
+        "runs.csv": formats.to_csv(study.runs[[*KEYS, "held_out_classes", "ood_sets", "run"]]),
     }
     for table in tables:
         files[f"{table.name}.csv"] = formats.to_csv(table.data)
         files[f"{table.name}.md"] = formats.to_markdown(table)
         files[f"{table.name}.tex"] = formats.to_latex(table)
-    for name, content in files.items():
-        write_file(out / name, content)
-    # A table that an earlier report had, and this one lacks, would pass for a current result.
-    for name in {f"{stem}.{suffix}" for stem in TABLE_NAMES for suffix in ("csv", "md", "tex")} - set(files):
-        (out / name).unlink(missing_ok=True)
+    replace_report(out, _page(study, tables, title), files)
     return tables
+
+
+def _method(study: Study) -> list[str]:
+    """What a reader needs who has report.md alone."""
+    versions, rules = (sorted(set(study.runs[key])) for key in ("version", "checkpoint_chosen_by"))
+    return [
+        f"Reported by dfc {__version__}, from runs of dfc {', '.join(versions)}.",
+        "FPR@95 is the share of known images flagged when 95% of the OOD images are: OOD is the positive class.",
+        f"The checkpoint that is tested was chosen by: {'; '.join(rules)}.",
+    ]
 
 
 def _page(study: Study, tables: list[Table], title: str) -> str:
@@ -87,9 +91,10 @@ def _figures(study: Study) -> dict[str, list[dict[str, Any]]]:
     with progress_bar("Drawing", len(groups), "figures") as bar:
         for (task, method), group in groups:
             runs = study.runs[(study.runs["task"] == task) & (study.runs["method"] == method)]
-            paths = {run.seed: run.folder / "scores.parquet" for run in runs.itertuples()}
-            seed = min((seed for seed, path in paths.items() if path.exists()), default=None)
+            folders = {run.seed: RunFolder(run.folder) for run in runs.itertuples()}
+            seed = min((seed for seed, run in folders.items() if run.table("scores").exists()), default=None)
+            scores = None if seed is None else folders[seed].checked_result("scores")
             choice = [label("dataset", task), label("method", method)]
-            details.append({"choice": choice, "seed": seed, "uri": detail_figure(group, paths.get(seed))})
+            details.append({"choice": choice, "seed": seed, "uri": detail_figure(group, scores)})
             bar.update()
     return {"seeds": seeds, "details": details}

@@ -6,8 +6,7 @@ import submitit
 
 from dfc.errors import DfcError
 from dfc.experiments.grid import Job
-from dfc.experiments.launch import Outcome, judge, start
-from dfc.records import is_finished
+from dfc.experiments.launch import Ending, judge, start
 
 MAX_TIMEOUTS = 10
 
@@ -15,16 +14,16 @@ MAX_TIMEOUTS = 10
 class _Task(submitit.helpers.Checkpointable):
     """Requeued as it is after a time-out or a pre-emption, since the same command resumes the run."""
 
-    def __call__(self, job: Job) -> Outcome:
-        if is_finished(job.folder):
-            return Outcome(job, "finished")
+    def __call__(self, job: Job) -> Ending:
+        if job.is_done:
+            return Ending(job, "finished")
         with start(job, {}) as process:
             return judge(job, process.wait())
 
 
 def submit(
     jobs: list[Job], options: list[str], gpus_per_job: int, at_once: int | None, cluster: str = "slurm"
-) -> dict[submitit.Job[Outcome], Job]:
+) -> dict[submitit.Job[Ending], Job]:
     """`options` are sbatch's long options as KEY=VALUE, with `time` in minutes."""
     sbatch = {"time": "1440", "cpus_per_task": str(8 * max(gpus_per_job, 1))}
     for option in options:
@@ -50,8 +49,8 @@ def submit(
         raise DfcError(f"Cannot submit to SLURM: {error}") from error
 
 
-def follow(submitted: dict[submitit.Job[Outcome], Job]) -> Generator[Outcome, None, None]:
-    """Yield each job's outcome as it ends. Closing the generator cancels the rest."""
+def follow(submitted: dict[submitit.Job[Ending], Job]) -> Generator[Ending, None, None]:
+    """Yield each job's ending as it ends. Closing the generator cancels the rest."""
     left = dict(submitted)
     try:
         for task in submitit.helpers.as_completed(list(submitted), poll_frequency=1):
@@ -59,7 +58,7 @@ def follow(submitted: dict[submitit.Job[Outcome], Job]) -> Generator[Outcome, No
             if task.exception() is None:
                 yield task.result()
             else:
-                yield Outcome(job, "failed", f"SLURM job {task.job_id} ended as {task.state}; see {task.paths.stderr}")
+                yield Ending(job, "failed", f"SLURM job {task.job_id} ended as {task.state}; see {task.paths.stderr}")
     finally:
         for task in left:
             task.cancel(check=False)

@@ -1,28 +1,35 @@
 """The finished runs below some folders, read into frames and sorted into groups that may be averaged."""
 
-import glob
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from dfc import records
+from dfc.configs import flatten
 from dfc.errors import DfcError
 from dfc.experiments import published
 from dfc.experiments.labels import DOMAIN_BENCH
-from dfc.records import flatten, read_record, read_yaml
+from dfc.ood.metrics import METRICS
+from dfc.runs import folder as run_folder
+from dfc.runs.folder import RunFolder
 from dfc.sheets import from_cell
 
-KEYS = list(records.KEYS)
-METRICS = ["fpr95", "fpr95_id_positive", "auroc", "aupr_in", "aupr_out"]
-# File stem: its text columns, its numeric columns.
-_FILES = {
-    "results": (["detector", "ood_set", "ood_kind"], METRICS),
-    "accuracy": (["domain", "split"], ["accuracy"]),
-    "collapse": (["features", "reader"], ["bits", "error"]),
+KEYS = list(run_folder.KEYS)
+
+
+class _Columns(NamedTuple):
+    text: list[str]
+    numbers: list[str]
+
+
+_TABLES = {
+    "results": _Columns(["detector", "ood_set", "ood_kind"], list(METRICS)),
+    "accuracy": _Columns(["domain", "split"], ["accuracy"]),
+    "collapse": _Columns(["features", "reader"], ["bits", "error"]),
 }
+_USUAL_CHOICE = {"fit": "the highest val/accuracy", "test": "the user, as --ckpt_path"}
 _PER_RUN = (
     "seed_everything",
     "run_name",
@@ -48,8 +55,14 @@ class Study:
 
 
 def load_study(roots: Sequence[Path]) -> Study:
-    runs, notes = _find_runs(roots)
-    files = {stem: [_read_rows(folder / f"{stem}.csv") for folder in runs["folder"]] for stem in _FILES}
+    """Every finished run below the roots, with each seed of a setting counted once."""
+    found, unfinished = _find_runs(roots)
+    repeated = found.duplicated(KEYS)
+    left_out = {"unfinished": unfinished, "repeating a seed that is already counted": list(found["run"][repeated])}
+    notes = [f"Left out as {reason}: {_some(names)}." for reason, names in left_out.items() if names]
+    runs = found[~repeated].reset_index(drop=True)
+    files = {name: [_read_rows(RunFolder(folder), name) for folder in runs["folder"]] for name in _TABLES}
+    notes += _add_tested_detectors(runs, found[repeated], files["results"])
     runs["ood_sets"] = [", ".join(sorted(set(rows["ood_set"]))) for rows in files["results"]]
     runs["recipe"], runs["method"] = runs["method"], _name_variants(runs)
     runs["task"] = runs["dataset"] + runs["target_domain"].map(lambda target: f" → {target}" if target else "")
@@ -62,50 +75,68 @@ def load_study(roots: Sequence[Path]) -> Study:
 
 
 def _find_runs(roots: Sequence[Path]) -> tuple[pd.DataFrame, list[str]]:
-    folders: dict[Path, str] = {}
+    """The finished runs in order of precedence, and the names of the others."""
+    names: dict[RunFolder, str] = {}
     for root in roots:
-        if not root.is_dir():
-            raise DfcError(f"{root} is not a folder. Give the folder that holds the runs, such as runs/.")
-        # Path.rglob would pass over runs that are linked in from another disk.
-        for name in sorted(glob.glob("**/run.json", root_dir=root, recursive=True)):  # noqa: PTH207
-            folders.setdefault((root / name).parent.resolve(), str(root.resolve().name / Path(name).parent))
-    rows, unfinished = [], []
-    for folder, name in folders.items():
-        record = read_record(folder)
-        if record.get("finished") is not True:
-            unfinished.append(name)
-        elif missing := [key for key in KEYS if record.get(key) is None]:
-            raise DfcError(f"{folder / 'run.json'} lacks {', '.join(missing)}.")
-        elif not (folder / "accuracy.csv").exists() and not (folder / "results.csv").exists():
-            raise DfcError(f"{folder} is marked finished, but holds neither accuracy.csv nor results.csv.")
-        else:
-            held_out = ", ".join(map(str, record.get("held_out_classes", [])))
-            about = {"command": record.get("command", "fit"), "held_out_classes": held_out}
-            about["ood_fingerprint"] = record.get("ood_fingerprint", "")
-            rows.append({key: record[key] for key in KEYS} | about | {"run": name, "folder": folder})
+        for run in RunFolder.below(root):
+            names.setdefault(RunFolder(run.path.resolve()), str(root.resolve().name / run.path.relative_to(root)))
+    rows = [_describe(run) | {"run": name, "folder": run.path} for run, name in names.items() if _has_results(run)]
+    unfinished = [name for run, name in names.items() if not _has_results(run)]
     if not rows:
         raise DfcError(f"No finished run below {', '.join(map(str, roots))} ({len(unfinished)} unfinished).")
-
-    runs = pd.DataFrame(rows).sort_values([*KEYS, "command", "run"], ignore_index=True)  # "fit" sorts before "test"
-    repeated = runs.duplicated(KEYS)
-    left_out = {"unfinished": unfinished, "repeating a seed that is already counted": list(runs["run"][repeated])}
-    notes = [f"Left out as {reason}: {_some(names)}." for reason, names in left_out.items() if names]
-    return runs[~repeated].reset_index(drop=True), notes
+    return pd.DataFrame(rows).sort_values([*KEYS, "command", "run"], ignore_index=True), unfinished  # fit before test
 
 
-def _read_rows(path: Path) -> pd.DataFrame:
-    text, numbers = _FILES[path.stem]
+def _has_results(run: RunFolder) -> bool:
+    """An earlier release marked a `test` of no batches finished."""
+    record = run.record()
+    is_empty = not any(run.table(name).exists() for name in _TABLES) and "checksums" not in record
+    return run.finished and not (is_empty and record.get("command") == "test")
+
+
+def _describe(run: RunFolder) -> dict[str, Any]:
+    record, settings = run.record(), run.settings()
+    if missing := [key for key in KEYS if record.get(key) is None]:
+        raise DfcError(f"The record of {run} lacks {', '.join(missing)}.")
+    if not run.table("accuracy").exists() and not run.table("results").exists():
+        raise DfcError(f"{run} is marked finished, but holds no results. `dfc evaluate {run}` writes them again.")
+    if settings is not None and "data_fingerprint" in record:  # derived anew, so that releases agree on it
+        record["settings"] = settings.group(record)
+    return {key: record[key] for key in KEYS} | {
+        "command": record.get("command", "fit"),
+        "held_out_classes": ", ".join(map(str, record.get("held_out_classes", []))),
+        "ood_fingerprint": record.get("ood_fingerprint", ""),
+        "checkpoint_chosen_by": record.get("checkpoint_chosen_by") or _USUAL_CHOICE[record.get("command", "fit")],
+        "version": record.get("versions", {}).get("dfc", "unknown"),
+    }
+
+
+def _add_tested_detectors(runs: pd.DataFrame, repeats: pd.DataFrame, results: list[pd.DataFrame]) -> list[str]:
+    """In place: a `test` that repeats a counted seed on the same images still gives the detectors that only it has."""
+    notes, alike = [], [*KEYS, "ood_fingerprint"]
+    tests = repeats[repeats["command"] == "test"]
+    for test in tests.merge(runs[alike].reset_index(names="place"), on=alike).itertuples():
+        rows = _read_rows(RunFolder(test.folder), "results")
+        added = rows[~rows["detector"].isin(results[test.place]["detector"])]
+        if len(added):
+            results[test.place] = pd.concat([results[test.place], added], ignore_index=True)
+            notes.append(f"Taken from {test.run} all the same: {_some(list(added['detector'].unique()))}.")
+    return notes
+
+
+def _read_rows(run: RunFolder, name: str) -> pd.DataFrame:
+    text, numbers = _TABLES[name]
     types = dict.fromkeys(text, "str") | dict.fromkeys(numbers, "float64")
-    if not path.exists():
-        return pd.DataFrame(columns=list(types)).astype(types)
     try:
-        blank = {name: ["", "nan"] for name in numbers}
+        if (path := run.checked_result(name)) is None:
+            return pd.DataFrame(columns=list(types)).astype(types)
+        blank = {column: ["", "nan"] for column in numbers}
         rows = pd.read_csv(path, usecols=list(types), dtype=types, keep_default_na=False, na_values=blank)
     except (OSError, ValueError) as error:
-        raise DfcError(f"Cannot read {path}: {error}") from error
+        raise DfcError(f"Cannot read {run.table(name)}: {error}") from error
     if rows.duplicated(text).any():
-        raise DfcError(f"{path} has several rows for one {' and '.join(text)}.")
-    return rows.assign(**{name: rows[name].map(from_cell) for name in text})
+        raise DfcError(f"{run.table(name)} has several rows for one {' and '.join(text)}.")
+    return rows.assign(**{column: rows[column].map(from_cell) for column in text})
 
 
 def _name_variants(runs: pd.DataFrame) -> pd.Series:
@@ -134,6 +165,8 @@ def _caveats(runs: pd.DataFrame) -> list[str]:
                 notes.append(f"On {dataset}, {method} is kept apart from {recipe}: {_differences(variant, first)}.")
     if quick:
         notes.append(f"Made with the quick preset, so not comparable with published figures: {_some(quick)}.")
+    if departures := _departures(runs):
+        notes.append(f"Published figures are of another recipe than these runs: {_some(departures, '; ', 12)}.")
     if fewer := sorted(set(runs["dataset"][(runs["target_domain"] != "") & (runs["held_out_classes"] != "")])):
         notes.append(f"Runs on {_some(fewer)} hold out classes, so their accuracy is not comparable with DomainBed's.")
     sets = ", ".join(sorted(set(published.domain_bench()["ood_set"]) - {""}))
@@ -153,6 +186,18 @@ def _caveats(runs: pd.DataFrame) -> list[str]:
     return notes
 
 
+def _departures(runs: pd.DataFrame) -> list[str]:
+    """For each group that gets published figures beside it, how its settings differ from its method's file."""
+    departures = []
+    datasets = {*DOMAIN_BENCH, *published.domainbed()["dataset"]}
+    for (dataset, method), variant in runs[runs["dataset"].isin(datasets)].groupby(["dataset", "method"]):
+        settings = RunFolder(variant["folder"].iloc[0]).settings()
+        changes = [] if settings is None else published.departures(settings.values, variant["recipe"].iloc[0])
+        if changes and not _is_quick(variant):  # that has its own note
+            departures.append(f"{method} on {dataset} has {_some(changes, most=3)}")
+    return departures
+
+
 def _differences(variant: pd.DataFrame, first: pd.DataFrame) -> str:
     ours, theirs = variant.iloc[0], first.iloc[0]
     if ours["settings"] == theirs["settings"]:
@@ -161,13 +206,15 @@ def _differences(variant: pd.DataFrame, first: pd.DataFrame) -> str:
         return f"its OOD sets are [{ours['ood_sets']}], not [{theirs['ood_sets']}]"
     new, old = _config(variant), _config(first)
     keys = [key for key in sorted(new | old) if new.get(key) != old.get(key) and not key.startswith(_PER_RUN)]
+    if not keys:
+        return "its images, labels or given splits differ, or it was trained on after it had finished"
     changes = _some([f"{key} is {new.get(key)}, not {old.get(key)}" for key in keys], "; ")
-    return f"its settings are {ours['settings']}, not {theirs['settings']}" + (f" ({changes})" if changes else "")
+    return f"its settings are {ours['settings']}, not {theirs['settings']} ({changes})"
 
 
 def _config(variant: pd.DataFrame) -> dict[str, Any]:
-    path = variant["folder"].iloc[0] / "config.yaml"
-    return flatten(read_yaml(path)) if path.exists() else {}
+    settings = RunFolder(variant["folder"].iloc[0]).settings()
+    return {} if settings is None else flatten(settings.config)
 
 
 def _is_quick(variant: pd.DataFrame) -> bool:

@@ -1,1 +1,1 @@
-"""Passes of a network over images, and the cache of frozen features."""
+"""The one way from images to features: encoders, their two drivers, and the storage of what they give."""

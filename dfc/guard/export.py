@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.errors import DfcError
-from dfc.files import write_file
+from dfc.extras import require
+from dfc.files import refuse_foreign, write_file
 from dfc.guard.contents import Contents
 from dfc.guard.verdicts import KINDS
 
@@ -46,20 +47,23 @@ def resize_like_pillow(images: Tensor, view: Preprocessing) -> Tensor:
 class _Graph(nn.Module):
     def __init__(self, contents: Contents, rate: float) -> None:
         super().__init__()
-        self.networks, self.judge, self.rate = copy.deepcopy(contents.networks).cpu(), contents.judge, rate
+        self.encoders, self.judge, self.rate = copy.deepcopy(contents.image_encoders()).cpu(), contents.judge, rate
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         channels_first = images.float().permute(0, 3, 1, 2)
-        views = [resize_like_pillow(channels_first, view) / 255 for view in self.networks.views]
-        return tuple(self.judge(self.networks(*views), self.rate))
+        views = {
+            role: resize_like_pillow(channels_first, encoder.preprocessing) / 255
+            for role, encoder in self.encoders.roles.items()
+        }
+        return tuple(self.judge(self.encoders(views), self.rate))
 
 
 def export_onnx(contents: Contents, path: Path, rate: float) -> None:
-    try:
-        import onnxscript  # noqa: F401
-    except ImportError as error:
-        raise DfcError("Exporting needs the `onnx` extra: pip install onnx onnxscript onnxruntime") from error
-    if others := {view.interpolation for view in contents.networks.views} - {"bilinear", "bicubic"}:
+    """Write the graph, with its verdicts, classes and rate as metadata."""
+    require("Exporting", "onnx", "onnxscript")
+    refuse_foreign(path, b"false_alarm_rate", "an exported guard")
+    interpolations = {encoder.preprocessing.interpolation for encoder in contents.image_encoders().roles.values()}
+    if others := interpolations - {"bilinear", "bicubic"}:
         raise DfcError(f"Only bilinear and bicubic preprocessing can be exported, not {others.pop()}.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():

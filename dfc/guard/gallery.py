@@ -5,16 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from dfc.data.collection import fixed_sample
-from dfc.data.images import FileImages, Images
 from dfc.data.pixels.decoding import UnreadableImage, read_image
 from dfc.data.pixels.preprocessing import Preprocessing
-from dfc.data.pixels.store import Pixels
+from dfc.features.sets import ImageSet, Listing
 from dfc.ood.neighbours import unit
 
 _MOST_IMAGES = 20_000
@@ -23,6 +21,8 @@ _THUMBNAIL = Preprocessing(64)
 
 @dataclass
 class Gallery:
+    """A fixed sample of the training images."""
+
     names: list[str]
     labels: list[str]
     features: Tensor  # [N, E] unit domain features, in float16
@@ -30,22 +30,32 @@ class Gallery:
     thumbnails: Tensor | None = None  # uint8 [N, 3, 64, 64]
 
     @classmethod
-    def of(cls, images: Images, labels: np.ndarray, domain_features: Tensor, *, thumbnails: bool = False) -> Self:
-        chosen = fixed_sample(len(images), _MOST_IMAGES)
-        root = None
-        if isinstance(images, FileImages):  # a name may hold leading folders that its location leaves to the root
-            extra = images.names[0].count("/") - images.locations[0].count("/")
-            root = str(images.root.parents[extra - 1] if extra else images.root)
-        pixels = Pixels(images, _THUMBNAIL)[chosen] if thumbnails else None
-        return cls(
-            list(images.names[chosen]), list(labels[chosen]), unit(domain_features.cpu()[chosen]).half(), root, pixels
-        )
+    def of(cls, train: Listing, domain_features: Tensor, classes: list[str], *, thumbnails: bool = False) -> Self:
+        """`thumbnails` needs a listing whose images can be opened."""
+        rows = fixed_sample(len(train), _MOST_IMAGES)
+        chosen = train.take(rows)
+        pixels = chosen.pixels(_THUMBNAIL)[chosen.indices] if thumbnails and isinstance(chosen, ImageSet) else None
+        assert chosen.labels is not None
+        labels = [classes[label] if classes else "" for label in chosen.labels]
+        return cls(list(chosen.samples), labels, unit(domain_features.cpu()[rows]).half(), train.root, pixels)
+
+    @property
+    def is_sample(self) -> bool:
+        """Whether there may be training images that it lacks."""
+        return len(self.names) >= _MOST_IMAGES
+
+    def holds(self, domain_features: Tensor) -> Tensor:
+        """[N] whether each image is one of these, to within float16's rounding."""
+        distances = torch.cdist(unit(domain_features.cpu()).double(), self.features.double())
+        return distances.amin(dim=1) < torch.finfo(torch.float16).eps / 2
 
     def nearest(self, domain_features: Tensor, count: int) -> list[list[int]]:
+        """For each image, the rows of its most similar ones."""
         cosines = unit(domain_features.cpu()) @ self.features.float().T
         return torch.topk(cosines, min(count, len(self.names))).indices.tolist()
 
     def picture(self, row: int) -> Image.Image | None:
+        """The image itself if it is still there, or else its thumbnail if one was stored."""
         if self.root is not None:
             with contextlib.suppress(UnreadableImage):
                 return read_image(Path(self.root, self.names[row]))

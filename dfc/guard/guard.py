@@ -1,23 +1,28 @@
 """The guard."""
 
-import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import nn
 
-from dfc.data.pixels.preprocessing import Preprocessing
-from dfc.guard import inputs, storage
+from dfc.data.pixels.preprocessing import Preprocessing, shows_whole
+from dfc.errors import DfcError
+from dfc.features import inputs
+from dfc.features.encoder import ClassifierEncoder, Device, DomainEncoder, Encoders, choose_device
+from dfc.guard import from_images, storage
+from dfc.guard.calibrating import calibrated
 from dfc.guard.contents import Contents
-from dfc.guard.networks import Device, choose_device
-from dfc.guard.scoring import judge_images
+from dfc.guard.fitting import PARTS, Plan
+from dfc.guard.from_arrays import fit_on_arrays
+from dfc.guard.parts import deal
+from dfc.guard.scoring import judge_inputs
 from dfc.guard.verdicts import Verdict
 from dfc.networks import dinov2
-from dfc.networks.classifier import Classifier, ForeignClassifier, as_classifier
-from dfc.ood.conformal import check_enough
+from dfc.networks.classifier import ForeignClassifier, as_classifier
+from dfc.ood.conformal import images_needed
+from dfc.ood.record import as_tensor
+from dfc.runs.weights import resolve_network
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -29,20 +34,23 @@ class Guard:
     """
 
     def __init__(self, contents: Contents) -> None:
-        """Use `fit` or `load`."""
+        """Use `fit`, `fit_features` or `load`."""
         self._contents = contents
         contents.judge.cpu()
 
     @property
     def classes(self) -> list[str]:
+        """The labels that it can give; none for a domain filter alone."""
         return list(self._contents.classes)
 
     @property
     def false_alarm_rate(self) -> float:
+        """The rate that it scores at unless told another."""
         return self._contents.false_alarm_rate
 
     @property
     def calibration_images(self) -> int:
+        """How many distinct scenes its promise rests on."""
         return len(self._contents.judge.calibration)
 
     @classmethod
@@ -55,6 +63,8 @@ class Guard:
         image_root: str | Path | None = None,
         group_column: str | None = None,
         group_pattern: str | None = None,
+        group_near_duplicates: bool = True,
+        whole_images: bool | None = None,
         filter_model: str = dinov2.NAME,
         filter_weights: str | None = None,
         filter_image_size: int = 224,
@@ -63,33 +73,59 @@ class Guard:
         unseen: str | Path | None = None,
         classes: Sequence[str] | None = None,
         image_size: int = 224,
-        crop_fraction: float = 1.0,
+        crop_fraction: float | None = None,
         mean: Sequence[float] = _IMAGENET_MEAN,
         std: Sequence[float] = _IMAGENET_STD,
         device: Device = None,
     ) -> Self:
         """Fit on a flat folder, or on labelled images in any form that `--data.path` takes.
 
-        To guard your own `classifier`, which maps normalised images to logits, give its `image_size`,
-        `crop_fraction`, `mean` and `std`, and its `classes` if their order is not alphabetical. If it was trained on
-        `images`, the promise needs `unseen`: images of the same classes that it never trained on.
+        Networks see `whole_images`, squashed, unless all are square; false crops the centre, as `crop_fraction` does.
+        To guard your own `classifier`, which maps normalised images to logits, give its `image_size`, `mean` and
+        `std`, and its `classes` in the order of its outputs. If it was trained on `images`, the promise needs
+        `unseen`: images of the same classes that it never trained on.
         """
-        from dfc.features.domain_encoder import DomainEncoder
-        from dfc.guard.fitting import fit_contents, read_parts
+        images_needed(false_alarm_rate)
+        if image_size < 1 or not 0 < (1 if crop_fraction is None else crop_fraction) <= 1:
+            raise DfcError("`image_size` must be at least 1, and `crop_fraction` above 0 and at most 1.")
+        chosen = choose_device(device, classifier)
+        name, weights = resolve_network(str(filter_model), filter_weights, named=filter_model != dinov2.NAME)
 
-        encoder = DomainEncoder(filter_model, filter_image_size, filter_weights)
         reading = {"image_root": image_root, "group_column": group_column, "group_pattern": group_pattern}
-        parts = read_parts(images, unseen, false_alarm_rate, seed, **reading)
-        own: tuple[Classifier, Preprocessing] | None = None
+        trained_on, held_back = from_images.read_images(images, grouped=group_near_duplicates, **reading), None
+        if unseen is not None:
+            held_back = from_images.read_images(unseen, grouped=group_near_duplicates, **reading)
+            held_back = from_images.never_trained_on(held_back, trained_on, grouped=group_near_duplicates)
+        parts = deal(trained_on, held_back, false_alarm_rate, seed)
+
+        whole, own = shows_whole(trained_on.images.sizes, whole_images), None
         if classifier is not None:
             network = as_classifier(classifier)
             if isinstance(network, ForeignClassifier):
                 network = ForeignClassifier(classifier, mean, std)
-            own = (network, Preprocessing(image_size, "crop", crop_fraction))
-        chosen = choose_device(device, classifier)
-        return cls(
-            fit_contents(parts, encoder, own, classes, rate=false_alarm_rate, thumbnails=thumbnails, device=chosen)
+            is_squashed = whole and crop_fraction is None
+            view = Preprocessing(image_size, "squash" if is_squashed else "crop", crop_fraction or 1.0)
+            own = ClassifierEncoder(network, view)
+        domain = DomainEncoder.pretrained(name, filter_image_size, weights, whole=whole)
+        dealt = PARTS if unseen is None else PARTS[1:]
+        plan = Plan(
+            classes=[], rate=false_alarm_rate, has_classifier=own is not None, thumbnails=thumbnails, dealt=dealt
         )
+        return cls(from_images.fit_on_images(parts, Encoders(domain=domain, classifier=own), classes, plan, chosen))
+
+    @classmethod
+    def fit_features(
+        cls, features: Any, labels: Any = None, *, false_alarm_rate: float = 0.05, seed: int = 0, groups: Any = None
+    ) -> Self:
+        """Fit on a NumPy or torch array [images, width] from any network. The guard is then called on such arrays.
+
+        `labels` are names or numbers, and come back as text; without them it is a domain filter. Rows of one of the
+        `groups`, such as a patient, count once. The network must not have been trained on these images.
+
+            guard = Guard.fit_features(embeddings, labels)
+            alarms = [verdict.is_alarm for verdict in guard(new_embeddings)]
+        """
+        return cls(fit_on_arrays(features, labels, groups, false_alarm_rate, seed))
 
     @classmethod
     def load(cls, path: str | Path, *, classifier: nn.Module | None = None, device: Device = None) -> Self:
@@ -97,27 +133,23 @@ class Guard:
         return cls(storage.load(Path(path).expanduser(), classifier, device))
 
     def save(self, path: str | Path) -> None:
+        """Write it into a folder, in the place of any guard there."""
         storage.save(self._contents, Path(path).expanduser())
 
-    def __call__(self, images: inputs.Input, *, false_alarm_rate: float | None = None) -> Any:
-        """A Verdict for one path, PIL image or array; a list of them for a folder, a batch or an iterable."""
+    def __call__(self, images: Any, *, false_alarm_rate: float | None = None) -> Any:
+        """A Verdict for one path, PIL image, array or row of features; a list of them for a folder or a batch."""
         verdicts = list(self.stream(images, false_alarm_rate=false_alarm_rate))
-        return verdicts[0] if inputs.is_single(images) else verdicts
+        is_single = as_tensor(images).ndim == 1 if self._contents.encoders is None else inputs.is_single(images)
+        return verdicts[0] if is_single else verdicts
 
-    def stream(self, images: inputs.Input, *, false_alarm_rate: float | None = None) -> Iterator[Verdict]:
+    def stream(self, images: Any, *, false_alarm_rate: float | None = None) -> Iterator[Verdict]:
         """Verdicts in order, for any number of images, in bounded memory."""
-        return (verdict for verdict, _ in judge_images(self._contents, images, self._contents.rate(false_alarm_rate)))
+        return (one.verdict for one in judge_inputs(self._contents, images, self._contents.rate(false_alarm_rate)))
 
-    def calibrate(self, images: inputs.Input, *, false_alarm_rate: float | None = None) -> Self:
+    def calibrate(self, images: Any, *, false_alarm_rate: float | None = None) -> Self:
         """A copy whose promise holds for the source of `images`, which must all be of known classes."""
         rate = self.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
-        scores = [
-            verdict.score for verdict, _ in judge_images(self._contents, images, rate) if verdict.score is not None
-        ]
-        check_enough(len(scores), rate)
-        judge = copy.deepcopy(self._contents.judge)
-        judge.calibration = torch.tensor(scores, dtype=torch.float64)
-        return type(self)(replace(self._contents, judge=judge, false_alarm_rate=rate))
+        return type(self)(calibrated(self._contents, images, rate))
 
     def export(self, path: str | Path, *, false_alarm_rate: float | None = None) -> None:
         """Write one ONNX graph, preprocessing included."""

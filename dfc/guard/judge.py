@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from dfc.ood.conformal import p_values
 from dfc.ood.detector import Reading, StatefulModule
-from dfc.ood.detectors.fused import Fused
+from dfc.ood.detectors.fused import CLASSIFIER_TERM, DOMAIN_TERM, Fused
 from dfc.ood.detectors.mahalanobis import Mahalanobis
 from dfc.ood.record import Features, required
 
@@ -19,6 +19,8 @@ _DOMAIN_TAIL = 0.02
 
 
 class Judgement(NamedTuple):
+    """Each tensor has one entry for each image."""
+
     kinds: Tensor  # positions in KINDS
     labels: Tensor
     confidences: Tensor
@@ -27,6 +29,8 @@ class Judgement(NamedTuple):
 
 
 class Judge(StatefulModule):
+    """Ranks the fused score among calibration scores. Its tensors' paths are keys of the stored format."""
+
     calibration: Tensor  # fused scores of images that nothing else has used
     temperature: Tensor
     domain_level: Tensor
@@ -38,6 +42,7 @@ class Judge(StatefulModule):
 
     @property
     def terms(self) -> Mapping[str, float]:
+        """The fused score's weights, by detector."""
         return self.fused.terms
 
     def settle(self, val: Features, calibration: Features, *, has_classes: bool) -> None:
@@ -55,7 +60,8 @@ class Judge(StatefulModule):
         parts = [part(batch) for part in self.fused.parts]
         scores = self.fused.combine(parts)
         p = p_values(self.calibration, scores)
-        is_foreign = self.fused.surprises[0](parts[0]) > self.domain_level
+        domain = list(self.terms).index(DOMAIN_TERM)
+        is_foreign = self.fused.surprises[domain](parts[domain]) > self.domain_level
         kinds = (p <= p.new_tensor(rate)).long() * (1 + is_foreign.long())
         probabilities = (self._class_logits(batch) / self.temperature).softmax(dim=1)
         return Judgement(kinds, probabilities.argmax(dim=1), probabilities.amax(dim=1), p, scores)
@@ -65,7 +71,7 @@ class Judge(StatefulModule):
         if batch.logits is not None:
             return batch.logits
         parts = dict(zip(self.terms, self.fused.parts, strict=True))
-        detector = parts.get("mahalanobis_pp", self.fused.parts[0])
+        detector = parts.get(CLASSIFIER_TERM, parts[DOMAIN_TERM])
         if isinstance(detector, Reading):
             batch = batch.reading(detector.space)
             detector = detector.detector

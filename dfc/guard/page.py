@@ -11,15 +11,25 @@ from PIL import Image
 
 from dfc.data.pixels.decoding import UnreadableImage, read_image
 from dfc.data.readers.listing import as_text
-from dfc.files import write_file
+from dfc.errors import DfcError
+from dfc.files import refuse_foreign, write_file
 from dfc.guard.gallery import Gallery
 from dfc.guard.screening import Screening
 
+_MARK = b"<title>Flagged images</title>"  # in every version of page.html
 _NEIGHBOURS = 4
 _PICTURE_SIDE = 160
 
 
+def check_page_path(out: Path) -> None:
+    """Refuse a name that is no page's, and a page that is the user's own."""
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise DfcError(f"--html takes the name of the page to write, ending in .html, not {out}.")
+    refuse_foreign(out, _MARK, "a page of alarms")
+
+
 def write_page(screening: Screening, gallery: Gallery, out: Path) -> None:
+    """The strongest alarms first."""
     alarms, cards = screening.strongest_alarms, []
     nearest = gallery.nearest(torch.stack([features for _, features in alarms]), _NEIGHBOURS) if alarms else []
     for (verdict, _), rows in zip(alarms, nearest, strict=True):

@@ -1,48 +1,61 @@
-"""From a stream of images to a stream of verdicts, in bounded memory."""
+"""From images or arrays to verdicts, in bounded memory."""
 
 from collections.abc import Iterator
-from functools import partial
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from dfc.data.pixels.decoding import UnreadableImage
-from dfc.data.pixels.threads import map_in_threads
-from dfc.features.precision import full_precision
-from dfc.guard import inputs
+from dfc.data.pixels.preprocessing import Preprocessing
+from dfc.features.streaming import stream_features
 from dfc.guard.contents import Contents
-from dfc.guard.networks import Networks
+from dfc.guard.from_arrays import as_matrix
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
+from dfc.ood.precision import full_precision
+from dfc.ood.record import Features
 
-_BATCH = 128
-
-
-def judge_images(contents: Contents, images: inputs.Input, rate: float) -> Iterator[tuple[Verdict, Tensor | None]]:
-    """Each verdict with the image's domain features."""
-    loaded = map_in_threads(partial(_load, contents.networks), inputs.each_image(images))
-    while batch := list(islice(loaded, _BATCH)):
-        rows: Iterator[tuple[Any, ...]] = iter(())
-        if readable := [pixels for _, pixels in batch if not isinstance(pixels, str)]:
-            record = contents.networks.read(readable).to("cpu")
-            with full_precision(record.features.device):
-                columns = [column.tolist() for column in contents.judge(record, rate)]
-            rows = zip(*columns, record.reading("domain").features, strict=True)
-        for path, pixels in batch:
-            if isinstance(pixels, str):
-                yield Verdict(UNREADABLE, path=path, reason=pixels), None
-                continue
-            kind, label, confidence, p_value, score, features = next(rows)
-            label, confidence = (contents.classes[label], confidence) if contents.classes else (None, None)
-            yield Verdict(KINDS[kind], label, confidence, p_value, score, path), features
+_ROWS = 1024  # of an array, judged at a time
 
 
-def _load(networks: Networks, image: Any) -> tuple[str | None, list[np.ndarray] | str]:
-    """The path, with the pixels for each network or the reason why there are none."""
-    path = str(image) if isinstance(image, Path) else None
-    try:
-        return path, networks.prepare(inputs.open_image(image))
-    except UnreadableImage as error:
-        return path, str(error)
+class Judged(NamedTuple):
+    """A verdict, with what pages and calibration need of its image."""
+
+    verdict: Verdict
+    domain_features: Tensor | None = None
+    thumbnail: np.ndarray | None = None
+
+
+def judge_inputs(
+    contents: Contents, inputs: Any, rate: float, thumbnail: Preprocessing | None = None
+) -> Iterator[Judged]:
+    """In order. The guard's kind decides what `inputs` are: a 2-D array is a grey image, or rows of features."""
+    if contents.encoders is None:
+        matrix = as_matrix(inputs, width=contents.gallery.features.shape[1])
+        batches = (_judge(contents, Features.of({"domain": rows}), rate) for rows in matrix.split(_ROWS))
+        return (judged for batch in batches for judged in batch)
+    return _judge_images(contents, inputs, rate, thumbnail)
+
+
+def _judge_images(contents: Contents, images: Any, rate: float, thumbnail: Preprocessing | None) -> Iterator[Judged]:
+    more_views = {} if thumbnail is None else {"thumbnail": thumbnail}
+    for frames, features in stream_features(contents.image_encoders(), images, contents.device, more_views):
+        readable = iter([] if features is None else _judge(contents, features, rate))
+        for frame in frames:
+            if frame.fault is not None:
+                yield Judged(Verdict(UNREADABLE, path=frame.path, reason=frame.fault))
+            else:
+                verdict, domain_features, _ = next(readable)
+                yield Judged(replace(verdict, path=frame.path), domain_features, frame.views.get("thumbnail"))
+
+
+def _judge(contents: Contents, features: Features, rate: float) -> list[Judged]:
+    with full_precision(features.features.device):
+        columns = [column.tolist() for column in contents.judge(features, rate)]
+    judged = []
+    for kind, label, confidence, p_value, score, domain_features in zip(
+        *columns, features.space("domain"), strict=True
+    ):
+        name, confidence = (contents.classes[label], confidence) if contents.classes else (None, None)
+        judged.append(Judged(Verdict(KINDS[kind], name, confidence, p_value, score), domain_features))
+    return judged

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from dfc.data.readers.listing import as_text
-from dfc.files import replacing
+from dfc.files import refuse_foreign, replacing
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
 from dfc.ood.conformal import chance_of_alarms
 from dfc.progress import progress_bar
@@ -25,6 +25,8 @@ _SIGNIFICANCE = 0.01
 
 @dataclass
 class Screening:
+    """What a stream's verdicts add up to."""
+
     rate: float
     calibration_images: int
     counts: Counter[str] = field(default_factory=Counter)
@@ -32,6 +34,7 @@ class Screening:
     _strongest: list[tuple[float, int, Verdict, Tensor]] = field(default_factory=list)  # a heap
 
     def note(self, verdict: Verdict, domain_features: Tensor | None) -> None:
+        """Count a verdict, and keep it if it is among the strongest alarms."""
         self.counts[verdict.verdict] += 1
         if verdict.reason is not None and len(self.unreadable) < 10:
             self.unreadable[as_text(verdict.path or "")] = verdict.reason
@@ -49,6 +52,7 @@ class Screening:
         return sum(self.counts[kind] for kind in KINDS[1:])
 
     def summary(self) -> list[str]:
+        """The lines that close the command."""
         counts = ", ".join(f"{self.counts[kind]:,} {kind}" for kind in (*KINDS, UNREADABLE))
         lines = [f"{self.counts.total():,} images: {counts}."]
         lines += [f"  unreadable: {path}: {reason}" for path, reason in self.unreadable.items()]
@@ -64,6 +68,7 @@ class Screening:
 
 @contextmanager
 def _verdict_table(out: Path) -> Iterator[Any]:
+    refuse_foreign(out, ",".join(COLUMNS).encode(), "a table of verdicts")
     with replacing(out) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file)
         table.writerow(COLUMNS)
@@ -71,6 +76,7 @@ def _verdict_table(out: Path) -> Iterator[Any]:
 
 
 def write_verdicts(verdicts: Iterable[Verdict], out: Path) -> None:
+    """A CSV row for each, written as they come."""
     with _verdict_table(out) as table, progress_bar("Scoring", None) as bar:
         for verdict in verdicts:
             confidence = None if verdict.confidence is None else round(verdict.confidence, 6)
@@ -82,6 +88,7 @@ def write_verdicts(verdicts: Iterable[Verdict], out: Path) -> None:
 def screen(
     judged: Iterable[tuple[Verdict, Tensor | None]], out: Path, rate: float, calibration_images: int
 ) -> Screening:
+    """Write the verdicts to `out`, and add them up."""
     screening = Screening(rate, calibration_images)
 
     def noted() -> Iterator[Verdict]:

@@ -5,7 +5,7 @@ The tensors are written first, under a name of their own, so replacing guard.jso
 
 import hashlib
 import json
-from dataclasses import asdict
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -13,118 +13,138 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.errors import DfcError
-from dfc.files import write_file
+from dfc.features.encoder import Device, choose_device
+from dfc.files import refuse_foreign, write_file
 from dfc.guard.contents import Contents
+from dfc.guard.descriptions import States, describe, rebuild
 from dfc.guard.gallery import Gallery
 from dfc.guard.judge import Judge
-from dfc.guard.networks import Device, Networks, choose_device
-from dfc.networks.backbone import Backbone
-from dfc.networks.blueprint import blueprint_of, build_from
-from dfc.networks.classifier import Classifier, ForeignClassifier, as_classifier
+from dfc.locations import turn_at
 from dfc.ood.detectors.fused import Fused
 from dfc.ood.suite import make_detector
-from dfc.records import is_run
+from dfc.runs.folder import RunFolder
 
-FORMAT_VERSION = 1
-DESCRIPTION = "guard.json"
+FORMAT_VERSION = 2
+_DESCRIPTION = "guard.json"
+
+
+def holds_guard(folder: Path) -> bool:
+    """Whether there is a guard in that very folder."""
+    return (folder / _DESCRIPTION).is_file()
+
+
+def check_destination(folder: Path) -> None:
+    """Refuse a place where a guard would replace a user's file, or would never be found."""
+    if (run := RunFolder(folder)).exists:
+        raise DfcError(f"{folder} is a run, whose own guard is {run.guard}. Save there to replace it, or elsewhere.")
+    if folder.exists() and not folder.is_dir():
+        raise DfcError(f"{folder} is a file, and a guard is a folder. Choose another name.")
+    refuse_foreign(folder / _DESCRIPTION, b'"tensors_sha256"', "a guard's description")
 
 
 def save(contents: Contents, folder: Path) -> None:
-    networks, gallery = contents.networks, contents.gallery
-    stored = {"domain": networks.domain.state_dict(), "judge": contents.judge.state_dict()}
-    stored["gallery"] = {name: value for name, value in vars(gallery).items() if isinstance(value, Tensor)}
-    classifier = blueprint_of(networks.classifier)
-    if classifier is not None and networks.classifier is not None:
-        stored["classifier"] = networks.classifier.state_dict()
-    elif networks.classifier is not None:
-        classifier = {"kind": "foreign", "fingerprint": _fingerprint(networks.classifier)}
-        if isinstance(networks.classifier, ForeignClassifier):
-            classifier |= {name: getattr(networks.classifier, name).flatten().tolist() for name in ("mean", "std")}
-    tensors = {
-        f"{part}.{name}": tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for part, state in stored.items()
-        for name, tensor in state.items()
-    }
-    content = safetensors.torch.save(tensors)
+    """Replace any guard that is there."""
+    check_destination(folder)
+    gallery = contents.gallery
+    encoders, states = (None, {}) if contents.encoders is None else describe(contents.encoders, contents.recipe)
+    states["judge"] = contents.judge.state_dict()
+    states["gallery"] = {name: value for name, value in vars(gallery).items() if isinstance(value, Tensor)}
+    content = safetensors.torch.save(_joined(states))
     digest = hashlib.sha256(content).hexdigest()
     description = {
         "format_version": FORMAT_VERSION,
         "tensors_sha256": digest,
         "classes": contents.classes,
-        "false_alarm_rate": contents.false_alarm_rate,
-        "domain_network": networks.domain.name,
-        "classifier": classifier,
-        "preprocessing": [asdict(view) for view in networks.views],
+        "false_alarm_rate": float(contents.false_alarm_rate),
+        "encoders": encoders,
         "terms": dict(contents.judge.terms),
         "gallery": {"root": gallery.root, "names": gallery.names, "labels": gallery.labels},
     }
+    description["checksum"] = _checksum(description)
     tensor_file = _tensor_file(folder, digest)
-    write_file(tensor_file, content)
-    write_file(folder / DESCRIPTION, json.dumps(description, indent=1))
-    for earlier in set(folder.glob("guard-????????????.safetensors")) - {tensor_file}:
-        earlier.unlink()
+    # Two saves take turns, or each could delete the tensors that the other's description names.
+    with turn_at(folder):
+        write_file(tensor_file, content)
+        write_file(folder / _DESCRIPTION, json.dumps(description, indent=1))
+        for earlier in set(folder.glob(f"guard-{'[0-9a-f]' * 12}.safetensors")) - {tensor_file}:
+            earlier.unlink()
 
 
 def load(folder: Path, module: nn.Module | None = None, device: Device = None) -> Contents:
     """`folder` is a guard's, or a run's."""
-    folder = folder / "guard" if is_run(folder) else folder
-    if not (folder / DESCRIPTION).is_file():
-        raise DfcError(f"{folder} is not a guard: it has no {DESCRIPTION}.")
+    if (run := RunFolder(folder)).exists:
+        folder = run.guard
+    if not holds_guard(folder):
+        raise DfcError(f"{folder} is not a guard: it has no {_DESCRIPTION}.")
+    chosen = choose_device(device, module)
     try:
-        description = json.loads((folder / DESCRIPTION).read_bytes())
-        if (version := description["format_version"]) > FORMAT_VERSION:
-            raise DfcError(f"{folder} has format version {version}, which is newer than this dfc reads. Upgrade dfc.")
+        description = _read_description(folder)
         content = _tensor_file(folder, description["tensors_sha256"]).read_bytes()
         if hashlib.sha256(content).hexdigest() != description["tensors_sha256"]:
             raise ValueError("its tensors do not match their checksum")
         with torch.random.fork_rng(devices=[]):  # building networks would use up the caller's random numbers
-            contents = _build(description, safetensors.torch.load(content), module)
+            contents = _build(description, _by_part(safetensors.torch.load(content)), module, chosen)
     except (ValueError, KeyError, TypeError, IndexError, RuntimeError, FileNotFoundError) as error:
         raise DfcError(f"The guard in {folder} is damaged ({error!r}). Copy the whole folder again.") from error
-    contents.networks.to(choose_device(device, module))
+    if contents.encoders is not None:
+        contents.encoders.to(chosen)
     return contents
 
 
-def _build(description: dict[str, Any], tensors: dict[str, Tensor], module: nn.Module | None) -> Contents:
-    def state(part: str) -> dict[str, Tensor]:
-        return {name.removeprefix(f"{part}."): value for name, value in tensors.items() if name.startswith(f"{part}.")}
+def _read_description(folder: Path) -> dict[str, Any]:
+    description = json.loads((folder / _DESCRIPTION).read_bytes())
+    if (version := description["format_version"]) > FORMAT_VERSION:
+        raise DfcError(f"{folder} has format version {version}, which is newer than this dfc reads. Upgrade dfc.")
+    if version == 1:
+        return _from_version_1(description)
+    if description.pop("checksum") != _checksum(description):
+        raise ValueError(f"{_DESCRIPTION} does not match its checksum")
+    return description
 
-    views = [Preprocessing(**view) for view in description["preprocessing"]]
-    domain = Backbone(description["domain_network"], views[0].size)
-    domain.load_state_dict(state("domain"))
-    blueprint, classifier = description["classifier"], None
-    if blueprint is not None and blueprint["kind"] == "foreign":
-        classifier = _adopt(blueprint, module)
-    elif module is not None:
-        raise DfcError("This guard holds all its networks; load it without `classifier`.")
-    elif blueprint is not None:
-        classifier = build_from(blueprint)
-        classifier.load_state_dict(state("classifier"))
+
+def _from_version_1(description: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 listed the networks' preprocessing by position. Its tensors have today's names."""
+    networks = {"domain": {"name": description["domain_network"], "architecture": None}}
+    if description["classifier"] is not None:
+        networks["classifier"] = description["classifier"]
+    views = dict(zip(networks, description["preprocessing"], strict=True))
+    return description | {
+        "encoders": {role: {"network": networks[role], "preprocessing": views[role]} for role in views}
+    }
+
+
+def _build(description: dict[str, Any], states: States, module: nn.Module | None, device: torch.device) -> Contents:
+    described = description["encoders"]
+    if described is None and module is not None:
+        raise DfcError("This guard was fitted on arrays; load it without `classifier`.")
+    encoders = None if described is None else rebuild(described, states, module)
+    recipe = (described or {}).get("classifier", {}).get("network", {}).get("recipe")
     judge = Judge(Fused(description["terms"], make_detector))
-    judge.load_state_dict(state("judge"))
-    gallery = Gallery(**(description["gallery"] | state("gallery")))
-    networks = Networks(domain, classifier, views)
-    return Contents(networks, judge, description["classes"], gallery, description["false_alarm_rate"])
+    judge.load_state_dict(states["judge"])
+    gallery = Gallery(**(description["gallery"] | states["gallery"]))
+    return Contents(encoders, judge, description["classes"], gallery, description["false_alarm_rate"], device, recipe)
 
 
-def _adopt(blueprint: dict[str, Any], module: nn.Module | None) -> Classifier:
-    if module is None:
-        raise DfcError("This guard was fitted around your own classifier: use Guard.load(path, classifier=module).")
-    classifier = (
-        ForeignClassifier(module, blueprint["mean"], blueprint["std"]) if "mean" in blueprint else as_classifier(module)
-    )
-    if _fingerprint(classifier) != blueprint["fingerprint"]:
-        raise DfcError("This classifier's weights are not those that the guard was fitted around. Fit a new guard.")
-    return classifier
+def _joined(states: States) -> dict[str, Tensor]:
+    tensors = {}
+    for part, state in states.items():
+        for name, tensor in state.items():
+            tensors[f"{part}.{name}"] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+    return tensors
 
 
-def _fingerprint(classifier: Classifier) -> str:
-    digest = hashlib.sha256()
-    for tensor in classifier.state_dict().values():
-        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()
+def _by_part(tensors: dict[str, Tensor]) -> States:
+    states: States = defaultdict(dict)
+    for key, tensor in tensors.items():
+        part, _, name = key.partition(".")
+        states[part][name] = tensor
+    return states
+
+
+def _checksum(description: dict[str, Any]) -> str:
+    as_read = json.loads(json.dumps(description))  # so that tuples and numeric keys count as they will be read
+    return hashlib.sha256(json.dumps(as_read).encode()).hexdigest()
 
 
 def _tensor_file(folder: Path, digest: str) -> Path:

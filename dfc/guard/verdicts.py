@@ -8,6 +8,8 @@ UNREADABLE = "unreadable"
 
 @dataclass(frozen=True)
 class Verdict:
+    """One image's verdict, with the evidence for it."""
+
     verdict: str  # one of KINDS, or "unreadable"
     label: str | None = None  # the likeliest known class, whatever the verdict
     confidence: float | None = None
@@ -18,4 +20,5 @@ class Verdict:
 
     @property
     def is_alarm(self) -> bool:
+        """Whether it is `unknown_class` or `out_of_domain`."""
         return self.verdict in KINDS[1:]

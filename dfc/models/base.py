@@ -2,13 +2,17 @@
 
 import math
 from functools import partial
-from typing import Any, Literal, Protocol
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
+from torchmetrics.functional.classification import multiclass_accuracy
 
 from dfc.data.batch import Batch
+from dfc.datamodules.own import image_data
 from dfc.errors import DfcError
 from dfc.features import ranks
 from dfc.models.averaging import moving_average
@@ -17,8 +21,18 @@ from dfc.networks.backbone import Backbone
 from dfc.networks.blueprint import blueprint_of, build_from
 from dfc.networks.classifier import BackboneClassifier, Encoding
 from dfc.networks.weights import find_weights
+from dfc.runs.weights import resolve_network
 
 OptimizerName = Literal["sgd", "adam", "adamw"]
+
+_DEFAULT_BACKBONE = "resnet50.a1_in1k"
+
+
+class _Validated(NamedTuple):
+    indices: Tensor
+    outputs: Tensor
+    labels: Tensor
+    domains: Tensor
 
 
 class Task(Protocol):
@@ -37,8 +51,8 @@ class ClassifierModule(LightningModule):
     """The base of the training methods. The network is built once the data has told the number of classes.
 
     Args:
-        backbone: A timm model, optionally with its weights' tag, or facebook/dinov2-small.
-        weights: A local weights file, in place of the published one.
+        backbone: Any timm or Hugging Face image model.
+        weights: A local weights file, a checkpoint or a finished run, in place of the published weights.
         pretrained: Set to false to train from random weights.
         optimizer: Weight decay is added to the gradient, except under adamw.
         lr: The learning rate for the global batch.
@@ -59,7 +73,7 @@ class ClassifierModule(LightningModule):
 
     def __init__(
         self,
-        backbone: str = "resnet50.a1_in1k",
+        backbone: str = _DEFAULT_BACKBONE,
         weights: str | None = None,
         pretrained: bool = True,
         optimizer: OptimizerName = "sgd",
@@ -79,9 +93,10 @@ class ClassifierModule(LightningModule):
         if lr <= 0 or min(momentum, weight_decay, final_lr, warmup_epochs) < 0:
             raise DfcError("The learning rate must be positive, and the optimiser's other settings not negative.")
         self.save_hyperparameters(logger=False)
-        self._validated: list[tuple[Tensor, ...]] = []
+        self._validated: list[_Validated] = []
 
     def build_network(self, backbone: Backbone, task: Task) -> BackboneClassifier:
+        """The method's network around a backbone."""
         raise NotImplementedError
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -89,30 +104,43 @@ class ClassifierModule(LightningModule):
         raise NotImplementedError
 
     def validation_output(self, images: Tensor) -> Tensor:
+        """What `validation_metrics` is given for each image."""
         return self.network(images).logits
 
     def validation_metrics(self, outputs: Tensor, labels: Tensor, domains: Tensor) -> dict[str, float]:
         """Accuracy is the unweighted mean over source domains: DomainBed's training-domain validation."""
-        hits = (outputs.argmax(dim=1) == labels).double()
-        accuracy = torch.stack([hits[domains == domain].mean() for domain in domains.unique()]).mean()
+        masks, classes = [domains == domain for domain in domains.unique()], outputs.shape[1]
+        by_domain = [multiclass_accuracy(outputs[own], labels[own], classes, average="micro") for own in masks]
+        accuracy = torch.stack(by_domain).double().mean()
         return {"accuracy": 100 * accuracy.item(), "loss": nn.functional.cross_entropy(outputs, labels).item()}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
+        """For the optimiser."""
         return [{"params": list(self.parameters())}]
 
+    def find_start(self) -> tuple[str, Path | None]:
+        """The backbone's name, and the weights that it starts from, which are fetched if need be."""
+        name, weights = self.hparams["backbone"], self.hparams["weights"]
+        if not self.hparams["pretrained"]:
+            if weights is not None:
+                raise DfcError(
+                    f"--model.pretrained false would ignore the weights in {weights}. Leave one of them out."
+                )
+            return name, None
+        name, weights = resolve_network(name, weights, named=name != _DEFAULT_BACKBONE)
+        return name, find_weights(name, weights)
+
     def build_for(self, task: Task) -> None:
+        """Build the network for the task's classes, or check that the one there has them."""
         if not hasattr(self, "network"):
-            settings = self.hparams
-            weights = find_weights(settings["backbone"], settings["weights"]) if settings["pretrained"] else None
-            self._adopt(
-                self.build_network(Backbone(settings["backbone"], task.image_size, weights), task), task.classes
-            )
+            name, weights = self.find_start()
+            self._adopt(self.build_network(Backbone(name, task.image_size, weights), task), task.classes)
         elif self.classes != task.classes:
             raise DfcError(f"The model was trained on the classes {self.classes}, but the data has {task.classes}.")
 
     def configure_model(self) -> None:
         if self._trainer is not None:  # `load_from_checkpoint` builds from the checkpoint instead
-            self.build_for(self.trainer.datamodule)  # type: ignore[attr-defined]
+            self.build_for(image_data(self.trainer.datamodule))  # type: ignore[attr-defined]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["network"] = blueprint_of(self.network)
@@ -134,22 +162,19 @@ class ClassifierModule(LightningModule):
             return []
         return [moving_average(from_step, self.trainer.strategy.root_device)]
 
-    def configure_optimizers(self) -> Any:
-        settings = self.hparams
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        """The recipe's, with no schedule."""
+        settings, groups = self.hparams, self.parameter_groups()
         options = {"lr": settings["lr"], "weight_decay": settings["weight_decay"]}
-        optimizer: torch.optim.Optimizer
         if settings["optimizer"] == "sgd":
             nesterov = settings["nesterov"] and settings["momentum"] > 0
-            optimizer = torch.optim.SGD(
-                self.parameter_groups(), momentum=settings["momentum"], nesterov=nesterov, **options
-            )
-        else:
-            # The fused kernel unscales half-precision gradients itself, which rules out clipping them.
-            fused = self.device.type in ("cpu", "cuda") and self.trainer.gradient_clip_val is None
-            decoupled = settings["optimizer"] == "adamw"
-            optimizer = torch.optim.Adam(
-                self.parameter_groups(), decoupled_weight_decay=decoupled, fused=fused, **options
-            )
+            return torch.optim.SGD(groups, momentum=settings["momentum"], nesterov=nesterov, **options)
+        # The fused kernel unscales half-precision gradients itself, which rules out clipping them.
+        fused = self.device.type in ("cpu", "cuda") and self.trainer.gradient_clip_val is None
+        return torch.optim.Adam(groups, decoupled_weight_decay=settings["optimizer"] == "adamw", fused=fused, **options)
+
+    def configure_optimizers(self) -> Any:
+        settings, optimizer = self.hparams, self.build_optimizer()
         total_steps = self.trainer.estimated_stepping_batches
         if settings["schedule"] == "cosine" and not 0 <= total_steps < math.inf:
             raise DfcError("A cosine schedule needs an end: set --trainer.max_epochs or --trainer.max_steps.")
@@ -182,7 +207,11 @@ class ClassifierModule(LightningModule):
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.zero_grad()
 
+    def _as_batch(self, batch: Any) -> Batch:
+        return batch if isinstance(batch, Batch) else image_data(self.trainer.datamodule).as_batch(batch)  # type: ignore[attr-defined]
+
     def training_step(self, batch: Batch) -> Tensor:
+        batch = self._as_batch(batch)
         losses = self.losses(batch)
         rate = torch.full((), self.trainer.optimizers[0].param_groups[0]["lr"], device=self.device)
         values = {f"train/{name}": value for name, value in (losses | {"lr": rate}).items()}
@@ -194,8 +223,9 @@ class ClassifierModule(LightningModule):
             self.trainer.should_stop = True  # makes Lightning validate the last step, even in mid-epoch
 
     def validation_step(self, batch: Batch) -> None:
+        batch = self._as_batch(batch)
         outputs = self.validation_output(batch.images).float()
-        self._validated.append(tuple(part.cpu() for part in (batch.indices, outputs, batch.labels, batch.domains)))
+        self._validated.append(_Validated(batch.indices.cpu(), outputs.cpu(), batch.labels.cpu(), batch.domains.cpu()))
 
     def on_validation_epoch_end(self) -> None:
         batches = [batch for share in ranks.gather(self._validated) for batch in share]
@@ -203,8 +233,8 @@ class ClassifierModule(LightningModule):
         indices, outputs, labels, domains = (torch.cat(column) for column in zip(*batches, strict=True))
         if not outputs.isfinite().all():
             raise DfcError("Training has diverged: the network's output is not finite. Lower --model.lr.")
-        # Ranks get equal batches by repeating images; here each counts once.
-        once = [position for _, position in sorted({index: at for at, index in enumerate(indices.tolist())}.items())]
+        # Ranks get equal batches by repeating images; here each counts once. A user's own loader gives no indices.
+        once = np.arange(len(indices)) if (indices < 0).any() else np.unique(indices.numpy(), return_index=True)[1]
         metrics = self.validation_metrics(outputs[once], labels[once], domains[once])
         self.log_dict({f"val/{name}": value for name, value in metrics.items()}, prog_bar=True)
 
@@ -212,4 +242,4 @@ class ClassifierModule(LightningModule):
         """OODEvaluation tests accuracy and detection together, so that each image passes the network once."""
 
     def predict_step(self, batch: Batch) -> Encoding:
-        return self(batch.images)
+        return self(self._as_batch(batch).images)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from dfc.errors import DfcError
 from dfc.networks.backbone import Backbone
-from dfc.networks.foreign_head import FoundHead, find_head
+from dfc.networks.foreign_head import FoundHead, find_head, last_registered
 from dfc.networks.foreign_input import Feed, find_feed
 from dfc.networks.modes import evaluating as evaluating
 from dfc.networks.modes import trying_out
@@ -79,6 +79,7 @@ class ForeignClassifier(Classifier):
 
     mean: Tensor
     std: Tensor
+    is_as_in_version_1 = False  # set for a guard that was stored then, whose detectors were fitted on that head
 
     def __init__(self, module: nn.Module, mean: Sequence[float] = (0, 0, 0), std: Sequence[float] = (1, 1, 1)) -> None:
         super().__init__()
@@ -93,7 +94,7 @@ class ForeignClassifier(Classifier):
 
     def probe(self, image_size: int) -> None:
         """Find out, from a few passes, what input the module takes and which layer is its head."""
-        self._probe(image_size, image_size)
+        self._found = self._found or self._probe(image_size, image_size)
 
     def linear_head(self) -> nn.Linear:
         """A float32 layer from the features to the logits. Before `probe` it is only a guess."""
@@ -113,7 +114,9 @@ class ForeignClassifier(Classifier):
         images = ((noise + 3 * tints) / 4).to(device)
         with trying_out(self.module, device):
             feed = find_feed(self.module, images, self.mean, self.std)
-            self._found = feed, find_head(self.module, feed.prepare(images, self.mean, self.std))
+            inputs = feed.prepare(images, self.mean, self.std)
+            head = last_registered(self.module) if self.is_as_in_version_1 else find_head(self.module, inputs)
+        self._found = feed, head
         return self._found
 
 

@@ -35,7 +35,7 @@ class FoundHead:
     use: Use
     scale: Tensor  # [C]
     shift: Tensor  # [C]
-    has_sigmoid: bool = False  # the module returns the probability of its one logit
+    is_squashed: bool = False  # the module returns probabilities, so the logits are taken before that step
 
     def read(self, module: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The features and the logits, in float32."""
@@ -49,7 +49,7 @@ class FoundHead:
         if len(seen) <= self.use.turn:
             raise DfcError(f"{type(module).__name__} must make its logits with {self.use.layer!r} for every image.")
         features, output = seen[self.use.turn]
-        if self.has_sigmoid:
+        if self.is_squashed:
             logits = output.flatten(1)
         if logits.shape[1] == 1:
             logits = functional.pad(logits, (1, 0))  # softmax([0, z]) is [1 − σ(z), σ(z)]
@@ -82,10 +82,17 @@ def find_head(module: nn.Module, inputs: Tensor) -> FoundHead:
     if len(last_two) == 2 and (head := _try(module, inputs, last_two, classes)):  # as in distilled transformers
         log.warning(f"{name} averages two heads. Detectors that read features or a head see {head.use.layer!r} alone.")
         return head
-    raise DfcError(
-        f"The {classes} outputs of {name} are not those of one of its nn.Linear layers, even scaled and shifted. "
-        "Give the part of the model that ends with the nn.Linear that makes the logits."
-    )
+    finding = f"The {classes} outputs of {name} are not those of one of its nn.Linear layers, even scaled and shifted."
+    if not fitting or classes == 1 or widths[fitting[0]] != classes:
+        raise DfcError(f"{finding} Give the part of the model that ends with the nn.Linear that makes the logits.")
+    log.warning(f"{finding} They serve as logits as they are, and the input of {fitting[0].layer!r} as the features.")
+    return FoundHead(fitting[0], torch.ones(classes), torch.zeros(classes))
+
+
+def last_registered(module: nn.Module) -> FoundHead:
+    """The head as guards of format version 1 took it, with the module's output as the logits whatever it is."""
+    name, layer = [(name, layer) for name, layer in module.named_modules() if isinstance(layer, nn.Linear)][-1]
+    return FoundHead(Use(name, -1), torch.ones(layer.out_features), torch.zeros(layer.out_features))
 
 
 def _try(module: nn.Module, inputs: Tensor, uses: list[Use], width: int) -> FoundHead | None:
@@ -100,29 +107,20 @@ def _try(module: nn.Module, inputs: Tensor, uses: list[Use], width: int) -> Foun
     error = (output - (scale * planted + shift)).abs().max()
     if error < tolerance * _STEP * scale.abs().max():
         return _with_two_logits(uses[0], scale, shift)
-    if output.shape[1] == 1 and torch.allclose(output, planted.sigmoid(), atol=tolerance):
-        return _with_two_logits(uses[0], torch.ones(1), torch.zeros(1), has_sigmoid=True)
-    if squashing := _squashing_in(output, planted, tolerance):
-        raise DfcError(
-            f"{type(module).__name__} applies {squashing} to its logits, which loses what the energy score reads. "
-            "Give the model without that last step."
-        )
+    if _is_squashing(output, planted, tolerance):
+        return _with_two_logits(uses[0], torch.ones(width), torch.zeros(width), is_squashed=True)
     return None
 
 
-def _with_two_logits(use: Use, scale: Tensor, shift: Tensor, *, has_sigmoid: bool = False) -> FoundHead:
+def _with_two_logits(use: Use, scale: Tensor, shift: Tensor, *, is_squashed: bool = False) -> FoundHead:
     if len(scale) == 1:
         scale, shift = functional.pad(scale, (1, 0)), functional.pad(shift, (1, 0))
-    return FoundHead(use, scale, shift, has_sigmoid)
+    return FoundHead(use, scale, shift, is_squashed)
 
 
-def _squashing_in(output: Tensor, planted: Tensor, tolerance: float) -> str | None:
-    one = torch.ones(1)
-    if output.shape[1] > 1 and (output >= 0).all() and torch.allclose(output.sum(dim=1), one, atol=tolerance):
-        return "softmax"
-    if output.shape[1] > 1 and torch.allclose(output.exp().sum(dim=1), one, atol=tolerance):
-        return "log_softmax"
-    return "a sigmoid" if torch.allclose(output, planted.sigmoid(), atol=tolerance) else None
+def _is_squashing(output: Tensor, planted: Tensor, tolerance: float) -> bool:
+    squashed = (planted.softmax(dim=1), planted.log_softmax(dim=1), planted.sigmoid())
+    return output.shape == planted.shape and any(torch.allclose(output, s, tolerance, tolerance) for s in squashed)
 
 
 def _run(

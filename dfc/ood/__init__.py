@@ -1,7 +1,8 @@
 """Detectors, the domain filter, fusion and metrics: tensors in, tensors out."""
 
+from dfc.ood.arrays import evaluate
 from dfc.ood.detector import Detector
 from dfc.ood.detectors.pytorch_ood import PytorchOOD
 from dfc.ood.record import Features
 
-__all__ = ["Detector", "Features", "PytorchOOD"]
+__all__ = ["Detector", "Features", "PytorchOOD", "evaluate"]

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from dfc.errors import DfcError
 
+_LOWEST_RATE = 1e-7  # ten million calibration images
+
 
 def p_values(calibration: Tensor, scores: Tensor) -> Tensor:
     """(1 + #{calibration ≥ score}) / (n + 1), by comparison because ONNX has no sorted search."""
@@ -16,6 +18,8 @@ def images_needed(rate: float) -> int:
     """Below this many calibration images, no p-value can be as small as `rate`."""
     if not 0 < rate < 1:
         raise DfcError(f"The false-alarm rate is a share between 0 and 1, such as 0.05, not {rate}.")
+    if rate < _LOWEST_RATE:
+        raise DfcError(f"A false-alarm rate of {rate:g} is below the lowest that can be calibrated, {_LOWEST_RATE:g}.")
     count = max(1, math.floor(1 / rate) - 2)
     while 1 / (count + 1) > rate:
         count += 1
@@ -23,10 +27,11 @@ def images_needed(rate: float) -> int:
 
 
 def check_enough(calibration_images: int, rate: float) -> None:
+    """Refuse a rate that so few calibration images cannot promise."""
     if calibration_images < images_needed(rate):
         raise DfcError(
             f"A false-alarm rate of {rate:g} needs at least {images_needed(rate):,} calibration images, and there "
-            f"are {calibration_images:,}. Add images or raise the rate."
+            f"are {calibration_images:,}, counting each scene or group once. Add images or raise the rate."
         )
 
 

@@ -25,9 +25,27 @@ class StatefulModule(nn.Module):
 
 
 class Detector(StatefulModule):
-    """Scores each image on its own: higher is more out-of-distribution. Keep fitted state in buffers."""
+    """Scores each image on its own: higher is more out-of-distribution. Keep fitted state in buffers.
 
-    needs_logits = False
+    `reads` names the spaces that it takes from `Features`, and `head` if it uses the linear head. A detector that
+    reads what a model does not give is refused before any training; one that lacks only logits or a head is listed
+    as not applicable.
+
+        class DomainLength(Detector):
+            reads = ("domain",)
+
+            def forward(self, batch):
+                return -batch.space("domain").norm(dim=1)
+    """
+
+    reads: Sequence[str] = ("features",)
+    needs_logits = False  # the same as naming `logits` in `reads`
+
+    @property
+    def needs(self) -> set[str]:
+        """All that `Features.offers` must hold for this detector."""
+        named = [self.reads] if isinstance(self.reads, str) else self.reads
+        return {*named, *(["logits"] if self.needs_logits else [])}
 
     def fit(self, train: Features, val: Features) -> None:
         """Learn from in-distribution images, replacing any earlier fit."""
@@ -36,9 +54,11 @@ class Detector(StatefulModule):
         """Choose hyperparameters after `fit`. Called only when there is an out-of-domain tuning set."""
 
     def hyperparameters(self) -> dict[str, float]:
+        """What `fit` and `tune` chose, for the run's record."""
         return {}
 
     def forward(self, batch: Features) -> Tensor:
+        """One score for each image."""
         raise NotImplementedError
 
 
@@ -79,11 +99,12 @@ class SweptDetector(Detector):
 
 
 class Reading(Detector):
-    """Another detector, on the domain features or on one of the classifier's variants."""
+    """Another detector, with a named space in the place of the classifier's features."""
 
     def __init__(self, detector: Detector, space: str) -> None:
         super().__init__()
-        self.detector, self.space, self.needs_logits = detector, space, detector.needs_logits
+        self.detector, self.space = detector, space
+        self.reads = [space, *(detector.needs - {"features"})]
 
     def fit(self, train: Features, val: Features) -> None:
         self.detector.fit(train.reading(self.space), val.reading(self.space))
@@ -105,7 +126,7 @@ class Combination(Detector):
         super().__init__()
         self.parts = list(parts)
         self.part_modules = nn.ModuleList(parts)
-        self.needs_logits = any(part.needs_logits for part in parts)
+        self.reads = [space for part in parts for space in part.needs]
 
     def calibrate(self, val: Features) -> None:
         """Called once the parts are fitted and tuned."""

@@ -1,6 +1,7 @@
 """From scores to the rows of a results table."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 from torch import Tensor
@@ -13,18 +14,14 @@ Scores = Mapping[str, Tensor]  # by detector
 
 def compare(inside: Scores, outside: Mapping[str, Scores]) -> pd.DataFrame:
     """A row for each detector and OOD set, in percent. Every set meets all the in-distribution scores."""
-    rows = [
-        {
-            "detector": detector,
-            "ood_set": name,
-            "ood_kind": "in_domain" if name == IN_DOMAIN_SET else "out_of_domain",
-            "n_id": len(scores),
-            "n_ood": len(others[detector]),
-            **{key: 100 * value for key, value in all_metrics(scores.numpy(), others[detector].numpy()).items()},
-        }
-        for detector, scores in inside.items()
-        for name, others in outside.items()
-    ]
+    rows: list[dict[str, Any]] = []
+    for detector, scores in inside.items():
+        for name, others in outside.items():
+            kind = "in_domain" if name == IN_DOMAIN_SET else "out_of_domain"
+            place = {"detector": detector, "ood_set": name, "ood_kind": kind}
+            counts = {"n_id": len(scores), "n_ood": len(others[detector])}
+            shares = all_metrics(scores.numpy(), others[detector].numpy())
+            rows.append(place | counts | {key: 100 * share for key, share in shares.items()})
     return pd.DataFrame(rows, columns=["detector", "ood_set", "ood_kind", "n_id", "n_ood", *METRICS])
 
 

@@ -1,12 +1,13 @@
 """Detectors by name, fitted and scored together so that nothing they share is computed twice."""
 
+import copy
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from dfc.errors import DfcError
+from dfc.errors import DfcError, suggestion
 from dfc.ood.detector import Combination, Detector, Reading
 from dfc.ood.detectors.class_margin import ClassMargin
 from dfc.ood.detectors.domain_filter import PAPER_KS, DomainDistance, DomainFilter
@@ -34,6 +35,7 @@ DEFAULT_NAMES = (
     *("pt_knn", "msp", "energy", "mahalanobis", "nci", "knn", "react"),
     *("df_knn", "df_react", "df_mahalanobis", "mahalanobis_pp", "df_mahalanobis_pp", "fused"),
 )
+_OF_A_CLASS_HEAD = {"logits", "head"}
 _FILTERED = re.compile(r"df(\d+(?:\.\d+)?)?_(.+)")
 _CHUNK = 8192  # images scored at a time
 
@@ -42,19 +44,22 @@ def make_detector(name: str) -> Detector:
     """`X`, or `X@space`."""
     base, _, space = name.partition("@")
     if base not in DETECTORS:
-        raise DfcError(f"There is no detector {name!r}. The detectors are {[*DETECTORS, 'pt_knn', 'fused']}.")
+        known = [*DETECTORS, "pt_knn", "fused"]
+        raise DfcError(f"There is no detector {name!r}.{suggestion(base, known)} The detectors are {known}.")
     return Reading(DETECTORS[base](), space) if space else DETECTORS[base]()
 
 
 class Suite:
-    """Names are `X`, `df_X` (behind the filter), `df98_X` (at another percentile) and `X@variant`."""
+    """Names are `X`, `df_X` (behind the filter), `df98_X` (at another percentile) and `X@space`.
+
+    `offered` is what the features will hold, as `Features.offers` names it.
+    """
 
     def __init__(
         self,
         names: Sequence[str] = DEFAULT_NAMES,
         *,
-        has_logits: bool = True,
-        variants: Sequence[str] = (),
+        offered: Collection[str] = ("features", "logits", "head", "domain"),
         custom: Mapping[str, Detector] | None = None,
         k: int = 50,
         p: float = 0.99,
@@ -63,11 +68,17 @@ class Suite:
         custom = custom or {}
         if taken := [name for name in custom if name in (*DETECTORS, *DEFAULT_NAMES, "set", "sample")]:
             raise DfcError(f"The names {taken} are taken; give your detectors others.")
-        self._p, self._has_logits, self._spaces = p, has_logits, ("domain", *variants)
+        self._p, self._offered, self._custom = p, set(offered), custom
         self._distance = DomainDistance(k, PAPER_KS if sweep_k else ())
         self._made: dict[str, Detector] = {"pt_knn": self._distance, **custom}
         named = {name: self._get(name) for name in (*names, *custom)}
-        self.not_applicable = [name for name, detector in named.items() if detector.needs_logits and not has_logits]
+        self.not_applicable = []
+        for name, detector in named.items():
+            if lacking := sorted(detector.needs - self._offered - _OF_A_CLASS_HEAD):
+                spaces = sorted(self._offered - {"head"})
+                raise DfcError(f"The detector {name} reads the space {lacking[0]!r}, but there are only {spaces}.")
+            if not detector.needs <= self._offered:
+                self.not_applicable.append(name)
         self.detectors = {name: detector for name, detector in named.items() if name not in self.not_applicable}
 
     @property
@@ -75,6 +86,7 @@ class Suite:
         return self._distance in self._parts_first()
 
     def fit(self, train: Features, val: Features, tuning: Features | None = None) -> None:
+        """Fit every detector and, given out-of-domain `tuning` features, choose its hyperparameters."""
         for detector in self._parts_first():
             detector.to(train.features.device)
             if isinstance(detector, Combination):
@@ -121,7 +133,8 @@ class Suite:
         if match := _FILTERED.fullmatch(name):
             return DomainFilter(self._distance, self._get(match[2]), float(match[1]) / 100 if match[1] else self._p)
         if name == "fused":
-            return Fused(fused_terms(has_classifier=True, has_logits=self._has_logits), self._get)
-        if (space := name.partition("@")[2]) and space not in self._spaces:
-            raise DfcError(f"{name}: this model has no features {space!r}; it has {list(self._spaces)}.")
+            return Fused(fused_terms(has_classifier=True, has_logits="logits" in self._offered), self._get)
+        base, _, space = name.partition("@")
+        if base in self._custom:
+            return Reading(copy.deepcopy(self._custom[base]), space)
         return make_detector(name)

@@ -7,7 +7,7 @@ from pathlib import Path
 from dfc.errors import DfcError
 from dfc.networks.names import is_built_in
 from dfc.networks.weights_file import WeightsFile
-from dfc.records import is_finished, is_run
+from dfc.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +44,11 @@ def resolve_network(name: str, weights: str | None, *, named: bool) -> tuple[str
 def _checkpoint_at(location: str) -> Path:
     """A run's best checkpoint; any other path as it is."""
     path = Path(location).expanduser()
-    if not is_run(path):
+    run = RunFolder(path)
+    if not run.exists:
         return path
-    finished, best = is_finished(path), path / "checkpoints" / "best.ckpt"
-    if not finished:
+    best = run.best_checkpoint
+    if not run.is_trained:
         raise DfcError(f"The run in {path} has not finished. Resume it, or name one of its checkpoints.")
     if not best.is_file():
         raise DfcError(f"The run in {path} has no checkpoint at {best}. Name the run that trained the network.")

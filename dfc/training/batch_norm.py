@@ -7,6 +7,8 @@ from torch import nn
 
 
 class SyncBatchNorm(LayerSync):
+    """By timm's conversion, and on GPUs alone."""
+
     def apply(self, model: nn.Module) -> nn.Module:
         assert isinstance(model, LightningModule)
         return convert_sync_batchnorm(model) if model.trainer.strategy.root_device.type == "cuda" else model

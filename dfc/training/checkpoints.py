@@ -1,35 +1,25 @@
-"""best.ckpt and last.ckpt: written whole, and read without unpickling code."""
+"""best.ckpt and last.ckpt, written whole."""
 
 import io
+import logging
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from dfc.errors import DfcError
 from dfc.files import write_file
-from dfc.training.run_folder import RunFolder
+from dfc.runs.checkpoints import FORMAT_VERSION
+from dfc.training.run_keeper import RunKeeper
+from dfc.training.stopping import Stopping
 
-FORMAT_VERSION = 1
-MONITOR = "val/accuracy"
+log = logging.getLogger(__name__)
 
-
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    if not Path(path).is_file():
-        raise DfcError(f"There is no checkpoint at {path}.")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # torch passes on whatever its zip reader and unpickler raise
-        raise DfcError(f"{path} is damaged, or is not a checkpoint ({type(error).__name__}).") from error
-    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise DfcError(f"{path} is not a Lightning checkpoint.")
-    if (version := checkpoint.get("dfc", {}).get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
-        raise DfcError(f"{path} has format version {version}, which is newer than this dfc reads. Upgrade dfc.")
-    return checkpoint
+_MONITOR = "val/accuracy"
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -42,22 +32,32 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 class BestAndLast(Checkpoint):
-    """Saves after every epoch. Among equal accuracies the later one wins, as in OpenOOD."""
+    """Saves after every epoch. Checkpoints key its state by this class's name.
 
-    monitor = MONITOR
+    The best has the highest accuracy, and the later of equals wins, as in OpenOOD. If one of the user's `own`
+    ModelCheckpoints has a monitor, the best is the one that it would choose.
+    """
 
-    def __init__(self, run: RunFolder) -> None:
-        self.run = run
-        self.best_score = -math.inf
+    def __init__(self, run: RunKeeper, stopping: Stopping, own: Sequence[ModelCheckpoint]) -> None:
+        self.run, self._stopping, self._own = run, stopping, own
+        self._chooser = next((callback for callback in own if callback.monitor), None)
+        self.monitor = str(self._chooser.monitor) if self._chooser else _MONITOR
+        self._sign = -1 if self._chooser and self._chooser.mode == "min" else 1
+        self.best_score = -math.inf  # times the sign, so that higher is better
         self.best_epoch: int | None = None
         self._validated_step: int | None = None
 
     @property
     def best_model_path(self) -> str:
-        return str(self.run.best_checkpoint) if self.best_epoch is not None else ""
+        """Empty until there is one."""
+        return str(self.run.folder.best_checkpoint) if self.best_epoch is not None else ""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for callback in self._own:  # their default folder would be shared by all runs of a root
+            callback.dirpath = callback.dirpath or str(self.run.folder.own_checkpoints.absolute())
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.strategy.broadcast(self.run.best_checkpoint.exists()):  # continued in a new folder
+        if not trainer.strategy.broadcast(self.run.folder.best_checkpoint.exists()):  # continued in a new folder
             self.best_score, self.best_epoch = -math.inf, None
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -67,23 +67,32 @@ class BestAndLast(Checkpoint):
                 self._keep_if_best(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Best first: a kill between the two saves repeats the epoch, rather than losing its weights.
-        self._keep_if_best(trainer)
-        trainer.save_checkpoint(self.run.last_checkpoint, weights_only=False)
+        if not self._stopping.is_mid_epoch:
+            # Best first: a kill between the two saves repeats the epoch, rather than losing its weights.
+            self._keep_if_best(trainer)
+            trainer.save_checkpoint(self.run.folder.last_checkpoint, weights_only=False)
 
     def _keep_if_best(self, trainer: Trainer) -> None:
         metrics, score = trainer.callback_metrics, -math.inf  # a collective, which rank 0's bar may have begun
-        if self._validated_step == trainer.global_step and MONITOR in metrics:
-            score = trainer.strategy.broadcast(metrics[MONITOR].item())
-        if score >= self.best_score:
+        is_fresh = self._validated_step == trainer.global_step or not trainer.enable_validation
+        if is_fresh and self.monitor in metrics:
+            score = self._sign * trainer.strategy.broadcast(metrics[self.monitor].item())
+        wins_ties = self._chooser is None or self.best_score == -math.inf
+        if score > self.best_score or (wins_ties and score == self.best_score):
             self.best_score, self.best_epoch = score, trainer.current_epoch
-            trainer.save_checkpoint(self.run.best_checkpoint, weights_only=False)
+            trainer.save_checkpoint(self.run.folder.best_checkpoint, weights_only=False)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["dfc"] = {"format_version": FORMAT_VERSION, "config": self.run.config, **self.run.identity}
+        checkpoint["dfc"] = {"format_version": FORMAT_VERSION, "config": self.run.settings.text, **self.run.identity}
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.run.record["best_epoch"] = self.best_epoch
+        rule = f"the {'highest' if self._sign > 0 else 'lowest'} {self.monitor}"
+        if self.best_score == -math.inf:
+            rule = "the last epoch"
+            log.info(
+                f"Nothing logged {self.monitor}, so the last epoch is tested. A ModelCheckpoint can name a monitor."
+            )
+        self.run.record |= {"best_epoch": self.best_epoch, "checkpoint_chosen_by": rule}
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_score": self.best_score, "best_epoch": self.best_epoch}

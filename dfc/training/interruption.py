@@ -17,6 +17,8 @@ def end_on_sigterm() -> None:
 
 
 class Interruptible(Callback):
+    """Lets SIGTERM end the run, and makes each epoch depend on the checkpoint and the seed alone."""
+
     def __init__(self, seed: int) -> None:
         self.seed = seed
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from dfc.configs import plain_key, plain_settings, read_yaml
 from dfc.errors import DfcError
 from dfc.locations import find_config
-from dfc.records import flatten, read_yaml
 
 Flags = list[tuple[str, str | None]]
 
@@ -27,22 +27,30 @@ def split_flags(arguments: Sequence[str]) -> Flags:
 
 
 def join_flags(flags: Flags) -> list[str]:
+    """Back into arguments."""
     return [name if value is None else f"{name}={value}" for name, value in flags]
 
 
 def last_value(flags: Flags, name: str) -> str | None:
+    """What the flags, apart from their config files, give for a plain key."""
     return {plain_key(flag): value for flag, value in flags}.get(name)
 
 
-def plain_key(key: str) -> str:
-    return key.lstrip("-").rstrip("+").replace(".init_args", "")
+def given_values(flags: Flags) -> dict[str, Any]:
+    """All that the flags and their config files set, by plain key."""
+    values: dict[str, Any] = {}
+    for name, value in flags:
+        values |= plain_settings(read_yaml(Path(value))) if name == "--config" and value else {plain_key(name): value}
+    return values
 
 
-def plain_settings(config: dict[str, Any]) -> dict[str, Any]:
-    return {plain_key(key): value for key, value in flatten(config).items()}
+def given_keys(flags: Flags) -> set[str]:
+    """Their keys."""
+    return set(given_values(flags))
 
 
 def asks_for_quick(flags: Flags) -> bool:
+    """Whether a flag or a config file does."""
     return any(
         name == "--quick" or (name == "--config" and value and read_yaml(Path(value)).get("quick"))
         for name, value in flags
@@ -68,6 +76,9 @@ def _existing_config(name: str) -> str:
     path = find_config(name)
     if not path.is_file():
         raise DfcError(f"There is no config file {name}, here or in the package.")
-    if not read_yaml(path):
+    if not (content := read_yaml(path)):
         raise DfcError(f"{name} holds no settings; it should have `key: value` lines.")
+    for section in ("trainer", "ood", "wandb"):
+        if not isinstance(content.get(section, {}), dict):
+            raise DfcError(f"In {name}, `{section}` must hold indented `key: value` lines, not {content[section]!r}.")
     return str(path)

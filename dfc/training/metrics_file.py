@@ -6,12 +6,14 @@ from typing import Any
 
 import pandas as pd
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.utilities import rank_zero_only
+from lightning_utilities.core.rank_zero import rank_zero_only
 
 from dfc.files import write_file
 
 
 class MetricsFile(Logger):
+    """A row for each step at which something was logged."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._rows: dict[int, dict[str, Any]] = {}  # by step
@@ -25,6 +27,7 @@ class MetricsFile(Logger):
 
     @rank_zero_only
     def keep_steps_before(self, step: int) -> None:
+        """On resuming: take over the rows that the checkpoint stands on."""
         if self.path.exists():
             rows = pd.read_csv(self.path, dtype=str).to_dict("records")  # as text, so that no digit changes
             self._rows = {int(row["step"]): row for row in rows if int(row["step"]) < step}

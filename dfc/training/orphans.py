@@ -8,6 +8,7 @@ _LAUNCHER = "DFC_LAUNCHER_PID"
 
 
 def end_with_launcher() -> None:
+    """Call it first in every process."""
     if "LOCAL_RANK" not in os.environ:  # the first process, whose environment its ranks inherit
         os.environ[_LAUNCHER] = str(os.getpid())
     elif os.environ.get(_LAUNCHER, str(os.getpid())) != str(os.getpid()) and "TORCHELASTIC_RUN_ID" not in os.environ:

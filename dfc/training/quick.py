@@ -1,11 +1,18 @@
 """What `quick: true` means for each method."""
 
+import logging
 from typing import Any
 
+import torch
 from jsonargparse import Namespace
 
+from dfc.configs import plain_key
+from dfc.errors import DfcError
 from dfc.networks import dinov2
-from dfc.training.layering import plain_key
+from dfc.networks.backbone import Backbone
+from dfc.networks.weights import find_weights
+
+log = logging.getLogger(__name__)
 
 _SMALL_BACKBONE = "resnet18.a1_in1k"
 _EVERY_METHOD = {
@@ -56,10 +63,22 @@ def resolve_quick(config: Namespace, explicit: set[str]) -> None:
         values |= _MULTI_SOURCE
     if config.get("model.init_args.backbone") == dinov2.NAME:
         values |= _BY_METHOD["ce_dinov2"]
-    if config.get("model.init_args.weights"):  # the user's file fits the backbone that they had in mind
-        del values["model.init_args.backbone"]
+    weights = config.get("model.init_args.weights")
+    if weights and "model.backbone" not in explicit and not _fits(weights, str(values["model.init_args.backbone"])):
+        small, kept = values.pop("model.init_args.backbone"), config.get("model.init_args.backbone")
+        log.warning(f"The weights in {weights} do not fit the quick setting's {small}, so the backbone stays {kept}.")
     if "trainer.max_steps" in explicit:
         values["trainer.max_epochs"] = -1
     for key, value in values.items():
         if key in config and plain_key(key) not in explicit:
             config[key] = value
+
+
+def _fits(weights: str, backbone: str) -> bool:
+    file = find_weights(backbone, weights)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            Backbone(backbone, 224, file)
+    except DfcError:
+        return False
+    return True

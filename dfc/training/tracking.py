@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from dfc.callbacks.outcome import Outcome
-from dfc.training.run_folder import RunFolder
+from dfc.evaluation.outcome import Outcome
+from dfc.training.run_keeper import RunKeeper
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +31,19 @@ class WandbTracking(Callback):
     def __init__(self, enabled: bool = True, project: str | None = None, entity: str | None = None) -> None:
         self.enabled = enabled and os.environ.get("WANDB_MODE") != "disabled"
         self.project, self.entity = project or os.environ.get("WANDB_PROJECT", "dfc"), entity
-        self.run_folder: RunFolder | None = None
-        self._run: Any = None
+        self.run: RunKeeper | None = None
+        self._wandb_run: Any = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not self.enabled or self.run_folder is None:
+        if not self.enabled or self.run is None:
             return
         if trainer.is_global_zero:
-            self._run = self._start(self.run_folder)
-        trainer.loggers = [*trainer.loggers, WandbLogger(experiment=self._run, save_dir=self.run_folder.path)]
+            self._wandb_run = self._start(self.run)
+        trainer.loggers = [*trainer.loggers, WandbLogger(experiment=self._wandb_run, save_dir=self.run.folder.path)]
 
     def log_outcome(self, outcome: Outcome) -> None:
-        if self._run is None:
+        """The final tables, and a histogram of each detector's scores on each set."""
+        if self._wandb_run is None:
             return
         import wandb
 
@@ -54,7 +54,7 @@ class WandbTracking(Callback):
                 edges = np.histogram_bin_edges(scores, _HISTOGRAM_BINS)  # shared, so that the sets compare
                 for name, values in scores.groupby(outcome.scores["set"]):
                     final[f"scores/{detector}/{name}"] = wandb.Histogram(np_histogram=np.histogram(values, edges))
-        self._run.log(final)
+        self._wandb_run.log(final)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._finish(exit_code=0)
@@ -63,22 +63,22 @@ class WandbTracking(Callback):
         self._finish(exit_code=1)
 
     def _finish(self, exit_code: int) -> None:
-        if self._run is not None:
-            self._run.finish(exit_code=exit_code)
-            self._run = None
+        if self._wandb_run is not None:
+            self._wandb_run.finish(exit_code=exit_code)
+            self._wandb_run = None
 
-    def _start(self, folder: RunFolder) -> Any:
+    def _start(self, keeper: RunKeeper) -> Any:
         import wandb
 
-        keys, config = folder.keys, yaml.safe_load(folder.config)
+        keys, config = keeper.keys, keeper.settings.config
         options = {
             "project": self.project,
             "entity": self.entity,
-            "id": folder.record["wandb_id"],
-            "name": folder.path.name,
+            "id": keeper.record["wandb_id"],
+            "name": keeper.folder.path.name,
             "group": "-".join(filter(None, (keys["dataset"], keys["method"], keys["target_domain"])))[:128],
-            "job_type": folder.record["command"],
-            "dir": folder.path,
+            "job_type": keeper.record["command"],
+            "dir": keeper.folder.path,
             "config": keys | {section: config[section] for section in ("model", "data", "trainer", "ood")},
             "settings": wandb.Settings(silent=True, console="off", init_timeout=_CONNECT_SECONDS),
         }

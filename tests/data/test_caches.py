@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save_file
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.pixels.store import StoredPixels, open_pixels
 from dfc.data.readers.user_data import read_user_data
-from dfc.features.domain_encoder import DomainEncoder
+from dfc.features import indexed
+from dfc.features.encoder import DomainEncoder
+from dfc.features.sets import ImageSet
 from tests.support import write_classes
 
 
@@ -21,8 +23,9 @@ def encode(shared):
     write_classes("images", suffix="bmp")  # files of equal length
 
     def run(size=32):
-        encoder = DomainEncoder("test_vit", size, "weights.safetensors")
-        return encoder(read_user_data("images").images, torch.device("cpu"), ""), encoder.images_forwarded
+        encoder = DomainEncoder.pretrained("test_vit", size, "weights.safetensors")
+        members = ImageSet.of("", read_user_data("images").images)
+        return indexed.encode(encoder, members, torch.device("cpu"))["domain"], encoder.images_forwarded
 
     return run
 

@@ -2,6 +2,7 @@ import base64
 import csv
 import html
 import re
+import shutil
 from xml.etree import ElementTree
 
 import pandas as pd
@@ -58,11 +59,55 @@ def test_users_names_stay_text(add_run, runs):
 
 
 def test_runs_without_ood_results_replace_an_earlier_report(add_run, runs):
+    earlier = add_run()
+    (write(runs) / "mine.csv").write_text("old")
+    shutil.rmtree(earlier)
     add_run("pacs", "erm", sets=(), targets=["sketch"], sources=["photo", "cartoon", "art_painting"])
-    (runs.parent / "report").mkdir()
-    for name in ("summary.csv", "mine.csv"):
-        (runs.parent / "report" / name).write_text("old")
     assert {path.stem for path in write(runs).iterdir()} == {"index", "report", "runs", "domainbed", "mine"}
+
+
+@pytest.mark.parametrize("name", ["summary.tex", "index.html", "report.md", "runs.csv"])
+@pytest.mark.parametrize("over_a_report", [False, True])
+def test_a_users_file_is_never_replaced(add_run, runs, name, over_a_report):
+    add_run()
+    out = write(runs) if over_a_report else runs.parent / "report"
+    out.mkdir(exist_ok=True)
+    (out / name).write_text("by hand")
+    before = {path: path.read_bytes() for path in out.iterdir()}
+    with pytest.raises(DfcError, match=name):
+        write(runs)
+    assert {path: path.read_bytes() for path in out.iterdir()} == before
+
+
+def test_a_users_file_with_a_tables_name_is_never_deleted(add_run, runs):
+    add_run()
+    (write(runs) / "domainbed.tex").write_text("by hand")
+    assert (write(runs) / "domainbed.tex").read_text() == "by hand"
+
+
+def test_a_report_from_before_the_listing_is_replaced(add_run, runs):
+    add_run()
+    page = write(runs) / "index.html"
+    page.write_text(page.read_text().partition("<!-- dfc wrote")[0])
+    add_run(seed=1)
+    assert "n = 2" in (write(runs) / "summary.md").read_text()
+
+
+def test_the_markdown_says_how_its_figures_were_made(add_run, runs):
+    add_run(
+        config={"trainer": {"max_epochs": 2}}, versions={"dfc": "0.0.7"}, checkpoint_chosen_by="the lowest val/loss"
+    )
+    add_run("colon", config={"trainer": {"max_epochs": 300}})
+    text = (write(runs) / "report.md").read_text()
+    assert "dfc 0.0.7" in text and "OOD is the positive class" in text and "the lowest val/loss" in text
+    assert "ce_resnet on eurosat has trainer.max_epochs 2, not 300." in text and "on colon has" not in text
+
+
+def test_link_loops_are_entered_once(add_run, runs):
+    add_run()
+    for name in ("a", "b"):
+        (runs / name).symlink_to(runs)
+    assert len(pd.read_csv(write(runs) / "runs.csv")) == 1
 
 
 def test_a_run_with_no_out_of_domain_set_and_no_scores(add_run, runs):

@@ -174,7 +174,8 @@ def test_requests_that_cannot_be_met(fit, refused, finished_run, shared):
     [
         ("*.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1]), "damaged"),
         ("*.json", lambda content: content[:99], "damaged"),
-        ("*.json", lambda content: json.dumps(json.loads(content) | {"format_version": 2}).encode(), "Upgrade"),
+        ("*.json", lambda content: json.dumps(json.loads(content) | {"format_version": 3}).encode(), "Upgrade"),
+        ("*.json", lambda content: content.replace(b"class0", b"class1", 1), "damaged"),
     ],
 )
 def test_damaged_and_newer_guards(finished_run, pattern, change, message):

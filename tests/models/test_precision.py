@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from dfc import Guard
-from dfc.features.precision import full_precision
 from dfc.ood.detectors.mahalanobis import Mahalanobis
+from dfc.ood.precision import full_precision
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -113,11 +113,7 @@ def test_one_channel(mean, std):
 @pytest.mark.parametrize(
     ("finish", "message"),
     [
-        (lambda logits: (logits / 2).softmax(1), "applies softmax"),
-        (lambda logits: logits.log_softmax(1), "applies log_softmax"),
-        (torch.sigmoid, "applies a sigmoid"),
-        (torch.relu, "not those of one of its nn.Linear"),
-        (lambda logits: logits.flip(1), "not those of one of its nn.Linear"),
+        (lambda logits: logits[:, :2], "not those of one of its nn.Linear"),
         (lambda logits: (logits, logits), "returns tuple"),
         (lambda logits: logits.argmax(1), "returns torch.int64"),
         (lambda logits: logits @ torch.ones(9, 9), r"failed on an input of shape \[4, 3, 8, 8\]"),
@@ -126,6 +122,15 @@ def test_one_channel(mean, std):
 def test_modules_that_are_refused(finish, message):
     with pytest.raises(DfcError, match=message):
         ForeignClassifier(Network(finish=finish)).probe(8)
+
+
+@pytest.mark.parametrize("finish", [lambda z: z.softmax(1), lambda z: z.log_softmax(1), torch.sigmoid, torch.relu])
+def test_logits_are_taken_before_a_squashing_step_and_as_returned_after_any_other(finish):
+    module, images = Network(finish=finish), torch.rand(5, 3, 8, 8)
+    bare = Network(finish=lambda z: z)
+    bare.load_state_dict(module.state_dict())
+    expected = (module if finish is torch.relu else bare).eval()(images)
+    torch.testing.assert_close(ForeignClassifier(module.eval())(images).logits, expected)
 
 
 def test_probing_leaves_no_trace():

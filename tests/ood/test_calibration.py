@@ -46,7 +46,7 @@ def test_fused_gives_no_weight_to_a_scores_scale(draw):
     train, val, batch = draw(300), draw(200), draw(50, shift=0.5)
     scores = []
     for scale in (1, 1000):
-        suite = Suite(["fused"], has_logits=False)
+        suite = Suite(["fused"], offered=["features", "domain"])
         suite.fit(*(part._map(lambda t, s=scale: t * s if t.ndim == 2 else t) for part in (train, val)))
         scores.append(suite.score(batch._map(lambda t, s=scale: t * s if t.ndim == 2 else t))["fused"])
     torch.testing.assert_close(*scores, rtol=1e-3, atol=1e-3)

@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 
 from dfc.datamodules import FolderDataModule
-from dfc.features import extraction
+from dfc.features import indexed
 from dfc.networks.backbone import Backbone
 from dfc.ood import Detector
 
@@ -88,7 +88,7 @@ class SmallBatches(Callback):
             return forward(network, images)
 
         self.patches = [
-            mock.patch.object(extraction, "batch_size_for", return_value=7),
+            mock.patch.object(indexed, "batch_size_for", return_value=7),
             mock.patch.object(Backbone, "forward", counting),
         ]
         for patch in self.patches:

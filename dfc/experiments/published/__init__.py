@@ -1,8 +1,20 @@
 """Figures from the literature. Each file names its sources."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+
+from dfc.configs import plain_settings, read_yaml
+from dfc.locations import find_config
+
+_PROTOCOL = {
+    **dict.fromkeys(
+        ["data.max_images", "trainer.limit_train_batches", "optimizer.class_path", "lr_scheduler.class_path"]
+    ),
+    **{"ood.filter_model": "facebook/dinov2-small", "ood.filter_image_size": 224, "ood.p": 0.99},
+}
 
 
 def _read(name: str) -> pd.DataFrame:
@@ -17,3 +29,12 @@ def domain_bench() -> pd.DataFrame:
 
 def domainbed() -> pd.DataFrame:
     return _read("domainbed.csv").rename(columns={"accuracy": "published", "source": "published_source"})
+
+
+def departures(settings: Mapping[str, Any], method: str) -> list[str]:
+    """A run's settings, by plain key, that are not those of its method's file or of the published protocol."""
+    file = find_config(f"configs/method/{method}.yaml")
+    if not file.is_file():
+        return []
+    recipe = plain_settings(read_yaml(file)) | _PROTOCOL
+    return [f"{key} {settings[key]}, not {value}" for key, value in recipe.items() if settings.get(key, value) != value]

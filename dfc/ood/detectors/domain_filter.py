@@ -28,6 +28,7 @@ def check_enough_for_k(k: int, training_images: int) -> None:
 class DomainDistance(KNN):
     """PT KNN: KNN on the frozen network's features. It also keeps each training image's own distance."""
 
+    reads = ("domain",)
     training_distances: Tensor  # [usable K, N]
 
     def __init__(self, k: int = 50, candidates: Sequence[int] = ()) -> None:

@@ -7,7 +7,7 @@ from dfc.ood.record import Features, required
 class Energy(Detector):
     """−logsumexp(z), at temperature 1 (Liu et al. 2020)."""
 
-    needs_logits = True
+    reads = ("logits",)
 
     def forward(self, batch: Features) -> Tensor:
         return -required(batch.logits, "logits").logsumexp(dim=1)

@@ -9,12 +9,15 @@ from dfc.ood.detector import Combination, Detector
 from dfc.ood.record import Features
 from dfc.ood.surprise import Surprise
 
+DOMAIN_TERM = "mahalanobis_pp@domain"  # tells an alarm's kind
+CLASSIFIER_TERM = "mahalanobis_pp"
+
 
 def fused_terms(*, has_classifier: bool, has_logits: bool) -> dict[str, float]:
-    """The recipe, as weights by detector name. The domain score comes first."""
-    terms = {"mahalanobis_pp@domain": 1.0, "class_margin@domain": 0.5}
+    """The recipe, as weights by detector name."""
+    terms = {DOMAIN_TERM: 1.0, "class_margin@domain": 0.5}
     if has_classifier:
-        terms["mahalanobis_pp"] = 0.5
+        terms[CLASSIFIER_TERM] = 0.5
     if has_logits:
         terms["energy"] = 0.5
     return terms

@@ -7,7 +7,7 @@ from dfc.ood.record import Features, required
 class MSP(Detector):
     """−max softmax(z) (Hendrycks and Gimpel 2017), in float64 so that confident images do not all tie at −1."""
 
-    needs_logits = True
+    reads = ("logits",)
 
     def forward(self, batch: Features) -> Tensor:
         return -required(batch.logits, "logits").double().softmax(dim=1).amax(dim=1)

@@ -11,7 +11,7 @@ from dfc.ood.record import Features, head_of, required
 class NCI(SweptDetector):
     """−(w_ŷ·(h − μ)/‖h − μ‖₂ + α‖h‖₁), with μ the mean training feature (Liu and Qin 2025)."""
 
-    needs_logits = True
+    reads = ("features", "logits", "head")
     setting_name = "alpha"
     mean: Tensor
 

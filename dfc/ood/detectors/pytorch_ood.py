@@ -4,6 +4,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dfc.errors import DfcError
+from dfc.extras import require
 from dfc.ood.detector import Detector
 from dfc.ood.record import Features, head_of, required
 
@@ -21,10 +22,9 @@ class PytorchOOD(Detector):
 
     def __init__(self, name: str, options: dict[str, Any] | None = None) -> None:
         super().__init__()
-        try:
-            import pytorch_ood.detector
-        except ImportError as error:
-            raise DfcError(f"{name} needs pytorch-ood: pip install 'pytorch-ood>=0.4,<0.5'") from error
+        require(name, "pytorch-ood>=0.4,<0.5")
+        import pytorch_ood.detector
+
         self.options = options or {}
         self.detector_class: Any = getattr(pytorch_ood.detector, name, None)
         inputs = [kind for kind in ("logits", "features") if hasattr(self.detector_class, f"predict_{kind}")]
@@ -33,7 +33,7 @@ class PytorchOOD(Detector):
         self.input = inputs[0]
         signature = inspect.signature(self.detector_class)
         self.supplied = (_HEAD_ARGUMENTS | _NETWORK_ARGUMENTS) & signature.parameters.keys()
-        self.needs_logits = self.input == "logits" or bool(self.supplied & _HEAD_ARGUMENTS)
+        self.reads = [self.input, *(["head"] if self.supplied & _HEAD_ARGUMENTS else [])]
         try:
             signature.bind(**dict.fromkeys(self.supplied), **self.options)
         except TypeError as error:
@@ -53,4 +53,4 @@ class PytorchOOD(Detector):
         return getattr(self.fitted, f"predict_{self.input}")(self._input(batch)).to(batch.features.device)
 
     def _input(self, record: Features) -> Tensor:
-        return required(getattr(record, self.input), self.input).cpu()
+        return record.space(self.input).cpu()

@@ -11,7 +11,7 @@ from dfc.ood.record import Features, head_of
 class ReAct(SweptDetector):
     """−logsumexp(W·min(h, c) + b), with c a percentile of all validation activations (Sun et al. 2021)."""
 
-    needs_logits = True
+    reads = ("features", "head")
     setting_name = "percentile"
     clips: Tensor  # one for each candidate
 

@@ -1,7 +1,7 @@
 """What the final evaluation found, as files and as the paper's table."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dfc.files import write_file
 from dfc.ood.results import summarise
 from dfc.sheets import as_cell
 
@@ -18,7 +17,10 @@ _KINDS = {"in_domain": "in-domain", "out_of_domain": "out-of-domain"}
 
 @dataclass
 class Outcome:
+    """A run's tables, each named as its file is."""
+
     accuracy: pd.DataFrame
+    per_class: pd.DataFrame
     results: pd.DataFrame | None = None
     scores: pd.DataFrame | None = None
     collapse: pd.DataFrame | None = None
@@ -35,15 +37,19 @@ class Outcome:
             metrics |= {f"test_collapse/{row.features}/{row.reader}": row.bits for row in self.collapse.itertuples()}
         return metrics
 
-    def write(self, folder: Path, keys: dict[str, Any]) -> None:
-        for name, table in {"accuracy": self.accuracy, "results": self.results, "collapse": self.collapse}.items():
-            if table is not None:
+    def files(self, keys: Mapping[str, Any]) -> dict[str, bytes]:
+        """The tables' contents by name, with the run's `keys` as the first columns of each CSV."""
+        contents = {}
+        for name in ("accuracy", "per_class", "results", "collapse"):
+            if (table := getattr(self, name)) is not None:
                 rows = table.assign(**keys)[[*keys, *table.columns]].map(as_cell)
-                write_file(folder / f"{name}.csv", rows.to_csv(index=False))
+                contents[name] = rows.to_csv(index=False, lineterminator="\n").encode()
         if self.scores is not None:
-            write_file(folder / "scores.parquet", self.scores.to_parquet(index=False))
+            contents["scores"] = self.scores.to_parquet(index=False)
+        return contents
 
     def print(self) -> None:
+        """Accuracy, and the table of detectors."""
         console = Console(markup=False, highlight=False)
         console.print()
         for row in self.accuracy.itertuples():
@@ -55,15 +61,13 @@ class Outcome:
         for column in table.columns[1:]:
             column.justify = "center"
         for detector in self.results["detector"].unique():
-            cells = [
-                " / ".join(
-                    f"{summary[key]:5.1f}" if (key := f"{kind}/{metric}/{detector}") in summary else "    –"
-                    for kind in _KINDS
-                )
-                for metric in ("fpr95", "auroc")
-            ]
-            table.add_row(Text(detector), *cells)
+            table.add_row(Text(detector), *(_both_kinds(summary, metric, detector) for metric in ("fpr95", "auroc")))
         for detector in self.details["not_applicable"]:
             table.add_row(Text(detector), "not applicable", "not applicable")
         console.print(table)
         console.print(f"Out-of-domain sets: {', '.join(self.details['ood_sets']) or 'none'}")
+
+
+def _both_kinds(summary: Mapping[str, float], metric: str, detector: str) -> str:
+    figures = [summary.get(f"{kind}/{metric}/{detector}") for kind in _KINDS]
+    return " / ".join("    –" if figure is None else f"{figure:5.1f}" for figure in figures)

@@ -1,5 +1,6 @@
-"""The things that a guard can be called on, as a stream."""
+"""The things that can be streamed through encoders: paths, folders, PIL images and arrays."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,12 +10,14 @@ from PIL import Image
 
 from dfc.data.pixels.decoding import UnreadableImage, read_image, to_rgb
 from dfc.data.readers.listing import list_images
+from dfc.errors import DfcError
 
 Single = str | os.PathLike[str] | Image.Image | np.ndarray
 Input = Single | Iterable[Single]
 
 
 def is_single(images: Input) -> bool:
+    """Whether this is one image rather than several."""
     if isinstance(images, str | os.PathLike):
         return not Path(images).is_dir()
     return isinstance(images, Image.Image) or (isinstance(images, np.ndarray) and images.ndim <= 3)
@@ -29,15 +32,33 @@ def each_image(images: Input) -> Iterator[Path | Image.Image | np.ndarray]:
         yield images
     elif isinstance(images, Iterable) and not hasattr(images, "requires_grad"):
         for image in images:
-            yield from each_image(image)
+            yield from each_image(_own_copy(image))
     else:
         raise TypeError(f"A guard takes paths, PIL images and NumPy arrays, not {type(images).__name__}.")
 
 
 def open_image(image: Path | Image.Image | np.ndarray) -> Image.Image:
+    """Upright 8-bit RGB."""
     if isinstance(image, Path):
         return read_image(image)
     try:
         return to_rgb(image)
     except (OSError, ValueError) as error:  # a PIL image is decoded only now
         raise UnreadableImage(str(error)) from error
+
+
+def check_paths(paths: list[Path]) -> None:
+    """Refuse paths that are mistyped, or that lead to no image."""
+    for path in paths:
+        if not path.exists():
+            raise DfcError(f"{path} does not exist.")
+    if all(path.is_dir() and next(list_images(path), None) is None for path in paths):
+        raise DfcError(f"There are no images in {', '.join(map(str, paths))}.")
+
+
+def _own_copy(image: Single) -> Single:
+    """A camera loop may fill one buffer again and again, and images are read ahead of their use."""
+    if isinstance(image, Image.Image | np.ndarray):
+        with contextlib.suppress(OSError, ValueError):  # a damaged PIL image is reported when it is opened
+            return image.copy()
+    return image

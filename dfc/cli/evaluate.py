@@ -1,0 +1,57 @@
+"""`dfc evaluate`: finished runs, scored again from their stored features."""
+
+import sys
+from itertools import islice
+from pathlib import Path
+
+from dfc.cli.parsing import Parser
+from dfc.errors import DfcError, UsageError
+
+_OWN_FLAGS = ("-h", "--help", "--device", "--data.path", "--data.image_root")
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(
+        prog="dfc evaluate",
+        usage="dfc evaluate RUNS... [--ood.* VALUE]... [--config FILE]",
+        description="Score finished runs again, in place, from their stored features. The earlier result is kept.",
+        epilog="Each run keeps its own settings, except those given: any --ood.* flag of `lightning fit --help`, or "
+        "the `ood` section of a --config file.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUNS", help="runs, or folders with runs at any depth")
+    parser.add_argument("--device", help="default: cuda if there is one, else cpu")
+    parser.add_argument("--data.path", metavar="PATH", help="where the dataset is now, if features must be computed")
+    parser.add_argument("--data.image_root", metavar="DIR", help="likewise")
+    ours, theirs = _split(argv)
+    arguments = parser.parse_args(ours)
+
+    from dfc.experiments.run import Run, trained_runs
+    from dfc.training.layering import join_flags, split_flags
+
+    flags = join_flags(split_flags(theirs))
+    moved = {key: value for key, value in vars(arguments).items() if key.startswith("data.") and value}
+    folders, failed = trained_runs(arguments.runs), 0
+    for folder in folders:
+        print(f"Evaluating {folder}", flush=True)
+        try:
+            Run(folder.path, device=arguments.device).evaluate_with(flags, moved).print()
+        except DfcError as error:
+            if len(folders) == 1 or isinstance(error, UsageError):
+                raise
+            print(f"Error: {error}", file=sys.stderr)
+            failed += 1
+    if failed:
+        raise DfcError(f"{failed} of {len(folders)} runs could not be evaluated, and keep their earlier results.")
+    return 0
+
+
+def _split(argv: list[str]) -> tuple[list[str], list[str]]:
+    """This command's own arguments, and the evaluation's flags, each of which has one value."""
+    ours, theirs, words = [], [], iter(argv)
+    for word in words:
+        if word.startswith("-") and word.partition("=")[0] not in _OWN_FLAGS:
+            theirs += [word] if "=" in word else [word, *islice(words, 1)]
+        else:
+            ours.append(word)
+    return ours, theirs

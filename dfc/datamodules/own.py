@@ -1,0 +1,139 @@
+"""A user's own LightningDataModule. Its loaders train and validate; evaluation reads their images through this."""
+
+import logging
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from dfc.data.batch import Batch
+from dfc.data.collection import Collection
+from dfc.data.images import FileImages
+from dfc.data.readers.loaders import plain_pair, read_loaders
+from dfc.data.splits.stratified import Splits, split_collection
+from dfc.datamodules.base import ImageDataModule
+from dfc.datamodules.seeding import seeded
+from dfc.errors import DfcError
+
+log = logging.getLogger(__name__)
+
+_ADAPTER = "_dfc_adapter"
+
+
+def image_data(datamodule: LightningDataModule | None) -> ImageDataModule:
+    """The DataModule itself if it is dfc's; otherwise its adapter, which is made once."""
+    if isinstance(datamodule, ImageDataModule):
+        return datamodule
+    if datamodule is None:
+        raise DfcError("dfc needs the data as a LightningDataModule: trainer.fit(model, datamodule=...).")
+    if not hasattr(datamodule, _ADAPTER):
+        setattr(datamodule, _ADAPTER, OwnData(datamodule))
+    return getattr(datamodule, _ADAPTER)
+
+
+class OwnData(ImageDataModule):
+    """The images behind a user's loaders, with the resizing and the normalisation that lead back to their tensors."""
+
+    def __init__(self, own: LightningDataModule) -> None:
+        for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
+            if is_overridden(hook, own):
+                raise DfcError(f"A guard could not repeat what your DataModule does in {hook}. Move it to the dataset.")
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        loaders = _set_up(own, seed)
+        with seeded(seed):  # so that augmented images are the same whenever they are read
+            self._loaded = read_loaders(loaders, own)
+        super().__init__(self._loaded.preprocessing.size, loaders["train"].batch_size, "none", seed=seed)
+        self.name = re.sub("_?data_?module$", "", type(own).__name__.lower()) or "own"
+        self.preprocessing, self.normalisation = self._loaded.preprocessing, self._loaded.normalisation
+        self.shows_whole = self.preprocessing.fit == "squash"
+        self.has_test_loader = "test" in loaders
+        self._show()
+
+    @cached_property
+    def splits(self) -> Splits:
+        collection = self._loaded.collection
+        splits = _LabelledSplits(collection, _parts(collection, self.seed), [], names=self._loaded.classes)
+        if not all(len(splits.indices(part)) for part in ("val", "test")):
+            raise DfcError(
+                "Your DataModule's validation and test loaders hold too few images that it does not train on."
+            )
+        log.info(f"{self.name}: {splits.describe()}")
+        return splits
+
+    def as_batch(self, batch: Any) -> Batch:
+        images, labels = plain_pair(batch)
+        unknown = torch.full_like(labels, -1)
+        return Batch(self._loaded.normalisation.undo(images), labels, unknown + 1, unknown, torch.ones(len(labels)))
+
+    def _show(self) -> None:
+        view, (mean, std) = self.preprocessing, vars(self._loaded.normalisation).values()
+        resizing = "squashed" if view.fit == "squash" else f"cropped to the central {view.crop_fraction:.0%}"
+        log.info(f"Your loaders' images are {resizing} at {view.size} px, with mean {list(mean)} and std {list(std)}.")
+        if not isinstance(self._loaded.collection.images, FileImages):
+            log.warning(
+                "dfc cannot repeat how your loaders make these images, so it evaluates on their tensors. The guard's "
+                f"rate holds for images that come as those do, {view.size} px square; for others, `guard calibrate`."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class _LabelledSplits(Splits):
+    """The classes are in the order of the user's own labels."""
+
+    names: list[str] = field(default_factory=list)
+
+    @cached_property
+    def classes(self) -> list[str]:
+        return self.names
+
+
+@dataclass
+class _Done:
+    """Stands for a DataModule's `setup` once that has run, since a second random split would not be the first."""
+
+    setup: Callable[[str], None]
+
+    def __call__(self, stage: str) -> None:
+        if stage == "predict":
+            self.setup(stage)
+
+
+def _set_up(own: LightningDataModule, seed: int) -> dict[str, Any]:
+    names = [name for name in ("train", "val", "test") if is_overridden(f"{name}_dataloader", own)]
+    if "train" not in names or len(names) < 2:
+        raise DfcError("Your DataModule needs a train_dataloader, and a val_dataloader or a test_dataloader.")
+    if own.trainer is None:  # its set-up may ask for one
+        own.trainer = Trainer(accelerator="cpu", devices=1, barebones=True, plugins=[LightningEnvironment()])
+    with seeded(seed):
+        own.prepare_data()
+    for stage in ("test", "fit") if "test" in names else ("fit",):
+        with seeded(seed):  # a random split is then the same in `fit` and in `test`
+            own.setup(stage)
+    own.setup = _Done(own.setup)  # type: ignore[method-assign]
+    with seeded(seed):
+        return {name: getattr(own, f"{name}_dataloader")() for name in names}
+
+
+def _parts(collection: Collection, seed: int) -> np.ndarray:
+    """Half of the validation images calibrate. One held-back loader alone gives all three held-back parts."""
+    assert collection.given_splits is not None
+    parts, digests = collection.given_splits.copy(), collection.images.digests.astype(str)
+    for earlier, later in (("train", "val"), ("train", "test"), ("test", "val")):
+        parts[(parts == later) & np.isin(digests, digests[parts == earlier])] = "unused"
+    pool, shares = np.flatnonzero(parts == "val"), {"val": 1 / 2, "calibration": 1 / 2}
+    if not (parts == "val").any() or not (parts == "test").any():
+        pool = np.flatnonzero((parts == "val") | (parts == "test"))
+        shares = dict.fromkeys(["val", "calibration", "test"], 1 / 3)
+        log.warning("Your DataModule holds back one set of images, so a third each validate, calibrate and test.")
+    if len(pool):
+        held_back = Collection(collection.images.take(pool), collection.labels[pool])
+        parts[pool] = split_collection(held_back, seed, shares=shares).parts
+    return parts

@@ -1,0 +1,1 @@
+"""A run's features in, its tables out: extract, score, tabulate."""

@@ -1,0 +1,59 @@
+"""Features from networks, for an evaluation that has them at hand."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from dfc.evaluation.settings import EvaluationSettings
+from dfc.features import ranks
+from dfc.features.encoder import Encoders
+from dfc.features.indexed import read_features
+from dfc.features.sets import ImageSet
+from dfc.ood.record import Features
+from dfc.runs.features import FeatureStore, Origin
+
+
+def passes_filter(name: str) -> bool:
+    """Whether the frozen network sees a set. Nothing is detected on a target domain."""
+    return name != "target"
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """Calls are collective. With a `store`, the first rank keeps there all that is read."""
+
+    encoders: Encoders
+    settings: EvaluationSettings
+    device: torch.device
+    store: FeatureStore | None = None
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """By role."""
+        return {role: encoder.fingerprint() for role, encoder in self.encoders.roles.items()}
+
+    def __call__(self, members: ImageSet) -> Features:
+        encoders = (
+            self.encoders if passes_filter(members.name) else Encoders(classifier=self.encoders.roles["classifier"])
+        )
+        record = read_features(encoders, members, self.device)
+        if self.store is not None and ranks.rank() == 0:
+            fingerprints = {role: self.fingerprints[role] for role in encoders.roles}
+            self.store.write(members, record, origin_of(members.name, record, self.settings, fingerprints))
+        return record
+
+    def for_detectors(self, members: ImageSet) -> Features:
+        """The same, on the device where detectors work."""
+        return self(members).to(detector_device(self.device))
+
+
+def detector_device(device: torch.device) -> torch.device:
+    """Detectors need float64, which Apple's GPUs lack."""
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
+def origin_of(name: str, record: Features, settings: EvaluationSettings, fingerprints: dict[str, str]) -> Origin:
+    """What is stored with a set that those encoders have just read."""
+    filter_request = settings.filter_request if "domain" in fingerprints else None
+    return Origin(settings.request_for(name), filter_request, fingerprints, sorted(record.offers))

@@ -1,0 +1,85 @@
+"""The final evaluation, on test images. It asks for features, and does not know where they come from."""
+
+from collections.abc import Callable, Mapping
+from typing import Generic
+
+import pandas as pd
+import torch
+
+from dfc.data.collection import fixed_sample
+from dfc.evaluation import meter
+from dfc.evaluation.accuracy import accuracy_tables
+from dfc.evaluation.extraction import detector_device
+from dfc.evaluation.outcome import Outcome
+from dfc.evaluation.sets import Members, Sets
+from dfc.evaluation.settings import EvaluationSettings
+from dfc.ood.record import Features
+from dfc.ood.results import IN_DOMAIN_SET, Scores, compare
+from dfc.ood.suite import Suite
+
+_READ_AGAIN = ("train", "val", "test")  # other sets are held one at a time
+
+
+class FinalEvaluation(Generic[Members]):
+    """Each set is read once; accuracy, detectors, the collapse meter and the guard share it."""
+
+    def __init__(self, sets: Sets[Members], source: Callable[[Members], Features], device: torch.device) -> None:
+        self.sets, self._source = sets, source
+        self._device = detector_device(device)
+        self._kept: dict[str, Features] = {}
+
+    def read(self, members: Members) -> Features:
+        """A whole set's features, where the detectors work."""
+        record = self._kept.get(members.name) or self._source(members).to(self._device)
+        if members.name in _READ_AGAIN:
+            self._kept[members.name] = record
+        return record
+
+    def classify(self) -> Outcome:
+        """Accuracy alone."""
+        return Outcome(*accuracy_tables(self.sets, self.read), details={"ood_sets": [], "not_applicable": []})
+
+    def detect(self, suite: Suite, settings: EvaluationSettings, control: meter.Bounds) -> Outcome:
+        """Accuracy and detection. `control` is the meter's reading of the untrained network."""
+        sets, limits = self.sets, self.sets.sample_limits(settings)
+
+        def sample(name: str, record: Features) -> Features:
+            return record[fixed_sample(len(record), limits[name])]
+
+        train, val = self.read(sets.parts["train"]), self.read(sets.parts["val"])
+        tuning = None if sets.tuning is None else self.read(sets.tuning)
+        suite.fit(train, val, tuning)
+
+        scores, tables, unseen = {}, [], []
+        in_dataset = [sets.parts[name] for name in ("test", IN_DOMAIN_SET) if name in sets.parts]
+        for members in [*in_dataset, *sets.outside.values()]:
+            name, record = members.name, self.read(members)
+            if name in sets.outside and tuning is not None:
+                record = record[sets.tested_rows(name)]
+                unseen.append(sample(name, record))
+            scores[name] = suite.score(record)
+            tables.append(_score_table(name, record, scores[name]))
+
+        outcome = self.classify()
+        outcome.results = compare(scores.pop("test"), scores)
+        outcome.scores = pd.concat(tables, ignore_index=True)
+        if tuning is not None and sets.tuning is not None:
+            seen = sample(sets.tuning.name, tuning)
+            bounds = meter.read_meter(sample("train", train), sample("val", val), seen, unseen)
+            outcome.collapse = meter.as_table(bounds | control)
+        outcome.details = self._details(suite)
+        return outcome
+
+    def _details(self, suite: Suite) -> dict[str, object]:
+        return {
+            "ood_sets": list(self.sets.outside),
+            "tuning_set": self.sets.tuning and self.sets.tuning.name,
+            "ood_fingerprint": self.sets.outside_fingerprint,
+            "not_applicable": suite.not_applicable,
+            "detectors": suite.hyperparameters(),
+        }
+
+
+def _score_table(name: str, record: Features, scores: Scores) -> pd.DataFrame:
+    columns: Mapping[str, object] = {detector: values.numpy() for detector, values in scores.items()}
+    return pd.DataFrame({"set": name, "sample": record.samples, **columns})

@@ -1,0 +1,53 @@
+"""The collapse meter, read in each space of a run's features."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+
+from dfc.ood.collapse import Bound, read_domain
+from dfc.ood.record import Features
+
+Bounds = dict[str, dict[str, Bound]]  # features -> reader -> bound
+
+
+def read_meter(train: Features, val: Features, seen: Features, unseen: Sequence[Features]) -> Bounds:
+    """The readers learn from the out-of-domain images in `seen`, and are tested on those in `unseen`."""
+    if not unseen or len(val) < 2:
+        return {}
+    spaces = {"classifier": "features", **{name: name for name in train.variants}}
+    if train.domain_features is not None:
+        spaces["dinov2"] = "domain"
+    bounds = {}
+    for name, space in spaces.items():
+        others = torch.cat([record.space(space) for record in unseen])
+        bounds[name] = read_domain(train.space(space), val.space(space), seen.space(space), others)
+    return bounds
+
+
+def as_metrics(bounds: Bounds) -> dict[str, float]:
+    """The keys that are logged during training."""
+    return {f"collapse/{row['features']}/{row['reader']}": row["bits"] for row in _rows(bounds)}
+
+
+def as_table(bounds: Bounds) -> pd.DataFrame | None:
+    """collapse.csv."""
+    return pd.DataFrame(_rows(bounds)) if bounds else None
+
+
+def as_plain(bounds: Bounds) -> dict[str, dict[str, list[float]]]:
+    """In types that a checkpoint and run.json can hold."""
+    return {name: {reader: list(bound) for reader, bound in readers.items()} for name, readers in bounds.items()}
+
+
+def from_plain(stored: Mapping[str, Mapping[str, Sequence[Any]]]) -> Bounds:
+    """The reverse of `as_plain`."""
+    return {name: {reader: Bound(*bound) for reader, bound in readers.items()} for name, readers in stored.items()}
+
+
+def _rows(bounds: Bounds) -> list[dict[str, Any]]:
+    rows = []
+    for name, readers in bounds.items():
+        rows += [{"features": name, "reader": reader, **bound._asdict()} for reader, bound in readers.items()]
+    return rows

@@ -1,0 +1,123 @@
+"""The `--ood.*` settings, and the detectors, filter and sets that they stand for."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from dfc.data.images import Images
+from dfc.data.sources.ood_sets import OOD_SETS, TUNING_SET, load_ood_folder, load_ood_set
+from dfc.data.splits.stratified import PARTS
+from dfc.errors import DfcError
+from dfc.features.encoder import DomainEncoder
+from dfc.networks import dinov2
+from dfc.ood.conformal import images_needed
+from dfc.ood.detector import Detector
+from dfc.ood.suite import DEFAULT_NAMES, Suite
+from dfc.runs.weights import resolve_network
+
+PART_NAMES = (*(part for part in PARTS if part != "unused"), "target")
+
+
+class EvaluationSettings:
+    """How a classifier's OOD detection is evaluated. Changing these never retrains.
+
+    Args:
+        enabled: Set to false to report accuracy alone.
+        detectors: The table's rows: X, df_X (behind the filter), df98_X (at another percentile) or X@space.
+        percentiles: Further percentiles, such as [98, 99.9], for every filtered detector.
+        custom: Your own detectors by name, each with a class_path.
+        k: The domain filter's neighbour.
+        p: The share of training images that the domain filter accepts.
+        sweep_k: Choose the filter's K from 50, 100 and 200 on the tuning set.
+        filter_model: The frozen network: any timm or Hugging Face image model, or a finished run.
+        filter_weights: A local weights file or checkpoint for it.
+        filter_image_size: Its input side, in pixels.
+        sets: Out-of-domain test sets, from the catalogue or from DFC_DATA/ood/<name>.
+        folders: Further out-of-domain sets, as name: folder.
+        tuning_set: The set, or the name in `folders`, that chooses hyperparameters and is never tested.
+        max_images: A fixed sample of each out-of-domain set.
+        every_n_epochs: Between curve points; 0 for none. By default they cost at most a tenth of training.
+        curve_images: The most images of each kind in a curve point; its training bank has four times as many.
+        save_guard: Save the best checkpoint's guard in the run folder.
+        false_alarm_rate: That guard's default rate.
+        save_features: Store the features in the run folder, so that evaluating again needs no network.
+    """
+
+    def __init__(
+        self,
+        enabled: bool = True,
+        detectors: list[str] = list(DEFAULT_NAMES),  # noqa: B006 - a list, so that `--ood.detectors+` appends
+        percentiles: list[float] | None = None,
+        custom: dict[str, Detector] | None = None,
+        k: int = 50,
+        p: float = 0.99,
+        sweep_k: bool = False,
+        filter_model: str = dinov2.NAME,
+        filter_weights: str | None = None,
+        filter_image_size: int = 224,
+        sets: list[str] = list(OOD_SETS),  # noqa: B006
+        folders: dict[str, str] | None = None,
+        tuning_set: str | None = TUNING_SET,
+        max_images: int | None = 10_000,
+        every_n_epochs: int | None = None,
+        curve_images: int = 1000,
+        save_guard: bool = True,
+        false_alarm_rate: float = 0.05,
+        save_features: bool = True,
+    ) -> None:
+        images_needed(false_alarm_rate)
+        counts = {"curve_images": curve_images, "filter_image_size": filter_image_size, "max_images": max_images}
+        for name, count in counts.items():
+            if count is not None and count < 1:
+                raise DfcError(f"--ood.{name} must be at least 1, not {count}.")
+        if (every_n_epochs or 0) < 0:
+            raise DfcError(f"--ood.every_n_epochs must not be negative, as {every_n_epochs} is.")
+        if taken := {*PART_NAMES, "unused"} & {*sets, *(folders or {}), tuning_set}:
+            raise DfcError(
+                f"An out-of-domain set cannot be called {sorted(map(str, taken))}, like a part of the dataset."
+            )
+        self.enabled, self.detectors, self.percentiles, self.custom = enabled, detectors, percentiles or [], custom
+        self.k, self.p, self.sweep_k = k, p, sweep_k
+        self.filter_model, self.filter_weights, self.filter_image_size = filter_model, filter_weights, filter_image_size
+        self.set_names, self.folders, self.tuning_set, self.max_images = sets, folders or {}, tuning_set, max_images
+        self.every_n_epochs, self.curve_images = every_n_epochs, curve_images
+        self.save_guard, self.false_alarm_rate, self.save_features = save_guard, false_alarm_rate, save_features
+
+    def suite(self, offered: Collection[str]) -> Suite:
+        """The table's detectors, not yet fitted, for features that offer those spaces."""
+        filtered = [name.removeprefix("df") for name in self.detectors if name.startswith("df_")]
+        names = [*self.detectors, *(f"df{percentile:g}{name}" for percentile in self.percentiles for name in filtered)]
+        names.append("fused")  # in every table, and the guard rests on it
+        if "knn" in names:
+            variants = set(offered) - {"features", "logits", "head", "domain"}
+            names += [f"knn@{variant}" for variant in sorted(variants)]
+        return Suite(names, offered=offered, custom=self.custom, k=self.k, p=self.p, sweep_k=self.sweep_k)
+
+    def filter_network(self) -> tuple[str, str | None]:
+        """Its name and its local weights, which a finished run stands for."""
+        return resolve_network(self.filter_model, self.filter_weights, named=self.filter_model != dinov2.NAME)
+
+    def make_filter(self, *, whole: bool) -> DomainEncoder:
+        """The frozen network, which with `whole` crops nothing."""
+        name, weights = self.filter_network()
+        return DomainEncoder.pretrained(name, self.filter_image_size, weights, whole=whole)
+
+    @property
+    def filter_request(self) -> dict[str, Any]:
+        """The settings that choose the frozen network."""
+        return {"model": self.filter_model, "weights": self.filter_weights, "size": self.filter_image_size}
+
+    @property
+    def outside_names(self) -> list[str]:
+        """The out-of-domain sets that are asked for, the tuning set among them."""
+        return list(dict.fromkeys([*self.set_names, *self.folders, *filter(None, [self.tuning_set])]))
+
+    def request_for(self, name: str) -> dict[str, Any]:
+        """The settings that choose a set's images."""
+        return {} if name in PART_NAMES else {"folder": str(self.folders.get(name, "")), "max_images": self.max_images}
+
+    def load_outside(self, name: str) -> Images:
+        """An out-of-domain set's images, fetched if need be."""
+        if name in self.folders:
+            return load_ood_folder(Path(self.folders[name]).expanduser(), self.max_images)
+        return load_ood_set(name, self.max_images)

@@ -1,0 +1,143 @@
+"""Features from a run's store. Those that are missing or stale are computed once, and stored."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from dfc.errors import DfcError
+from dfc.evaluation.extraction import origin_of, passes_filter
+from dfc.evaluation.sets import Sets, outside_set
+from dfc.evaluation.settings import PART_NAMES, EvaluationSettings
+from dfc.features.encoder import Encoder
+from dfc.features.indexed import encode
+from dfc.features.sets import ImageSet, Listing
+from dfc.features.tensor_file import DamagedFile
+from dfc.ood.record import Features, Spaces
+from dfc.runs.features import FeatureStore, Origin
+
+log = logging.getLogger(__name__)
+
+
+class Subject(Protocol):
+    """A run's trained network and its dataset, which are slow to get and so asked for only in need."""
+
+    @property
+    def classifier(self) -> Encoder: ...
+
+    @property
+    def parts(self) -> Mapping[str, ImageSet]: ...
+
+
+class StoredFeatures:
+    """`whole` says whether the run's networks see uncropped images, and `is_filtered` whether the filter sees any."""
+
+    def __init__(
+        self,
+        store: FeatureStore,
+        settings: EvaluationSettings,
+        restore: Callable[[], Subject],
+        device: torch.device,
+        *,
+        whole: bool,
+        is_filtered: bool,
+    ) -> None:
+        self.store, self.settings, self.device = store, settings, device
+        self._restore, self._whole, self.is_filtered = restore, whole, is_filtered
+        self.loaded: dict[str, Encoder] = {}  # by role
+        self.fingerprints: dict[str, str] = {}  # by role: those of the loaded encoders, or else of the first set read
+
+    @cached_property
+    def subject(self) -> Subject:
+        return self._restore()
+
+    def encoder(self, role: str) -> Encoder:
+        """Loaded on first use. From then on, sets that another network made count as stale."""
+        if role not in self.loaded:
+            is_filter = role == "domain"
+            self.loaded[role] = self.settings.make_filter(whole=self._whole) if is_filter else self.subject.classifier
+            self.fingerprints[role] = self.loaded[role].fingerprint()
+        return self.loaded[role]
+
+    def sets(self, classes: list[str], parts: list[str]) -> Sets[Listing]:
+        """Those parts and, if the filter is in use, the out-of-domain sets: stored, and by the same networks."""
+        local = self.settings.filter_weights or self.settings.filter_model
+        if self.is_filtered and Path(local).expanduser().exists():  # it may have changed under the same name
+            self.encoder("domain")
+        sets = Sets(classes, {name: self.listing(name) for name in parts})
+        if self.is_filtered:
+            sets = sets.with_outside(self.settings, self.listing)
+        if self.loaded:  # the sets that were accepted before a network was loaded are compared with it now
+            for members in sets.all:
+                self.listing(members.name)
+        return sets
+
+    def listing(self, name: str) -> Listing:
+        """A set's images, once its features are in the store."""
+        try:
+            origin = self.store.origin(name)
+            listing = None if origin is None else self.store.listing(name)
+            if origin is not None and listing is not None and self._is_current(listing, origin):
+                return listing
+            return self._compute(name, listing, origin)
+        except DamagedFile as error:
+            log.warning(f"{error} Its features are computed again.")
+            return self._compute(name, None, None)
+
+    def read(self, listing: Listing) -> Features:
+        """The features of a listing that this object gave."""
+        try:
+            return self.store.read(listing)
+        except DamagedFile as error:
+            log.warning(f"{error} Its features are computed again.")
+            expected = dict(self.fingerprints)
+            if self._compute(listing.name, None, None).fingerprint != listing.fingerprint or (
+                not expected.items() <= self.fingerprints.items()
+            ):
+                raise DfcError(f"{listing.name} or a network has changed since it was stored. Try again.") from error
+            return self.store.read(listing)
+
+    def offers(self, name: str) -> list[str]:
+        """What a stored set's features offer to detectors."""
+        origin = self.store.origin(name)
+        return [] if origin is None else origin.offers
+
+    def _roles(self, name: str) -> list[str]:
+        return ["classifier", "domain"] if self.is_filtered and passes_filter(name) else ["classifier"]
+
+    def _is_current(self, listing: Listing, origin: Origin) -> bool:
+        name, roles = listing.name, self._roles(listing.name)
+        if origin.request != self.settings.request_for(name):
+            return False
+        if "domain" in roles and origin.filter != self.settings.filter_request:
+            return False
+        if any(self.fingerprints.setdefault(role, origin.encoders[role]) != origin.encoders[role] for role in roles):
+            return False
+        # A user's folder may have gained images. If it is gone, as on another machine, the stored ones stand for it.
+        is_present = name in self.settings.folders and Path(self.settings.folders[name]).expanduser().exists()
+        return not is_present or outside_set(self.settings, name).fingerprint == listing.fingerprint
+
+    def _compute(self, name: str, listing: Listing | None, origin: Origin | None) -> Listing:
+        members = self._images(name)
+        has_same_images = listing is not None and listing.fingerprint == members.fingerprint
+        spaces: Spaces = {}
+        for role in self._roles(name):
+            encoder = self.encoder(role)
+            if listing and origin and has_same_images and origin.encoders.get(role) == self.fingerprints[role]:
+                spaces |= {key: v for key, v in self.store.read(listing).spaces.items() if key in encoder.offers}
+            else:
+                spaces |= encode(encoder, members, self.device)
+        record = Features.of(spaces, head=self.encoder("classifier").head)
+        fingerprints = {role: self.fingerprints[role] for role in self._roles(name)}
+        self.store.write(members, record, origin_of(name, record, self.settings, fingerprints))
+        return self.store.listing(name)
+
+    def _images(self, name: str) -> ImageSet:
+        if name not in PART_NAMES:
+            return outside_set(self.settings, name)
+        if name not in self.subject.parts:
+            raise DfcError(f"This run has no images in {name}; its parts are {', '.join(self.subject.parts)}.")
+        return self.subject.parts[name]

@@ -1,0 +1,106 @@
+"""The driver for a known set of images: cached where it can be, and shared among ranks.
+
+Its calls are collective: every rank must make the same ones, and each gets the whole result.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from dfc.data.pixels.augmentation import to_float
+from dfc.data.pixels.threads import map_in_threads
+from dfc.errors import DfcError
+from dfc.features import ranks
+from dfc.features.cache import FeatureCache, Rows, rows_by_digest
+from dfc.features.encoder import Encoder, Encoders, batch_size_for
+from dfc.features.sets import ImageSet
+from dfc.networks.classifier import evaluating
+from dfc.ood.precision import full_precision
+from dfc.ood.record import Features, Spaces
+from dfc.progress import progress_bar
+
+_SHARD_IMAGES = 1024  # the most work that a kill can lose
+
+
+class _Encoded(NamedTuple):
+    rows: np.ndarray  # positions in the set
+    spaces: Spaces
+
+
+def read_features(encoders: Encoders, members: ImageSet, device: torch.device) -> Features:
+    """Every encoder's view of the set, on the CPU."""
+    spaces: Spaces = {}
+    for encoder in encoders.roles.values():
+        spaces |= encode(encoder, members, device)
+    return Features.of(spaces, labels=members.labels, head=encoders.head, samples=members.samples).to("cpu")
+
+
+def encode(encoder: Encoder, members: ImageSet, device: torch.device) -> Spaces:
+    """One encoder's view of the set, on the CPU."""
+    if encoder.cache is not None:
+        return _through_cache(encoder, encoder.cache, members, device)
+    shares = ranks.gather(list(_own_batches(encoder, members, device)))
+    spaces: Spaces = {}
+    for batch in (batch for share in shares for batch in share):
+        for name, values in batch.spaces.items():
+            if name not in spaces:
+                spaces[name] = values.new_empty(len(members), values.shape[1])
+            spaces[name][batch.rows] = values
+    return _finite(spaces, members)
+
+
+def _through_cache(encoder: Encoder, cache: FeatureCache, members: ImageSet, device: torch.device) -> Spaces:
+    known = cache.read(members.digests)
+    # Ranks may see different caches (other nodes, concurrent runs), so they agree on what is missing.
+    missing = set().union(*ranks.gather(set(members.digests) - known.keys()))
+    if missing:
+        first_row = {digest: row for row, digest in reversed(list(enumerate(members.digests)))}
+        todo = members.take(np.array(sorted(first_row[digest] for digest in missing)))
+        for share in ranks.gather(_fill(cache, encoder, todo, device)):
+            known |= share
+    rows = [known[digest] for digest in members.digests]
+    return _finite({name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}, members)
+
+
+def _fill(cache: FeatureCache, encoder: Encoder, members: ImageSet, device: torch.device) -> Rows:
+    batches = _own_batches(encoder, members, device)
+    per_shard = _SHARD_IMAGES // batch_size_for(encoder.preprocessing.size, device)
+    computed: Rows = {}
+    while shard := list(islice(batches, per_shard)):
+        digests = list(members.digests[np.concatenate([batch.rows for batch in shard])])
+        spaces = {name: torch.cat([batch.spaces[name] for batch in shard]) for name in shard[0].spaces}
+        if Features.of(spaces).finite_rows().all():
+            cache.write(digests, spaces)
+        computed |= rows_by_digest(digests, spaces)
+    return computed
+
+
+def _own_batches(encoder: Encoder, members: ImageSet, device: torch.device) -> Iterator[_Encoded]:
+    """Batches are cut before they are dealt, so an image has the same batch on any number of ranks."""
+    size, pixels = batch_size_for(encoder.preprocessing.size, device), members.pixels(encoder.preprocessing)
+    batches: Sequence[np.ndarray] = ranks.own_share(np.split(np.arange(len(members)), range(size, len(members), size)))
+    loaded = map_in_threads(lambda rows: pixels[members.indices[rows]], batches, chunk=1, threads=1)
+    encoder.to(device).images_forwarded += len(members)
+    description = f"{'Domain filter' if 'domain' in encoder.offers else 'Classifier'} on {members.name}"
+    with evaluating(encoder), progress_bar(description, sum(map(len, batches)), visible=ranks.rank() == 0) as bar:
+        for rows, images in zip(batches, loaded, strict=True):
+            with full_precision(device):
+                spaces = encoder(to_float(images.to(device)))
+            # Copied, since a class token is a view that would keep every patch token alive.
+            yield _Encoded(rows, {name: values.to("cpu", copy=True) for name, values in spaces.items()})
+            bar.update(len(rows))
+
+
+def _finite(spaces: Spaces, members: ImageSet) -> Spaces:
+    spoilt = members.samples[~Features.of(spaces).finite_rows().numpy()]
+    if len(spoilt) == len(members):
+        raise DfcError("The network's features are not finite for any image. If training has diverged, lower its rate.")
+    if len(spoilt):
+        raise DfcError(
+            f"The network's features are not finite (NaN) for {len(spoilt):,} image(s) of {members.name}: "
+            f"{', '.join(spoilt[:5])}. Remove those images, or mend the network."
+        )
+    return spaces

@@ -1,0 +1,101 @@
+"""A guard's encoders as plain values and tensors, and back."""
+
+import importlib
+import logging
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dfc.data.pixels.preprocessing import Preprocessing
+from dfc.errors import DfcError
+from dfc.features.encoder import ClassifierEncoder, DomainEncoder, Encoders, weights_digest
+from dfc.networks.backbone import Backbone
+from dfc.networks.blueprint import blueprint_of, build_from
+from dfc.networks.classifier import Classifier, ForeignClassifier, as_classifier
+
+log = logging.getLogger(__name__)
+
+States = dict[str, dict[str, Tensor]]  # by role
+
+
+def describe(encoders: Encoders, recipe: dict[str, Any] | None) -> tuple[dict[str, Any], States]:
+    """By role, what builds each network and its state. A user's own network is stored only if `recipe` builds it."""
+    described, states = {}, {}
+    for role, encoder in encoders.roles.items():
+        network = encoder.network
+        if isinstance(network, Backbone):
+            blueprint = {"name": network.name, "architecture": network.architecture}
+        else:
+            blueprint = blueprint_of(network) or _describe_own(network, recipe)
+        described[role] = {"network": blueprint, "preprocessing": asdict(encoder.preprocessing)}
+        if blueprint.get("kind") != "foreign" or "recipe" in blueprint:
+            states[role] = network.state_dict()
+    return described, states
+
+
+def rebuild(described: dict[str, Any], states: States, module: nn.Module | None) -> Encoders:
+    """`module` is the user's own network, for a guard that was fitted around it."""
+    view, blueprint = Preprocessing(**described["domain"]["preprocessing"]), described["domain"]["network"]
+    backbone = Backbone(blueprint["name"], view.size, architecture=blueprint["architecture"])
+    backbone.load_state_dict(states["domain"])
+    domain = DomainEncoder(backbone, view)
+
+    blueprint = described.get("classifier", {}).get("network")
+    if blueprint is not None and blueprint["kind"] == "foreign":
+        classifier = _adopt(blueprint, module, states.get("classifier", {}))
+    elif module is not None:
+        raise DfcError("This guard holds all its networks; load it without `classifier`.")
+    elif blueprint is None:
+        return Encoders(domain=domain)
+    else:
+        classifier = build_from(blueprint)
+        classifier.load_state_dict(states["classifier"])
+    view = Preprocessing(**described["classifier"]["preprocessing"])
+    return Encoders(domain=domain, classifier=ClassifierEncoder(classifier, view))
+
+
+def _describe_own(network: nn.Module, recipe: dict[str, Any] | None) -> dict[str, Any]:
+    blueprint: dict[str, Any] = {"kind": "foreign", "fingerprint": weights_digest(network)}
+    if isinstance(network, ForeignClassifier):
+        blueprint |= {name: getattr(network, name).flatten().tolist() for name in ("mean", "std")}
+        blueprint["is_as_in_version_1"] = network.is_as_in_version_1
+    if recipe is not None:
+        try:
+            with torch.random.fork_rng(devices=[]):
+                _adopt(blueprint | {"recipe": recipe}, None, network.state_dict())
+            return blueprint | {"recipe": recipe}
+        except Exception as error:  # whatever the user's constructor raises
+            log.warning(f"The guard cannot build your module again ({error}); use Guard.load(path, classifier=module).")
+    return blueprint
+
+
+def _adopt(blueprint: dict[str, Any], module: nn.Module | None, state: dict[str, Tensor]) -> Classifier:
+    if module is None and "recipe" not in blueprint:
+        raise DfcError("This guard was fitted around your own classifier: use Guard.load(path, classifier=module).")
+    own = _build_module(blueprint["recipe"]) if module is None else module
+    classifier = (
+        ForeignClassifier(own, blueprint["mean"], blueprint["std"]) if "mean" in blueprint else as_classifier(own)
+    )
+    if isinstance(classifier, ForeignClassifier):
+        classifier.is_as_in_version_1 = blueprint.get("is_as_in_version_1", True)
+    if module is None:
+        classifier.load_state_dict(state)
+    if weights_digest(classifier) != blueprint["fingerprint"]:
+        raise DfcError("This classifier's weights are not those that the guard was fitted around. Fit a new guard.")
+    return classifier
+
+
+def _build_module(recipe: dict[str, Any]) -> nn.Module:
+    from jsonargparse import ArgumentError, ArgumentParser
+
+    # Only such a guard loads Lightning, as its module's own file would. No class of another kind is ever built.
+    base = importlib.import_module("lightning.pytorch").LightningModule
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_subclass_arguments(base, "module", fail_untyped=False)
+    try:
+        return parser.instantiate(parser.parse_object({"module": recipe})).module
+    except (ArgumentError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        raise DfcError(f"This guard needs your class {recipe['class_path']} on the PYTHONPATH: {cause}") from error

@@ -1,0 +1,35 @@
+"""Reading a checkpoint: checked, and without unpickling code."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dfc.errors import DfcError
+from dfc.runs.settings import Settings
+
+FORMAT_VERSION = 1
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """Any Lightning checkpoint. dfc's own have their config and identity under `dfc`."""
+    if not Path(path).is_file():
+        raise DfcError(f"There is no checkpoint at {path}.")
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch writes a checksum for each tensor, and never reads it
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # torch passes on whatever its zip reader and unpickler raise
+        raise DfcError(f"{path} is damaged, or is not a checkpoint ({type(error).__name__}).") from error
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise DfcError(f"{path} is not a Lightning checkpoint.")
+    if (version := checkpoint.get("dfc", {}).get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
+        raise DfcError(f"{path} has format version {version}, which is newer than this dfc reads. Upgrade dfc.")
+    return checkpoint
+
+
+def settings_in(checkpoint: dict[str, Any] | None) -> Settings | None:
+    """The config that one of dfc's own checkpoints was saved under."""
+    return Settings(checkpoint["dfc"]["config"]) if checkpoint and "dfc" in checkpoint else None

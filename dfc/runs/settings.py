@@ -1,0 +1,170 @@
+"""A run's two identities, both read from its config: what trained it, and what evaluated it."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import yaml
+
+from dfc.configs import plain_settings
+from dfc.errors import DfcError
+
+
+class Added(NamedTuple):
+    """An option that older configs lack."""
+
+    default: Any
+    before: Any  # the value at which it does what was done without it
+
+
+# Every new option needs a line here, or released runs would be refused and their seeds kept apart from new ones.
+ADDED = {
+    "optimizer": Added(None, None),
+    "lr_scheduler": Added(None, None),
+    "ood.save_features": Added(True, True),
+    "data.whole_images": Added(None, False),
+    "data.group_near_duplicates": Added(True, False),
+}
+
+_MACHINE_TRAINER_KEYS = (
+    *("accelerator", "devices", "num_nodes", "strategy", "plugins", "logger", "default_root_dir", "profiler"),
+    *("enable_progress_bar", "enable_model_summary", "log_every_n_steps", "num_sanity_val_steps", "sync_batchnorm"),
+)
+_LOCATIONS = ("data.path", "data.image_root")  # the data's content is hashed instead
+_OF_NEITHER = (  # how and where a run is carried out
+    *(f"trainer.{key}" for key in _MACHINE_TRAINER_KEYS),
+    *("data.num_workers", "data.max_store_gb", "model.compile", "model.channels_last", *_LOCATIONS),
+    *("ood.every_n_epochs", "wandb", "quick"),
+)
+_NETWORK_AND_SPLITS = (
+    *("model", "method", "seed_everything", "data.class_path", "data.seed", "data.image_size", "data.augmentation"),
+    *("data.held_out_fraction", "data.held_out_classes", "data.held_back_fraction", "data.max_images"),
+    *("data.target_domain", "data.source_domains", "data.group_column", "data.group_pattern"),
+    *("data.whole_images", "data.group_near_duplicates"),
+)
+LENGTHS = ("trainer.max_epochs", "trainer.max_steps")
+_COMPARED_WHOLE = ("optimizer", "lr_scheduler", "ood.folders", "ood.custom")  # their inner keys come and go
+
+_NOT_IN_THE_HASH = (
+    *("seed_everything", "data.target_domain"),  # they have columns of their own
+    *("ood.save_guard", "ood.false_alarm_rate", "ood.save_features"),  # they change no figure
+    *("data.whole_images", "data.group_near_duplicates"),  # `data_variant` holds their effect, where they have one
+)
+# These choose a table's rows and change none of them. They are hashed as version 1's defaults, whatever they are.
+_ROWS = {
+    "ood.percentiles": None,
+    "ood.detectors": [
+        *("pt_knn", "msp", "energy", "mahalanobis", "nci", "knn", "react"),
+        *("df_knn", "df_react", "df_mahalanobis", "mahalanobis_pp", "df_mahalanobis_pp", "fused"),
+    ],
+}
+
+
+class Difference(NamedTuple):
+    """One setting in two configs."""
+
+    now: Any
+    saved: Any
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A whole config, as `config.yaml` holds it."""
+
+    text: str
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        """From its parsed form."""
+        return cls(yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The parsed form, not to be changed."""
+        return yaml.safe_load(self.text)
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """By plain key."""
+        return plain_settings(self.config)
+
+    def with_evaluation(self, ood: Mapping[str, Any]) -> Self:
+        """The same training, with another `ood` section."""
+        return self.of(self.config | {"ood": dict(ood)})
+
+    def portable(self) -> Self:
+        """Without the devices that it was trained on."""
+        dropped = set(_MACHINE_TRAINER_KEYS) - {"default_root_dir", "enable_progress_bar"}
+        return self.of(self.config | {"trainer": {k: v for k, v in self.config["trainer"].items() if k not in dropped}})
+
+    def training_changes(self, saved: "Settings") -> dict[str, Difference]:
+        """What would make this another training than the saved one. A time limit only divides a training."""
+        changes = self._changes(saved).items()
+        return {key: pair for key, pair in changes if not _is_under(key, ["ood", "trainer.max_time"])}
+
+    def evaluation_changes(self, saved: "Settings") -> dict[str, Difference]:
+        """What calls for evaluating the saved run again."""
+        return {key: pair for key, pair in self._changes(saved).items() if _is_under(key, ["ood"])}
+
+    def resuming_conflicts(self, saved: "Settings") -> dict[str, Difference]:
+        """The training changes, less a greater length: a run may be trained on."""
+        changes = self.training_changes(saved).items()
+        return {key: pair for key, pair in changes if key not in LENGTHS or _bound(pair.now) < _bound(pair.saved)}
+
+    def testing_conflicts(self, saved: "Settings") -> dict[str, Difference]:
+        """The changes that contradict a checkpoint's network or its splits."""
+        return {key: pair for key, pair in self._changes(saved).items() if _is_under(key, _NETWORK_AND_SPLITS)}
+
+    def has_data_of(self, saved: "Settings") -> bool:
+        """Whether both name the same place, which is all that can be known without reading the data."""
+        return all(self.values.get(key) == saved.values.get(key) for key in _LOCATIONS)
+
+    def group(self, record: Mapping[str, Any]) -> str:
+        """The `settings` key: equal for runs that differ in the seed alone. `record` is the run's, for its data."""
+        shared = {}
+        for key, value in (self.values | _ROWS).items():
+            is_as_before = key in ADDED and value == ADDED[key].before
+            if not is_as_before and not _is_under(key, [*_OF_NEITHER, *_NOT_IN_THE_HASH]):
+                shared[key] = value
+        particulars = [record[key] for key in ("data_variant", "earlier_lengths") if record.get(key)]
+        described = json.dumps([shared, record["data_fingerprint"], *particulars], sort_keys=True)
+        return hashlib.blake2b(described.encode(), digest_size=16).hexdigest()[:10]
+
+    def _changes(self, saved: "Settings") -> dict[str, Difference]:
+        theirs, changes = saved._comparable(), {}
+        for key, value in self._comparable().items():
+            if key in theirs:
+                earlier = theirs[key]
+            elif key in ADDED and value != ADDED[key].default:
+                earlier = ADDED[key].before
+            else:  # an option that the saved run did not know, left alone
+                continue
+            if value != earlier:
+                changes[key] = Difference(value, earlier)
+        return changes
+
+    def _comparable(self) -> dict[str, Any]:
+        values = {key: v for key, v in self.values.items() if not _is_under(key, [*_OF_NEITHER, *_COMPARED_WHOLE])}
+        for key in _COMPARED_WHOLE:
+            section, _, name = key.rpartition(".")
+            values[key] = (self.config.get(section, {}) if section else self.config).get(name) or None
+        return values
+
+
+def refuse_conflicts(conflicts: Mapping[str, Difference], source: object) -> None:
+    """Name each one, if there are any."""
+    if conflicts:
+        lines = [f"  {key}: {pair.now!r} now, {pair.saved!r} there" for key, pair in conflicts.items()]
+        heading, advice = f"These settings conflict with those of {source}:", "Leave them out, or start a new run."
+        raise DfcError("\n".join([heading, *lines, advice]))
+
+
+def _bound(length: int | None) -> float:
+    return float("inf") if length in (None, -1) else length
+
+
+def _is_under(key: str, sections: Iterable[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)

@@ -1,0 +1,151 @@
+"""A `fit`, `validate`, `test` or `predict` command line, parsed by LightningCLI into settings. Nothing is run."""
+
+from argparse import ArgumentError
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import Namespace
+from lightning.pytorch import seed_everything
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+import dfc.datamodules
+import dfc.models  # noqa: F401 - lets `--model` and `--data` take bare class names
+from dfc.callbacks.ood import OODEvaluation
+from dfc.errors import DfcError
+from dfc.evaluation.flags import make_paths_absolute
+from dfc.runs.settings import ADDED, Settings
+from dfc.runs.weights import resolve_network
+from dfc.training import layering
+from dfc.training.mistakes import explain
+from dfc.training.quick import resolve_quick
+from dfc.training.tracking import WandbTracking
+
+_TRAINER_DEFAULTS = {
+    "max_epochs": 300,
+    "default_root_dir": "runs",
+    "logger": False,  # the run folder brings its own
+    "sync_batchnorm": True,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+}
+# Weights and evaluation stay in float32. The short names are Lightning's older ones.
+_PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "32", "bf16", "16")
+_ONE_TIME_KEYS = ("config", "ckpt_path", "weights_only", "run_name", "resume", "verbose")
+_PATHS = ("data.init_args.path", "data.init_args.image_root", "model.init_args.weights")
+_BACKBONE, _WEIGHTS = "model.init_args.backbone", "model.init_args.weights"
+
+
+class Command(LightningCLI):
+    """`base` is a saved config, which the flags are laid over."""
+
+    def __init__(self, name: str, flags: layering.Flags, base: Settings | None = None) -> None:
+        self.name, self.flags = name, flags
+        self._left_out: set[str] = set()
+        layers = flags if base is None else [("--config", base.text), *flags]
+        # An abbreviated flag would not be recognised as explicit, and `quick` would override it.
+        strict = {"allow_abbrev": False, "exit_on_error": False}
+        try:
+            super().__init__(
+                args=[name, *layering.join_flags(layers)],
+                seed_everything_default=0,
+                trainer_defaults=_TRAINER_DEFAULTS,
+                save_config_callback=None,
+                load_from_checkpoint_support=False,
+                parser_kwargs={"prog": "dfc", **strict, name: dict(strict)},
+            )
+        except ArgumentError as error:
+            raise explain(str(error), flags, base, self._parser(name)) from error
+        self._check()
+        self._resolve()
+
+    @property
+    def options(self) -> Namespace:
+        """Every value, by its full key."""
+        return self.config[self.name]
+
+    def settings(self) -> Settings:
+        """What is saved as config.yaml."""
+        options = self.options.clone()
+        dumped = yaml.safe_load(self._parser(self.name).dump(options, skip_unset=False))
+        for key in self._left_out:
+            del dumped["data"]["init_args"][key]
+        return Settings.of({key: value for key, value in dumped.items() if key not in _ONE_TIME_KEYS})
+
+    def continue_as(self, earlier: Settings) -> None:
+        """Data options that are newer than an earlier run do what was done then, and stay out of its config."""
+        for key, added in ADDED.items():
+            section, _, name = key.partition(".")
+            full = f"data.init_args.{name}"
+            if section == "data" and key not in earlier.values and self.options.get(full, "absent") == added.default:
+                self.options[full] = added.before
+                self._left_out.add(name)
+
+    def instantiate(self) -> Namespace:
+        """The model, the data and the callbacks. Seed the process first."""
+        try:
+            return self.parser.instantiate(self.config)[self.name]
+        except ValueError as error:  # jsonargparse wraps what a constructor raises
+            raise DfcError(str(error)) from error
+
+    def _check(self) -> None:
+        options = self.options
+        if options.get("data") is None:
+            raise DfcError("No dataset is set. Put a dataset's config first, such as --config configs/eurosat.yaml.")
+        if options.seed_everything is True:
+            options.seed_everything = seed_everything(verbose=False)  # the launcher's, on the ranks that it starts
+        if options.seed_everything is False or not 0 <= options.seed_everything < 2**32:
+            raise DfcError("Splits follow from the seed, so --seed_everything must be a number from 0 to 2^32 - 1.")
+        if str(options.trainer.precision or "32") not in _PRECISIONS:
+            raise DfcError(f"--trainer.precision must be 32, bf16-mixed or 16-mixed, not {options.trainer.precision}.")
+        limit = {"test": "limit_test_batches", "validate": "limit_val_batches"}.get(self.name)
+        if limit and options.trainer[limit] == 0:
+            raise DfcError(f"With --trainer.{limit} 0, `{self.name}` would do nothing.")
+
+    def _resolve(self) -> None:
+        """So that the saved config repeats as it is, from any working folder."""
+        options, explicit = self.options, layering.explicit_keys(self.flags)
+        make_paths_absolute(options, _PATHS, names=[_BACKBONE])
+        is_dfcs = options.model.class_path.startswith("dfc.models.")
+        if is_dfcs and self.name == "fit" and layering.given_keys(self.flags) & {"model.backbone", "model.weights"}:
+            given = (options[_BACKBONE], options[_WEIGHTS])
+            options[_BACKBONE], options[_WEIGHTS] = resolve_network(*given, named="model.backbone" in explicit)
+            if (options[_BACKBONE], options[_WEIGHTS]) != given:
+                explicit.add("model.backbone")
+        if options.quick and layering.asks_for_quick(self.flags):  # a checkpoint's own config is resolved already
+            resolve_quick(options, explicit)
+
+    # What follows is LightningCLI's own, cut down to parsing.
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        return {self.name: super().subcommands()[self.name] | {"verbose"}}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--method", type=str, default="ce_resnet", help="The method's name in results.")
+        parser.add_argument("--quick", type=bool, default=False, help="Shrink the run to minutes on two cores.")
+        parser.add_lightning_class_args(OODEvaluation, "ood")
+        parser.add_lightning_class_args(WandbTracking, "wandb")
+        if self.name == "fit":
+            parser.add_argument("--resume", type=str | None, help="Continue the run in this folder.")
+            parser.add_argument("--run_name", type=str | None, help="The run's folder; the same command resumes it.")
+        if self.name == "predict":
+            parser.add_argument("--images", type=str | None, help="A file or folder. By default the test split.")
+            parser.add_argument("--out", type=str, default="predictions.csv", help="The CSV file to write.")
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let the checkpoint override the user's settings silently; conflicts are refused instead."""
+
+    def _set_seed(self) -> None:
+        pass
+
+    def instantiate_classes(self) -> None:
+        pass
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        pass
+
+
+def root_of(command: Command) -> Path:
+    """The folder that holds its runs."""
+    root: Any = command.options.trainer.default_root_dir
+    return Path(root or "")

@@ -1,0 +1,122 @@
+"""Carrying out `fit`, `validate` and `test`: the model, the data and the Trainer that dfc sets up around them."""
+
+import logging
+import sys
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
+from lightning.pytorch.plugins import LayerSync
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from dfc.datamodules.base import ImageDataModule
+from dfc.datamodules.own import OwnData, image_data
+from dfc.datamodules.single_domain import SingleDomainDataModule
+from dfc.errors import DfcError
+from dfc.models.base import ClassifierModule
+from dfc.networks.weights import find_weights
+from dfc.training.batch_norm import SyncBatchNorm
+from dfc.training.checkpoints import AtomicCheckpointIO, BestAndLast
+from dfc.training.identity import identify
+from dfc.training.interruption import Interruptible
+from dfc.training.optimizers import ChosenOptimizers
+from dfc.training.progress_lines import ProgressLines
+from dfc.training.run_keeper import RunKeeper
+from dfc.training.start import Start
+from dfc.training.stopping import Stopping
+
+log = logging.getLogger(__name__)
+
+
+def carry_out(start: Start, parts: Any) -> None:
+    """Long preparation happens here, before any process group exists whose timeout it could run into."""
+    name, model, datamodule = start.command.name, parts.model, parts.data
+    if isinstance(model, ClassifierModule):  # missing weights stop the run before any download of data
+        model.find_start() if start.checkpoint is None else model.on_load_checkpoint(start.checkpoint)
+    if parts.ood.enabled and isinstance(datamodule, SingleDomainDataModule):
+        find_weights(*parts.ood.filter_network())
+    data = image_data(datamodule)
+    trainer = _make_trainer(start, parts, data)
+    data.setup(name)
+    if isinstance(model, ClassifierModule):
+        model.build_for(data)
+        parts.ood.prepare(data, model)
+    parts.ood.model_config = start.settings.config["model"]
+    if name == "fit":
+        _choose_optimizers(model, start.settings.config)
+    if name == "test":
+        datamodule = _testable(model, datamodule, data)
+
+    start.checkpoint = None  # Lightning reads its own copy
+    options = {"ckpt_path": start.checkpoint_path and str(start.checkpoint_path), "weights_only": parts.weights_only}
+    getattr(trainer, name)(model, datamodule=datamodule, **options, **({"verbose": False} if name == "test" else {}))
+
+
+def _choose_optimizers(model: LightningModule, config: dict[str, Any]) -> None:
+    optimizer, scheduler = config.get("optimizer"), config.get("lr_scheduler")
+    if optimizer or scheduler:
+        replaced = (
+            "--optimizer replaces the model's optimiser and" if optimizer else "--lr_scheduler replaces the model's"
+        )
+        log.info(f"{replaced} schedule.")
+        model.configure_optimizers = ChosenOptimizers(model, optimizer, scheduler).configure  # type: ignore[method-assign]
+
+
+def _testable(model: LightningModule, datamodule: Any, data: ImageDataModule) -> Any:
+    """Lightning tests only with a test step and a test loader, though the evaluation needs neither."""
+    lacks_loader = isinstance(data, OwnData) and not data.has_test_loader
+    if lacks_loader or not is_overridden("test_step", model):
+        model.test_step = _no_step  # type: ignore[method-assign]
+    return data if lacks_loader else datamodule
+
+
+def _no_step(*_: Any) -> None:
+    pass
+
+
+def _make_trainer(start: Start, parts: Any, data: ImageDataModule) -> Trainer:
+    settings, name = vars(parts.trainer).copy(), start.command.name
+    identity = identify(start.settings, data, start.checkpoint, is_fit=name == "fit")
+    _compare_data(start, identity)
+    own, stopping = _as_list(settings["callbacks"]), Stopping()
+    own_checkpoints = [callback for callback in own if isinstance(callback, ModelCheckpoint)]
+    if name != "fit":
+        own = [callback for callback in own if callback not in own_checkpoints]
+        settings["enable_checkpointing"] = False
+    callbacks: list[Callback] = [*own, Interruptible(identity["seed"]), stopping, parts.ood]
+    if name != "validate" and not settings["fast_dev_run"]:
+        run = parts.wandb.run = RunKeeper(start.folder, start.settings, identity, parts.ood, stopping)
+        run.listeners.append(parts.wandb.log_outcome)
+        callbacks += [run, parts.wandb]
+        if name == "test":
+            run.record["checkpoint"] = start.checkpoint_path and str(start.checkpoint_path.absolute())
+        elif settings["enable_checkpointing"] is not False:
+            callbacks.insert(0, BestAndLast(run, stopping, own_checkpoints))
+    if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+        callbacks.append(TQDMProgressBar() if sys.stdout.isatty() else ProgressLines())
+    try:
+        return Trainer(**settings | {"callbacks": callbacks, "plugins": _plugins(settings), "sync_batchnorm": False})
+    except (ValueError, TypeError) as error:
+        raise DfcError(str(error)) from error
+
+
+def _plugins(settings: dict[str, Any]) -> list[Any]:
+    plugins = [*_as_list(settings["plugins"]), AtomicCheckpointIO()]
+    if SLURMEnvironment.detect() and len(plugins) == 1:
+        plugins.append(SLURMEnvironment(auto_requeue=False))  # its checkpoints are shared by all runs of a root
+    if settings["sync_batchnorm"] and not any(isinstance(plugin, LayerSync) for plugin in plugins):
+        plugins.append(SyncBatchNorm())
+    return plugins
+
+
+def _compare_data(start: Start, identity: dict[str, Any]) -> None:
+    trained_on = (start.checkpoint or {}).get("dfc", identity)["splits_fingerprint"]
+    if trained_on != identity["splits_fingerprint"]:
+        if start.command.name == "fit":
+            raise DfcError("The images or labels have changed since this run began. Restore them or start a new run.")
+        log.warning("The data has changed since training, so some test images may have been trained on.")
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
