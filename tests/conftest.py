@@ -1,4 +1,6 @@
 import os
+import shutil
+from collections import Counter
 from pathlib import Path
 
 import lightning  # noqa: F401 - its log handler must not bind to one test's captured stream
@@ -79,3 +81,24 @@ def refused(capsys):
         return errors
 
     return run
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Counts the images that each backbone is given, by its name."""
+    from dfc.networks.backbone import Backbone
+
+    seen, forward = Counter(), Backbone.forward
+
+    def counting(network, images):
+        seen[network.name] += len(images)
+        return forward(network, images)
+
+    monkeypatch.setattr(Backbone, "forward", counting)
+    return seen
+
+
+@pytest.fixture
+def run(finished_run):
+    """A copy of the finished run, to change."""
+    return Path(shutil.copytree(finished_run, "runs/copy")).absolute()

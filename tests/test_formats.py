@@ -1,4 +1,4 @@
-"""What users keep, as it is written today. A field that is renamed or dropped here needs a new version and a migration."""
+"""What users keep, as written today. A field that is renamed or dropped here needs a new version and a migration."""
 
 import json
 

@@ -169,10 +169,7 @@ class ImageDataModule(LightningDataModule):
             _ = self.training_pixels
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        batches: GlobalBatches = self.training_batches()
-        if self.trainer is not None and self.trainer.overfit_batches:  # type: ignore[attr-defined]
-            batches = RepeatedBatches(batches)
-        return self._loader(self.training_pixels, batches)
+        return self._loader(self.training_pixels, self.training_batches())
 
     def val_dataloader(self) -> DataLoader[Batch]:
         return self._evaluation_loader("val")
@@ -203,6 +200,8 @@ class ImageDataModule(LightningDataModule):
         return self._loader(self.evaluation_pixels, batches)
 
     def _loader(self, pixels: Pixels, batches: GlobalBatches) -> DataLoader[Batch]:
+        if self.trainer is not None and self.trainer.overfit_batches:  # type: ignore[attr-defined]
+            batches = RepeatedBatches(batches)
         workers = self.num_workers
         if workers is None:
             workers = 0 if isinstance(pixels, StoredPixels) else max(1, CORES // ranks.world_size())

@@ -26,7 +26,8 @@ def with_flags(saved: Settings, flags: Sequence[str]) -> Settings:
     known = [flag for flag in parser._option_string_actions if not flag.endswith("+")]
     for name in (flag.partition("=")[0].rstrip("+") for flag in flags):
         if not any(name == flag or (flag != "--ood" and name.startswith(f"{flag}.")) for flag in known):
-            hint = suggestion(name, known) or " Only --ood.* settings can change without training."
+            is_trainings = name.startswith(("--model", "--trainer", "--data", "--seed", "--optimizer"))
+            hint = " Only --ood.* settings can change without training." if is_trainings else suggestion(name, known)
             raise UsageError(f"`evaluate` has no option {name}.{hint}")
     options = _parse(parser, saved, flags)
     make_paths_absolute(options)

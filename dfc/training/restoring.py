@@ -38,6 +38,7 @@ class RestoredRun:
             parts = command.instantiate()
             self._data, module = image_data(parts.data), with_weights(parts.model, self.checkpoint)
             self.classifier: ClassifierEncoder = encoder_of(module, self._data)
+        self._data.name = self._record["dataset"]  # by default it follows the path, which may have changed
         self.recipe = recipe_of(module, settings.config["model"])
 
     @cached_property

@@ -65,6 +65,17 @@ def test_concurrent_writers_and_damaged_shards(encode):
     assert computed == 36 and all(torch.allclose(again, features, atol=1e-6) for features in results)
 
 
+def test_any_changed_byte_of_a_shard_is_noticed(encode):
+    clean, _ = encode()
+    for share in (0.02, 0.1, 0.5, 0.999):
+        (shard,) = Path("cache").rglob("*.safetensors")
+        content = bytearray(shard.read_bytes())
+        content[int(share * len(content))] ^= 1
+        shard.write_bytes(content)
+        again, computed = encode()
+        assert computed == 36 and torch.equal(again, clean)
+
+
 def test_the_store_equals_streaming_and_mends_itself():
     images, view, everything = read_user_data(write_classes("images")).images, Preprocessing(20), np.arange(36)
     streamed, stored = open_pixels(images, view, 1e-6), open_pixels(images, view, 1)

@@ -92,6 +92,8 @@ def test_flags_and_targets_reach_fit_as_typed(capsys):
     assert values(commands[0], "--data.path") == ["my images"]
     assert values(commands[0], "--ood.save_guard")[-1] == "true"
     assert values(listed("--datasets a", capsys)[0], "--ood.save_guard") == ["false"]
+    Path("configs/overlay.yaml").write_text("ood: {save_guard: true}")
+    assert values(listed("--datasets a --config overlay", capsys)[0], "--ood.save_guard") == []
 
 
 def test_a_job_is_named_by_what_it_is_given():
@@ -135,6 +137,7 @@ def test_an_axis_on_the_command_line_replaces_the_grids(capsys):
         ("stray --datasets a", "belongs to no flag"),
         ("--grid configs/a.yaml", "not a grid"),
         ("--grid bad.yaml", "seeds must be a list"),
+        ("--grid targets.yaml", "'aa', which is no dataset. Did you mean a"),
         ("--datasets a --jobs 0", "at least 1"),
         ("--datasets a --gpus-per-job 2", "visible GPUs is 0"),
         ("--datasets a --detach", "needs --slurm"),
@@ -145,6 +148,7 @@ def test_an_axis_on_the_command_line_replaces_the_grids(capsys):
 )
 def test_bad_input(line, message):
     Path("bad.yaml").write_text("seeds: 5")
+    Path("targets.yaml").write_text("datasets: [a, b]\ntargets: {aa: [p], b: [q]}")
     with pytest.raises(DfcError, match=message):
         run(line)
 

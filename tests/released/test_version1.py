@@ -1,17 +1,21 @@
 """A run folder, a checkpoint and a guard as version 1 wrote them (by store.py), opened by today's code."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
-from dfc import Guard
+from dfc import Guard, Run
+from dfc.experiments.study import load_study
 from dfc.models import CrossEntropyModule
+from dfc.runs.folder import RunFolder
 from tests.released import networks, store  # noqa: F401 - registers the models
-from tests.support import dfc, record, table
+from tests.support import dfc, record, table, write_classes
 
 STORED = Path(__file__).with_name("version1")
 FINISHED, BROKEN = Path("runs/finished"), Path("runs/broken")
@@ -66,3 +70,56 @@ def test_a_broken_run_resumes_and_ends_as_the_unbroken_one():
 def test_the_same_command_finds_its_run_finished(capsys):
     dfc("fit", *store.FLAGS, "--run_name=finished")
     assert "already finished" in capsys.readouterr().err
+
+
+def test_a_run_is_evaluated_again_from_its_checkpoint_and_then_from_its_features(passes):
+    dfc("evaluate", FINISHED, "--ood.detectors+=class_margin")
+    assert_scores_as_released(FINISHED)
+    collapse = [table(run, "collapse").set_index(["features", "reader"])["n"] for run in (FINISHED, STORED / FINISHED)]
+    assert collapse[0].equals(collapse[1]) and "untrained" in collapse[0]
+    assert (FINISHED / "earlier/1/results.csv").read_bytes() == (STORED / FINISHED / "results.csv").read_bytes()
+    assert json.loads((FINISHED / "guard/guard.json").read_text())["format_version"] == 1
+    passes.clear()
+    dfc("fit", *store.FLAGS, "--run_name=finished", "--ood.false_alarm_rate=0.1")
+    assert not passes and Guard.load(FINISHED).false_alarm_rate == 0.1
+
+
+def test_its_features_are_computed_on_request():
+    assert list(Run(FINISHED).features("test").samples) == list(
+        table(FINISHED, "scores").query("set == 'test'")["sample"]
+    )
+
+
+def test_a_new_seed_joins_the_released_one():
+    """This fails for a new option that is missing from `ADDED` in dfc/runs/settings.py."""
+    released = RunFolder(STORED / FINISHED)
+    assert released.settings().group(released.record()) == released.record()["settings"]
+    dfc("fit", *store.FLAGS, "--seed_everything=1", "--run_name=new")
+    assert list(load_study([Path("runs")]).runs["method"]) == ["ce_resnet"] * 2
+
+
+def test_a_run_from_before_an_option_goes_on_without_it(program):
+    """Its images are wide and come in bursts, which it cropped and split as they came."""
+    for file in write_classes("wide", each=30).rglob("*.png"):
+        image = Image.open(file).resize((48, 32))
+        image.save(file)
+        image.point(lambda value: value + 1).save(file.with_stem(f"{file.stem}b"))
+    flags = program.flags("--data.path=wide", "--data.held_out_classes=[]", "--run_name=r", "--ood.detectors=[knn]")
+    dfc("fit", *flags, "--data.whole_images=false", "--data.group_near_duplicates=false")
+    run = Path("runs/r")
+    config = re.sub(r" +(whole_images|group_near_duplicates): false\n", "", (run / "config.yaml").read_text())
+    (run / "config.yaml").write_text(config)
+    for file in run.glob("checkpoints/*"):
+        checkpoint = torch.load(file)
+        checkpoint["dfc"]["config"] = config
+        torch.save(checkpoint, file)
+    scores = table(run, "scores")
+    assert table(program.test(run), "scores").equals(scores)
+    shutil.rmtree(run / "features")
+    dfc("fit", *flags, "--ood.save_guard=false")
+    assert table(run, "scores").equals(scores)
+    for epochs in (2, 3):
+        dfc("fit", *flags, f"--trainer.max_epochs={epochs}")
+    assert not record(run)["data_variant"]
+    dfc("fit", *flags, "--run_name=new")
+    assert record(Path("runs/new"))["data_variant"] == {"near_duplicates": True, "whole_images": True}

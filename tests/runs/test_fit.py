@@ -4,9 +4,11 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pytest
+import timm
 import torch
 import yaml
 from lightning.pytorch import Trainer
@@ -19,6 +21,9 @@ from dfc.models import CrossEntropyModule
 from dfc.networks.backbone import Backbone
 from dfc.ood.metrics import all_metrics
 from dfc.ood.suite import DEFAULT_NAMES
+from dfc.training import quick
+from dfc.training.command import Command
+from dfc.training.layering import split_flags
 from tests.runs.plugins import OwnModule, SpoilThirdEpoch
 from tests.support import COMMAND, dfc, record, table, write_classes
 
@@ -297,3 +302,39 @@ def test_wandb_without_an_account_logs_offline_what_the_dashboard_shows(program,
     assert {"results", "scores/knn/noise"} <= set(logged["summary"]) and logged["state"] == "finished"
     expected = table(Path("runs/r"), "results").query("detector == 'knn' and ood_set == 'adjacent'")["auroc"].item()
     assert logged["summary"]["test_ood/in_domain/auroc/knn"] == pytest.approx(expected)
+
+
+def test_a_folder_of_the_users_own_never_becomes_a_run(program, refused):
+    Path("runs/mine").mkdir(parents=True)
+    Path("runs/mine/config.yaml").write_text("mine: 1")
+    assert "holds config.yaml" in refused("fit", *program.flags("--run_name=mine"))
+    assert [(path.name, path.read_text()) for path in Path("runs/mine").iterdir()] == [("config.yaml", "mine: 1")]
+
+
+def test_a_damaged_tensor_in_a_checkpoint_is_refused(finished_run, refused):
+    content = bytearray((finished_run / "checkpoints/best.ckpt").read_bytes())
+    content[len(content) // 2] ^= 1
+    Path("flipped.ckpt").write_bytes(content)
+    assert "damaged" in refused("test", "--ckpt_path=flipped.ckpt")
+    assert "would do nothing" in refused(
+        "test", f"--ckpt_path={finished_run}/checkpoints/best.ckpt", "--trainer.limit_test_batches=0"
+    )
+
+
+def test_other_given_test_images_make_other_settings(program):
+    files, keys = sorted((program.shared / "shapes").rglob("*.png")), set()
+    for seed, tested in ((0, "00"), (1, "00"), (2, "01")):
+        rows = [f"{file},{file.parent.name},{'test' if file.stem[:2] == tested else 'train'}" for file in files]
+        Path("table.csv").write_text("\n".join(["file,label,split", *rows]))
+        brief = ["--ood.enabled=false", "--trainer.limit_train_batches=1", f"--seed_everything={seed}"]
+        keys.add((tested, record(program.fit("--data.path=table.csv", *brief))["settings"]))
+    assert len(keys) == len({settings for _, settings in keys}) == 2
+
+
+@pytest.mark.parametrize(("saved", "chosen"), [("resnet18", "resnet18.a1_in1k"), ("test_resnet", "resnet50.a1_in1k")])
+def test_quick_keeps_its_backbone_if_the_weights_fit_it_and_else_says_so(saved, chosen):
+    torch.save(timm.create_model(saved).state_dict(), "weights.pt")
+    flags = split_flags(["--config=configs/eurosat.yaml", "--quick=true", "--model.weights=weights.pt"])
+    with mock.patch.object(quick.log, "warning") as warning:
+        assert Command("fit", flags).settings().values["model.backbone"] == chosen
+    assert warning.called == (saved != "resnet18")

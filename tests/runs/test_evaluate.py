@@ -1,0 +1,240 @@
+"""Evaluating a finished run again, from its stored features."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from sklearn import metrics
+
+from dfc import DfcError, Guard, Run, ood
+from dfc.experiments.study import load_study
+from dfc.models import CrossEntropyModule
+from dfc.runs.folder import RunFolder
+from tests.support import dfc, record, table, write_classes, write_noise
+
+TABLES = ("scores", "results", "accuracy", "per_class", "collapse")
+
+
+def assert_same_tables(run, other, names=TABLES):
+    for name in names:
+        pd.testing.assert_frame_equal(table(run, name), table(other, name), check_exact=True)
+
+
+def test_it_gives_what_test_gives_with_no_network_and_keeps_the_earlier_result(program, finished_run, run, passes):
+    flags = ["--ood.detectors+=class_margin", "--ood.k", "7", "--ood.percentiles=[90]"]
+    guard = (run / "guard/guard.json").read_bytes()
+    dfc("evaluate", run, *flags)
+    assert not passes and (run / "guard/guard.json").read_bytes() == guard
+    assert {"class_margin", "df90_knn"} < set(table(run, "scores")) and record(run)["detectors"]["pt_knn"] == {"k": 7}
+    assert_same_tables(run / "earlier/1", finished_run)
+    assert list(load_study([Path("runs")]).runs["run"]) == ["runs/copy"]
+    assert_same_tables(run, program.test(run, *flags))
+    dfc("evaluate", run)  # which changes nothing, and so keeps nothing
+    assert [path.name for path in (run / "earlier").iterdir()] == ["1"] and "class_margin" in table(run, "scores")
+
+
+def test_it_needs_no_images_no_checkpoint_and_no_lightning(program):
+    own = [f"--data.path={shutil.copytree(program.shared / 'shapes', 'shapes')}", "--ood.tuning_set=null"]
+    run = program.fit(*own, f"--ood.folders={{noise: {write_noise(Path('noise'), 9)}}}")
+    for folder in ("shapes", "noise", "cache", run / "checkpoints"):
+        shutil.rmtree(folder)
+    script = f"""
+import sys, dfc.cli.main
+assert not dfc.cli.main.main(["evaluate", {str(run)!r}, "--ood.detectors=[knn@domain]"])
+assert "lightning" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert set(table(run, "results").query("detector == 'knn@domain'")["ood_set"]) == {"adjacent", "noise"}
+
+
+@pytest.mark.parametrize("method", ["supcon", "insure"])
+def test_models_without_logits_or_with_variants(program, method, passes):
+    run = program.fit(method=method)
+    before = Path(shutil.copytree(run, "before"))
+    passes.clear()
+    dfc("evaluate", "runs")
+    assert not passes
+    assert_same_tables(run, before)
+
+
+def test_a_multi_source_run_has_accuracy_and_its_targets_features(program, passes):
+    run = program.fit("--data.target_domain=fog", dataset="domain_folder", method="erm")
+    before = table(run, "accuracy")
+    passes.clear()
+    dfc("evaluate", run)
+    assert table(run, "accuracy").equals(before) and Run(run).features("target").samples[0].startswith("fog/")
+    assert not passes
+
+
+def test_a_new_or_changed_set_alone_is_computed_and_only_once(program, run, passes):
+    folders = {name: str(program.shared / name) for name in ("noise", "tuning")} | {"a/b": "more"}
+    for count, expected in ((11, 11), (11, 0), (12, 12)):
+        write_noise(Path("more"), count, seed=5)
+        passes.clear()
+        dfc("evaluate", run, f"--ood.folders={json.dumps(folders)}")
+        assert passes["test_resnet"] == expected and (table(run, "scores")["set"] == "a/b").sum() == count
+    assert_same_tables(run, program.test(run, f"--ood.folders={json.dumps(folders)}"))
+
+
+def test_another_filter_keeps_the_classifiers_features_and_renews_the_guard(program, run, passes):
+    weights = load_file(program.shared / "filter.safetensors")
+    for factor in (2, 3):  # the second time under the same name
+        save_file({name: factor * value for name, value in weights.items()}, "other.safetensors")
+        passes.clear()
+        dfc("evaluate", run, "--ood.filter_weights=other.safetensors")
+        assert set(passes) == {"test_vit"}
+        scores = [verdict.score for verdict in Guard.load(run)(program.shared / "noise")]
+        np.testing.assert_allclose(scores, table(run, "scores").query("set == 'noise'")["fused"], rtol=1e-2)
+    assert (run / "earlier/1/guard").is_dir() and (run / "earlier/2/guard").is_dir()
+    assert_same_tables(run, program.test(run, "--ood.filter_weights=other.safetensors"))
+
+
+def test_without_stored_features_the_checkpoint_gives_them(program, passes, refused):
+    shapes = Path(shutil.copytree(program.shared / "shapes", "shapes"))
+    run = program.fit("--ood.save_features=false", "--data.path=shapes")
+    before = Path(shutil.copytree(run, "before"))
+    dfc("evaluate", run)
+    assert not (run / "features").exists()
+    shapes.rename("moved")
+    assert "does not exist" in refused("evaluate", run)
+    other = write_classes("other/shapes", classes=5)
+    assert "have changed" in refused("evaluate", run, "--data.path", other)
+    dfc("evaluate", run, "--ood.save_features=true", "--data.path=moved")
+    passes.clear()
+    dfc("evaluate", run)
+    assert not passes
+    assert_same_tables(run, before)
+
+
+@pytest.mark.parametrize("place", [40, -40])
+def test_damaged_features_are_computed_again(finished_run, run, place, capsys):
+    file = run / "features/train.safetensors"
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2 if place < 0 else place] ^= 0x55
+    file.write_bytes(content)
+    dfc("evaluate", run)
+    assert "damaged" in capsys.readouterr().err
+    assert_same_tables(run, finished_run)
+
+
+def test_a_changed_table_is_refused_until_it_is_written_again(run, refused):
+    (run / "results.csv").write_text((run / "results.csv").read_text().replace("knn", "nkn", 1))
+    assert "dfc evaluate" in refused("report", run)
+    dfc("evaluate", run)
+    assert "pt_knn" in set(load_study([run]).results["detector"])
+
+
+def test_a_failed_or_killed_evaluation_loses_nothing(finished_run, run, refused, monkeypatch):
+    assert "Did you mean knn?" in refused("evaluate", run, "--ood.detectors=[knnn]")
+    assert record(run) == record(finished_run) and not (run / "earlier").exists()
+
+    def fail(*_):
+        raise OSError("broken on purpose")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "write_settings", fail)
+        refused("evaluate", run, "--ood.k=9")
+    assert "1 unfinished" in refused("report", run)
+    dfc("evaluate", run)
+    assert_same_tables(run, finished_run)
+    assert_same_tables(run / "earlier/1", finished_run)
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"), [("--ood.percentile=[9]", "--ood.percentiles?"), ("--model.lr=1", "--ood.*")]
+)
+def test_flags_that_it_does_not_take(run, capsys, flag, words):
+    with pytest.raises(SystemExit):
+        dfc("evaluate", run, flag)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+
+
+def test_a_named_run_is_evaluated_again_and_never_retrained(program, passes, capsys):
+    flags = program.flags("--run_name=r", "--ood.save_guard=false")
+    dfc("fit", *flags)
+    run = Path("runs/r")
+    checkpoint = (run / "checkpoints/last.ckpt").read_bytes()
+    passes.clear()
+    dfc("fit", *flags, "--ood.percentiles=[98]")
+    assert "df98_knn" in table(run, "scores") and not (run / "guard").exists()
+    for rate in (0.05, 0.2):
+        dfc("fit", *flags, "--ood.save_guard=true", f"--ood.false_alarm_rate={rate}")
+        assert Guard.load(run).false_alarm_rate == rate
+    assert not passes and (run / "checkpoints/last.ckpt").read_bytes() == checkpoint
+    assert "already finished" not in capsys.readouterr().err
+    dfc("fit", "--resume", run)
+    assert "already finished" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_sweep_is_evaluated_again_and_never_retrained(program, capsys):
+    sweep = ["sweep", "--seeds", "0", *program.flags()]
+    dfc(*sweep)
+    (run,) = Path("runs").glob("[!.]*")
+    checkpoint = (run / "checkpoints/last.ckpt").stat().st_mtime_ns
+    Path("guards.yaml").write_text("ood: {save_guard: true, percentiles: [98]}")
+    for more, is_done in ((["--config=guards.yaml"], False), (["--config=guards.yaml"], True), ([], False)):
+        capsys.readouterr()
+        dfc(*sweep, *more)
+        assert ("1 already finished" in capsys.readouterr().out) == is_done
+        assert ("df98_knn" in table(run, "scores")) == bool(more) and (run / "guard").is_dir()
+    assert (
+        list(Path("runs").glob("[!.]*")) == [run] and (run / "checkpoints/last.ckpt").stat().st_mtime_ns == checkpoint
+    )
+    for other in ("--model.lr=0.02", f"--data.path={write_classes('other', classes=5)}"):
+        dfc(*sweep, other, "--dry-run")
+        assert run.name not in capsys.readouterr().out
+
+
+def test_more_rows_do_not_split_seeds_and_a_tests_rows_are_reported(program, run):
+    program.fit("--trainer.max_epochs=3", "--seed_everything=1", "--ood.detectors=[knn]")
+    program.test(run, "--ood.detectors=[class_margin]")
+    study = load_study([Path("runs")])
+    assert list(study.runs["method"]) == ["ce_resnet"] * 2
+    assert study.results.groupby("detector")["seed"].nunique()[["knn", "class_margin"]].tolist() == [2, 1]
+
+
+def test_a_runs_features_are_its_networks_with_their_names(run, shared):
+    from PIL import Image
+
+    finished, splits = Run(run), table(run, "splits")
+    module = CrossEntropyModule.load_from_checkpoint(run / "checkpoints/best.ckpt", map_location="cpu").eval()
+    for part in ("test", "adjacent_val"):
+        features = finished.features(part)
+        assert list(features.samples) == list(splits["sample"][splits["split"] == part])
+        pixels = np.stack([Image.open(shared / "shapes" / name) for name in features.samples])
+        expected = module(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255)
+        torch.testing.assert_close(features.logits, expected.logits, rtol=1e-3, atol=1e-4)
+    test = finished.features("test")
+    assert [finished.classes[label] for label in test.labels] == [name[:6] for name in test.samples]
+    with pytest.raises(DfcError, match="Did you mean train"):
+        finished.features("trian")
+
+
+def test_evaluate_on_a_runs_features_gives_its_table(finished_run):
+    finished = Run(finished_run)
+    train, val, test, tuning = map(finished.features, ["train", "val", "test", "tuning"])
+    outside = {name: finished.features(name) for name in ("adjacent", *finished.ood_sets)}
+    ours = ood.evaluate(train, val, test, outside, tuning=tuning, k=5)
+    theirs = table(finished_run, "results").merge(ours[["detector", "ood_set"]])
+    pd.testing.assert_frame_equal(ours, theirs[ours.columns])
+
+
+def test_accuracy_by_class_and_calibration_against_scikit_learn(program):
+    run = program.fit("--trainer.limit_train_batches=4", "--ood.enabled=false")
+    test = Run(run).features("test")
+    confidences, predicted = test.logits.softmax(dim=1).max(dim=1)
+    expected = metrics.precision_recall_fscore_support(test.labels, predicted, zero_division=np.nan)
+    by_class = table(run, "per_class").query("split == 'test'")
+    np.testing.assert_allclose(by_class[["precision", "recall"]].T, 100 * np.array(expected[:2]))
+    gaps = pd.Series((predicted == test.labels).float() - confidences).groupby((15 * confidences).long().numpy()).sum()
+    row = table(run, "accuracy").query("split == 'test'")
+    assert row["accuracy"].item() == pytest.approx(100 * metrics.accuracy_score(test.labels, predicted)) != 100
+    assert row["calibration_error"].item() == pytest.approx(100 * gaps.abs().sum() / len(test), abs=1e-3)
