@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
-from torchmetrics.functional.classification import multiclass_accuracy
+from torchmetrics.functional.classification import multiclass_stat_scores
 
 from dfc.data.batch import Batch
 from dfc.datamodules.own import image_data
@@ -110,8 +110,10 @@ class ClassifierModule(LightningModule):
     def validation_metrics(self, outputs: Tensor, labels: Tensor, domains: Tensor) -> dict[str, float]:
         """Accuracy is the unweighted mean over source domains: DomainBed's training-domain validation."""
         masks, classes = [domains == domain for domain in domains.unique()], outputs.shape[1]
-        by_domain = [multiclass_accuracy(outputs[own], labels[own], classes, average="micro") for own in masks]
-        accuracy = torch.stack(by_domain).double().mean()
+        # From counts, in float64, so that equal accuracies tie exactly.
+        counts = torch.stack([multiclass_stat_scores(outputs[own], labels[own], classes, "micro") for own in masks])
+        hits, _, _, _, images = counts.double().T
+        accuracy = (hits / images).mean()
         return {"accuracy": 100 * accuracy.item(), "loss": nn.functional.cross_entropy(outputs, labels).item()}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
