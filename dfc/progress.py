@@ -8,5 +8,6 @@ LOG_FILE_INTERVAL = 15  # seconds: a file gets a line now and then rather than a
 
 
 def progress_bar(description: str, total: int | None, unit: str = "images", *, visible: bool = True) -> tqdm:
+    """It appears only if the step takes more than two seconds."""
     interval = 0.1 if sys.stderr.isatty() else LOG_FILE_INTERVAL
     return tqdm(desc=description, total=total, unit=f" {unit}", delay=2, mininterval=interval, disable=not visible)

@@ -13,4 +13,5 @@ def as_cell(value: Cell) -> Cell | str:
 
 
 def from_cell(text: str) -> str:
+    """The reverse of `as_cell`."""
     return text[1:] if as_cell(text[1:]) == text != "" else text

@@ -8,6 +8,7 @@ from dfc.extras import require
 
 
 def main(argv: list[str]) -> int:
+    """Run the command, and return its exit status."""
     parser = Parser(
         prog="dfc dashboard", description="Save a W&B workspace that shows each group of seeds as a mean and a spread."
     )

@@ -8,6 +8,7 @@ from dfc.errors import DfcError
 
 
 def main(argv: list[str]) -> int:
+    """Run the command, and return its exit status."""
     parser = Parser(prog="dfc data", description="Datasets live under DFC_DATA (default: data/).")
     commands = parser.add_subparsers(required=True)
     commands.add_parser("list", help="show which datasets are present").set_defaults(run=_list)
@@ -30,6 +31,7 @@ def main(argv: list[str]) -> int:
 
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
+    """The flags that say how a user's images are read."""
     parser.add_argument("--image-root", help="where the paths in a CSV or list start (default: its folder)")
     parser.add_argument("--group-column", help="the CSV column of the patient, slide or scene")
     parser.add_argument("--group-pattern", help="the same, as a regular expression on the path")

@@ -11,6 +11,7 @@ _OWN_FLAGS = ("-h", "--help", "--device", "--data.path", "--data.image_root")
 
 
 def main(argv: list[str]) -> int:
+    """Run the command, and return its exit status."""
     parser = Parser(
         prog="dfc evaluate",
         usage="dfc evaluate RUNS... [--ood.* VALUE]... [--config FILE]",

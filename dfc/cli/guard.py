@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def main(argv: list[str]) -> int:
+    """Run the command, and return its exit status."""
     parser = Parser(prog="dfc guard", description="Flag unknown classes and wrong kinds of image.")
     commands = parser.add_subparsers(required=True)
     fit = commands.add_parser("fit", help="make a guard from frozen DINOv2, with no training")

@@ -7,6 +7,7 @@ from dfc.cli.parsing import Parser
 
 
 def main(argv: list[str]) -> int:
+    """Run the command, and return its exit status."""
     parser = Parser(
         prog="dfc report",
         description="Turn finished runs into tables (Markdown, CSV, LaTeX) and one self-contained index.html.",

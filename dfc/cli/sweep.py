@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str]) -> int:
+    """Run the command, and return its exit status."""
     # argparse takes an unknown `--flag=two words` for a value of the option before it.
     words = [part for word in argv for part in (word.split("=", 1) if re.match(r"--\S+=.* ", word) else [word])]
     args, flags = _parser().parse_known_args(words)

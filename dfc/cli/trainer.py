@@ -31,6 +31,7 @@ _NOISE = (
 
 
 def main(name: str, arguments: Sequence[str]) -> int:
+    """Run the command, and return its exit status."""
     end_on_sigterm()
     for phrase in _NOISE:
         warnings.filterwarnings("ignore", f"(?s).*{phrase}")

@@ -49,6 +49,7 @@ def fixed_sample(count: int, limit: int | None) -> np.ndarray:
 
 
 def positions_by_key(keys: Iterable[object]) -> dict[object, np.ndarray]:
+    """Where each distinct key occurs, in order of first occurrence."""
     positions: dict[object, list[int]] = {}
     for position, key in enumerate(keys):
         positions.setdefault(key, []).append(position)
@@ -56,6 +57,7 @@ def positions_by_key(keys: Iterable[object]) -> dict[object, np.ndarray]:
 
 
 def describe_skipped(skipped: dict[str, str], most: int | None = 10) -> str:
+    """A heading, and the first files with their reasons."""
     lines = [f"  {name}: {reason}" for name, reason in list(skipped.items())[:most]]
     if len(skipped) > len(lines):
         lines.append(f"  and {len(skipped) - len(lines):,} more")

@@ -15,6 +15,7 @@ from dfc.errors import DfcError
 
 
 def content_hash(content: bytes = b"") -> hashlib.blake2b:
+    """The hash behind every digest and fingerprint."""
     return hashlib.blake2b(content, digest_size=16)
 
 
@@ -25,6 +26,8 @@ def texts(values: object) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Images(ABC):
+    """Names, digests and sizes, known without opening any image again."""
+
     names: np.ndarray  # [N] the path relative to the dataset's folder, or the array index
     digests: np.ndarray  # [N] 32 hex digits that depend on the content alone
     sizes: np.ndarray  # [N, 2] width and height, upright
@@ -56,6 +59,8 @@ class Images(ABC):
 
 @dataclass(frozen=True, eq=False)
 class FileImages(Images):
+    """Files below one folder."""
+
     root: Path
 
     def path(self, index: int) -> Path:
@@ -70,6 +75,8 @@ class FileImages(Images):
 
 @dataclass(frozen=True, eq=False)
 class ArrayImages(Images):
+    """The rows of one array."""
+
     array: np.ndarray  # [rows, H, W] or [rows, H, W, C]
 
     @classmethod

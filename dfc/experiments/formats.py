@@ -18,15 +18,18 @@ _LATEX = str.maketrans(
 
 
 def to_csv(data: pd.DataFrame) -> str:
+    """With text that a spreadsheet would run made harmless."""
     return data.map(as_cell).to_csv(index=False, lineterminator="\n", float_format="%.10g")
 
 
 def escape_markdown(text: str) -> str:
+    """One line that renders as that text."""
     # An underscore inside a word is plain text, and names are full of them.
     return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
 def escape_latex(text: str) -> str:
+    """Text that typesets as it is."""
     return text.translate(_LATEX)
 
 
@@ -43,6 +46,8 @@ def _legend(pane: Pane) -> str:
 
 
 def to_markdown(table: Table) -> str:
+    """A heading, then a table for each pane."""
+
     def line(cells: list[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
@@ -58,6 +63,8 @@ def to_markdown(table: Table) -> str:
 
 
 def to_latex(table: Table) -> str:
+    """A float for each pane."""
+
     def line(cells: list[str]) -> str:
         return " & ".join(cells) + r" \\"
 

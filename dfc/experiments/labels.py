@@ -68,6 +68,7 @@ def label(key: str, value: str) -> str:
 
 
 def rank(key: str, value: str) -> tuple[bool, int, float, str]:
+    """A sort key; `key` is the column that holds `value`."""
     names, percentile = list(_NAMES.get(key, {})), 99.0
     stem = _split(value)[0]
     if key == "detector" and (parts := FILTERED.fullmatch(value)):

@@ -18,6 +18,7 @@ GENERALISATION = (
 
 
 def model_tables(accuracy: pd.DataFrame, collapse: pd.DataFrame) -> list[Table]:
+    """Those that the runs have rows for."""
     rows = accuracy.rename(columns={"accuracy": "value"}).dropna(subset="value")
     plain, multi = rows[rows["target_domain"] == ""], rows[rows["target_domain"] != ""]
     tables = [_collapse(collapse), _accuracy(plain), *(_generalisation(multi) if len(multi) else [])]

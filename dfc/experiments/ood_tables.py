@@ -26,6 +26,7 @@ def by_kind(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def with_published(summary: pd.DataFrame) -> pd.DataFrame:
+    """Add the paper's figure wherever it has one."""
     figures = published.domain_bench()
     if "ood_set" not in summary:
         figures = figures[figures["ood_set"] == ""].drop(columns="ood_set")
@@ -33,6 +34,7 @@ def with_published(summary: pd.DataFrame) -> pd.DataFrame:
 
 
 def ood_tables(results: pd.DataFrame) -> list[Table]:
+    """Those that the runs have rows for."""
     if results.empty:
         return []
     values = by_kind(results)

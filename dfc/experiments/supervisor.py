@@ -19,6 +19,7 @@ GRACE_SECONDS = 10
 
 
 def supervise(lock: str, command: list[str]) -> int:
+    """Run the command under the lock, and return its exit status, or BUSY."""
     try:
         with FileLock(lock, blocking=False):
             job = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)

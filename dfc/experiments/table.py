@@ -16,6 +16,8 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Cell:
+    """What is printed for one figure."""
+
     value: str = "–"
     spread: str = ""
     note: str = ""
@@ -25,6 +27,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class Pane:
+    """One printed grid of a table."""
+
     choice: list[str]  # a label for each of the table's pane keys
     header: list[list[tuple[str, int]]]  # a line per column key: labels and the columns that each spans
     rows: list[tuple[list[str], list[Cell]]]
@@ -36,6 +40,7 @@ class Pane:
 
 
 def mean_cell(row: Row, digits: int = 1, spread: str = "sd") -> Cell:
+    """A mean with its spread, and any published figure."""
     published = row.get("published")
     return Cell(
         value=f"{row['mean']:.{digits}f}",

@@ -13,14 +13,17 @@ def _is_distributed() -> bool:
 
 
 def rank() -> int:
+    """This process's number."""
     return distributed.get_rank() if _is_distributed() else 0
 
 
 def world_size() -> int:
+    """The number of ranks."""
     return distributed.get_world_size() if _is_distributed() else 1
 
 
 def own_share(items: Sequence[Item]) -> Sequence[Item]:
+    """This rank's items, dealt in turn."""
     return items[rank() :: world_size()]
 
 

@@ -32,6 +32,7 @@ def purification(head: Callable[[Tensor], Tensor], own: Tensor, foreign: Tensor,
 
 
 def sparsity(mask_logits: Tensor, reduction: Literal["mean", "sum"]) -> Tensor:
+    """How much of the mask is on, by its sigmoids."""
     return mask_logits.sigmoid().mean() if reduction == "mean" else mask_logits.sigmoid().sum()
 
 
@@ -42,4 +43,5 @@ def partners(count: int) -> Tensor:
 
 
 def ramp(step: int, ramp_steps: float) -> float:
+    """A weight that rises from near 0 to 1 over `ramp_steps`."""
     return math.exp(-5 * (1 - step / ramp_steps) ** 2) if step < ramp_steps else 1.0

@@ -16,6 +16,8 @@ from dfc.networks.modes import trying_out
 
 
 class Encoding(NamedTuple):
+    """What a classifier returns for a batch. An encoder names its parts as spaces."""
+
     features: Tensor  # [B, D] what the head reads
     logits: Tensor | None = None  # [B, C]
     variants: dict[str, Tensor] | None = None  # other features that detectors may read, as `knn@name`
@@ -47,6 +49,8 @@ class BackboneClassifier(Classifier):
 
 
 class LinearClassifier(BackboneClassifier):
+    """A backbone and a linear head."""
+
     def __init__(self, backbone: Backbone, classes: int) -> None:
         super().__init__(backbone, classes=classes)
         self.head = nn.Linear(backbone.width, classes)

@@ -25,10 +25,12 @@ _RENAMES = {
 
 
 def is_publisher_layout(state: dict[str, Tensor]) -> bool:
+    """Whether the keys are those of transformers."""
     return PUBLISHER_KEY in state
 
 
 def to_timm_layout(state: dict[str, Tensor], image_size: int) -> dict[str, Tensor]:
+    """The same weights under timm's keys, for that image size."""
     renamed = {}
     for key, tensor in state.items():
         for old, new in _RENAMES.items():

@@ -15,6 +15,8 @@ _DEVIATION_OFFSET = 5  # softplus(-5) ≈ 0.007: training starts with almost no 
 
 
 class Mask(nn.Module):
+    """A learnt gate on each coordinate."""
+
     def __init__(self, width: int, initial_logit: float) -> None:
         super().__init__()
         self.logits = nn.Parameter(torch.full((width,), float(initial_logit)))

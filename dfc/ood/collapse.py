@@ -18,6 +18,8 @@ _NEIGHBOURS = 50
 
 
 class Bound(NamedTuple):
+    """A lower bound on the information, with the error behind it."""
+
     bits: float
     error: float  # balanced, as measured, in percent
     n: int

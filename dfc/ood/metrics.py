@@ -8,6 +8,7 @@ METRICS = ("fpr95", "fpr95_id_positive", "auroc", "aupr_in", "aupr_out")
 
 
 def all_metrics(inside: np.ndarray, outside: np.ndarray) -> dict[str, float]:
+    """Each of METRICS, by name."""
     inside, outside = np.asarray(inside, np.float64), np.asarray(outside, np.float64)
     return {
         "fpr95": fpr95(inside, outside),
@@ -25,6 +26,7 @@ def fpr95(negatives: np.ndarray, positives: np.ndarray) -> float:
 
 
 def auroc(negatives: np.ndarray, positives: np.ndarray) -> float:
+    """The area under the ROC curve; ties count half."""
     false, true = _counts_at_thresholds(negatives, positives)
     return float(np.trapezoid(true, false) / (true[-1] * false[-1]))  # counts until the division, so ties are exact
 

@@ -46,6 +46,7 @@ def kth_distances_within(bank: Tensor, ks: Sequence[int]) -> Tensor:
 
 
 def search_with_torch(bank: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Cosines and rows of unit vectors, by matrix products."""
     step = max(1, _SIMILARITY_ELEMENTS // len(bank))
     cosines, rows = zip(*((chunk @ bank.T).topk(k) for chunk in queries.split(step)), strict=True)
     return torch.cat(cosines), torch.cat(rows)

@@ -48,5 +48,6 @@ _EXACT_KERNELS = _ExactKernels()
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
+    """No gradients, no autocast and no TF32."""
     with _EXACT_KERNELS, torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield

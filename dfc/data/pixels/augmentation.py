@@ -23,6 +23,7 @@ _CPU_CHUNK_BYTES = 6 << 20  # keeps the many elementwise passes inside the proce
 
 
 def to_float(images: Tensor) -> Tensor:
+    """Bytes as floats in [0, 1]."""
     return images.float().div_(255)
 
 

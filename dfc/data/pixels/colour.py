@@ -22,6 +22,7 @@ def jitter_(images: Tensor, order: Tensor, amounts: Tensor) -> None:
 
 
 def greyscale_(images: Tensor, chosen: Tensor) -> None:
+    """In place, for the images that `chosen` marks."""
     chosen = torch.nonzero(chosen)[:, 0].to(images.device, non_blocking=True)
     images.index_copy_(0, chosen, _grey(images.index_select(0, chosen)).expand(-1, 3, -1, -1))
 

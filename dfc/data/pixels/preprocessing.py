@@ -9,6 +9,8 @@ from PIL import Image
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """A crop and a resize. Guards store these fields, and caches are keyed by them."""
+
     size: int
     fit: Literal["crop", "squash"] = "crop"  # the central square, or the whole image whatever its shape
     crop_fraction: float = 1.0  # the central square's side over the image's shorter side

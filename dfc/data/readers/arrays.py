@@ -75,6 +75,7 @@ def _read_member(archive: zipfile.ZipFile, key: str) -> np.ndarray:
 
 
 def read_idx(path: Path) -> np.ndarray:
+    """One of MNIST's idx files, gzipped or not."""
     with _parsing(path):
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         # Four magic bytes, the last being the rank; one big-endian size per axis; then the values.
@@ -83,12 +84,14 @@ def read_idx(path: Path) -> np.ndarray:
 
 
 def read_cifar(path: Path, label_bytes: int) -> np.ndarray:
+    """[N, 32, 32, 3] from a binary batch whose records start with `label_bytes`."""
     with _parsing(path):
         records = np.fromfile(path, np.uint8).reshape(-1, label_bytes + 3 * 32 * 32)
         return records[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
 
 
 def read_svhn(path: Path) -> np.ndarray:
+    """[N, 32, 32, 3] from SVHN's MATLAB file."""
     from scipy.io import loadmat
 
     with _parsing(path):

@@ -83,6 +83,7 @@ def read_files(
     splits: Sequence[str] | dict[str, str] | None = None,
     groups: Sequence[str] | None = None,
 ) -> Collection:
+    """The readable ones among `files`, sorted by name."""
     images, kept, skipped = scan_files(root, files)
     collection = Collection(
         images,

@@ -34,10 +34,12 @@ def read_butterfly(folder: Path) -> Collection:
 
 
 def read_rock(folder: Path) -> Collection:
+    """The class is the kind of rock, which lies below its family."""
     return read_class_folders(folder, nested=True)
 
 
 def read_plant(folder: Path) -> Collection:
+    """Without the class of backgrounds."""
     collection = read_class_folders(folder)
     return collection.take(np.flatnonzero(collection.labels != "Background_without_leaves"))
 
@@ -48,6 +50,7 @@ def read_colon(files: Sequence[Path]) -> Collection:
 
 
 def read_tissue(files: Sequence[Path]) -> Collection:
+    """All three of its parts."""
     return read_medmnist(files[0])
 
 
@@ -58,6 +61,7 @@ def read_fashion(files: Sequence[Path]) -> Collection:
 
 
 def read_domain_net(folder: Path) -> Collection:
+    """Without the duplicates that DomainBed lists."""
     listing = folder / DOMAIN_NET_DUPLICATES
     return read_domain_folders(folder, without=frozenset(listing.read_text().split() if listing.exists() else ()))
 

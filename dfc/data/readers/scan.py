@@ -22,6 +22,8 @@ from dfc.progress import progress_bar
 
 
 class Scan(NamedTuple):
+    """The readable files, and why the others are not."""
+
     images: FileImages
     kept: np.ndarray  # the readable files' positions in the list that was given
     skipped: dict[str, str]

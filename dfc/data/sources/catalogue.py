@@ -20,6 +20,8 @@ _SEE_SOURCE = "see the source"
 
 @dataclass(frozen=True)
 class Dataset:
+    """A published training dataset."""
+
     name: str
     source: Source
     licence: str
@@ -48,11 +50,13 @@ class Dataset:
 
 
 def idx_source(address: str, md5s: Sequence[str]) -> Source:
+    """The four files of MNIST's layout."""
     downloads = [Download(f"{address}/{file}.gz", f"md5:{md5}") for file, md5 in zip(IDX_FILES, md5s, strict=True)]
     return Source(downloads, data_files=IDX_FILES)
 
 
 def medmnist_source(file: str, md5: str) -> Source:
+    """One of MedMNIST's archives."""
     return Source([Download(f"{MEDMNIST}/{file}", f"md5:{md5}")], data_files=[file])
 
 

@@ -14,6 +14,7 @@ _TILE = 40
 
 
 def read_sample() -> Collection:
+    """The Fashion-MNIST images that ship with the package."""
     with np.load(SAMPLE_FILE) as sample:
         return Collection(ArrayImages.of(sample["images"]), texts(FASHION_CLASSES)[sample["labels"]])
 

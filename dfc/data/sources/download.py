@@ -30,6 +30,8 @@ _TIMEOUT_SECONDS = 15
 
 @dataclass(frozen=True)
 class Download:
+    """One file at an address."""
+
     url: str
     checksum: str | None = None  # "md5:..." or "sha256:..."
     save_as: str | None = None
@@ -41,6 +43,8 @@ class Download:
 
 @dataclass(frozen=True)
 class Source:
+    """All that a dataset is fetched from."""
+
     downloads: Sequence[Download] = ()
     kaggle: str | None = None
     data_files: Sequence[str] = ()  # for array datasets: the files that are read, at any depth in the folder

@@ -26,6 +26,8 @@ _TIN_TUNING_SHARE = 0.1  # 1,000 of the 10,000, as in OpenOOD
 
 @dataclass(frozen=True)
 class OODSet:
+    """A published out-of-domain set."""
+
     name: str
     source: Source
     citation: str
@@ -117,6 +119,7 @@ def load_ood_set(name: str, max_images: int | None) -> Images:
 
 
 def load_ood_folder(folder: Path, max_images: int | None, files: Sequence[str] | None = None) -> Images:
+    """A fixed sample of a folder's images at any depth, or of `files` in it."""
     files = list(list_images(folder)) if files is None else files
     images, _, skipped = scan_files(folder, [files[position] for position in fixed_sample(len(files), max_images)])
     if skipped:

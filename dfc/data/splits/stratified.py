@@ -19,6 +19,8 @@ PARTS = (*SHARES, "adjacent_val", "adjacent", "unused")
 
 @dataclass(frozen=True, eq=False)
 class Splits:
+    """A collection, with the part that each image is in."""
+
     collection: Collection
     parts: np.ndarray  # [N] one of PARTS
     held_out: list[str]

@@ -23,11 +23,13 @@ def _read(name: str) -> pd.DataFrame:
 
 
 def domain_bench() -> pd.DataFrame:
+    """The first paper's figures, a row for each metric."""
     keys = ["dataset", "recipe", "detector", "ood_kind", "ood_set"]
     return _read("domain_bench.csv").melt(keys, ["fpr95", "auroc"], "metric", "published").dropna()
 
 
 def domainbed() -> pd.DataFrame:
+    """Published accuracies on each left-out domain."""
     return _read("domainbed.csv").rename(columns={"accuracy": "published", "source": "published_source"})
 
 

@@ -16,6 +16,7 @@ _REJECTED = 2000  # asinh of any finite float64 lies within ±711, so the two le
 
 
 def check_enough_for_k(k: int, training_images: int) -> None:
+    """Refuse a K that the training images cannot give."""
     if k < 1:
         raise DfcError(f"The domain filter's K must be at least 1, not {k}.")
     if training_images <= k:
