@@ -1,4 +1,4 @@
-"""`dfc evaluate` against `test`, on a run of the quick setting's size. One process runs both, so imports do not count."""
+"""`dfc evaluate` against `test`, at the quick setting's size. One process runs both, so imports do not count."""
 
 import contextlib
 import io

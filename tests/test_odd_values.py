@@ -32,6 +32,7 @@ def _no_hub(monkeypatch):
 
 def faults(arguments, flags, capsys):
     found = []
+    capsys.readouterr()
     for flag in flags:
         values = [value for value in ODD if value != "33" or not flag.endswith(MULTIPLY_THE_WORK)]
         for value in values if os.environ.get("ODD_VALUES") == "all" else random.Random(flag).sample(values, DRAWN):

@@ -24,8 +24,9 @@ from dfc.evaluation.settings import EvaluationSettings
 from dfc.features import ranks
 from dfc.features.encoder import DomainEncoder, Encoders
 from dfc.features.sets import ImageSet
-from dfc.guard.from_run import save_run_guard
-from dfc.models.own import encoder_of, recipe_of
+from dfc.guard import storage
+from dfc.guard.from_run import fit_run_guard
+from dfc.models.own import encoder_of, recipe_of, warn_of_batch_hooks
 from dfc.ood.detectors.domain_filter import check_enough_for_k
 from dfc.ood.precision import full_precision
 from dfc.runs.checkpoints import read_checkpoint
@@ -58,6 +59,7 @@ class OODEvaluation(EvaluationSettings, Callback):
         self._sets = Sets(data.classes, dataset_parts(data.splits, data.domains, data.evaluation_pixels))
         self._filter = None
         classifier = encoder_of(pl_module, data)
+        warn_of_batch_hooks(pl_module, data)
         if self.enabled and "test" in self._sets.parts:
             if self.suite(classifier.offers | {"domain"}).uses_filter:
                 check_enough_for_k(self.k, len(self._sets.parts["train"]))
@@ -160,11 +162,12 @@ class OODEvaluation(EvaluationSettings, Callback):
                 suite = self.suite(extraction.encoders.offers)
                 outcome = evaluation.detect(suite, self, self._control)
                 if self.save_guard:
-                    networks = (extraction.encoders, recipe_of(pl_module, self.model_config))
-                    saved = save_run_guard(evaluation, suite, self.false_alarm_rate, folder.guard, lambda: networks)
-                    outcome.details["guard"] = saved
-                elif store is not None and "calibration" in self._sets.parts:  # for a guard that is asked for later
-                    extraction(self._sets.parts["calibration"])
+                    guard, outcome.details["guard"] = fit_run_guard(evaluation, suite, self.false_alarm_rate)
+                    if guard is not None and trainer.is_global_zero:
+                        recipe = recipe_of(pl_module, self.model_config)
+                        storage.save(replace(guard, encoders=extraction.encoders, recipe=recipe), folder.guard)
+                if store is not None and "calibration" in self._sets.parts:  # for a guard that is asked for later
+                    evaluation.read(self._sets.parts["calibration"])
                 outcome.details["filter_images_computed"] = self._filter.images_forwarded
             outcome.details |= {"encoders": extraction.fingerprints, "control": meter.as_plain(self._control)}
         if trainer.is_global_zero:

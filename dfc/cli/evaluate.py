@@ -27,7 +27,8 @@ def main(argv: list[str]) -> int:
     ours, theirs = _split(argv)
     arguments = parser.parse_args(ours)
 
-    from dfc.experiments.run import Run, trained_runs
+    from dfc.evaluation.flags import with_flags
+    from dfc.experiments.evaluating import evaluate_again, trained_runs
     from dfc.training.layering import join_flags, split_flags
 
     flags = join_flags(split_flags(theirs))
@@ -36,7 +37,7 @@ def main(argv: list[str]) -> int:
     for folder in folders:
         print(f"Evaluating {folder}", flush=True)
         try:
-            Run(folder.path, device=arguments.device).evaluate_with(flags, moved).print()
+            evaluate_again(folder, with_flags(folder.required_settings(), flags), arguments.device, moved).print()
         except DfcError as error:
             if len(folders) == 1 or isinstance(error, UsageError):
                 raise

@@ -11,7 +11,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from dfc.datamodules.own import image_data
 from dfc.errors import DfcError
-from dfc.experiments.run import Run
+from dfc.experiments.evaluating import evaluate_again
 from dfc.training import layering
 from dfc.training.interruption import end_on_sigterm
 from dfc.training.predict import predict
@@ -66,9 +66,10 @@ def _evaluate_if_changed(start: Start, splits_fingerprint: str) -> None:
     assert folder is not None
     if folder.record()["splits_fingerprint"] != splits_fingerprint:
         raise DfcError(f"The run in {folder} had other images or labels. Choose a new --run_name.")
-    if changes := start.settings.evaluation_changes(folder.required_settings()):
-        log.info(f"The run in {folder} is trained, and is evaluated again for its new {', '.join(changes)}.")
+    changes = start.settings.evaluation_changes(folder.required_settings())
+    if changes or not folder.finished:
+        log.info(f"The run in {folder} is trained, and is evaluated again. New: {', '.join(changes) or 'nothing'}.")
         device = "cpu" if start.command.options.trainer.accelerator == "cpu" else None
-        Run(folder.path, device=device).evaluate_as(start.settings).print()
+        evaluate_again(folder, start.settings, device).print()
     else:
         log.info(f"The run in {folder} has already finished.")

@@ -1,10 +1,11 @@
 """A user's own LightningDataModule. Its loaders train and validate; evaluation reads their images through this."""
 
+import contextlib
 import logging
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,7 @@ from dfc.data.batch import Batch
 from dfc.data.collection import Collection
 from dfc.data.images import FileImages
 from dfc.data.readers.loaders import plain_pair, read_loaders
+from dfc.data.splits.scenes import group_near_duplicates, scene_numbers
 from dfc.data.splits.stratified import Splits, split_collection
 from dfc.datamodules.base import ImageDataModule
 from dfc.datamodules.seeding import seeded
@@ -25,6 +27,7 @@ from dfc.errors import DfcError
 
 log = logging.getLogger(__name__)
 
+BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 _ADAPTER = "_dfc_adapter"
 
 
@@ -43,7 +46,7 @@ class OwnData(ImageDataModule):
     """The images behind a user's loaders, with the resizing and the normalisation that lead back to their tensors."""
 
     def __init__(self, own: LightningDataModule) -> None:
-        for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
+        for hook in BATCH_HOOKS:
             if is_overridden(hook, own):
                 raise DfcError(f"A guard could not repeat what your DataModule does in {hook}. Move it to the dataset.")
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
@@ -55,15 +58,19 @@ class OwnData(ImageDataModule):
         self.preprocessing, self.normalisation = self._loaded.preprocessing, self._loaded.normalisation
         self.shows_whole = self.preprocessing.fit == "squash"
         self.has_test_loader = "test" in loaders
+        self._groups_near_duplicates = getattr(own, "group_near_duplicates", True)
         self._show()
 
     @cached_property
     def splits(self) -> Splits:
-        collection = self._loaded.collection
+        given = self._loaded.collection
+        collection = group_near_duplicates(given) if self._groups_near_duplicates else given
+        self.has_near_duplicates = collection is not given
         splits = _LabelledSplits(collection, _parts(collection, self.seed), [], names=self._loaded.classes)
         if not all(len(splits.indices(part)) for part in ("val", "test")):
             raise DfcError(
-                "Your DataModule's validation and test loaders hold too few images that it does not train on."
+                "Your DataModule's validation and test loaders hold too few scenes that it does not train on. If its "
+                "images only look alike, give it the attribute `group_near_duplicates = False`."
             )
         log.info(f"{self.name}: {splits.describe()}")
         return splits
@@ -110,6 +117,8 @@ def _set_up(own: LightningDataModule, seed: int) -> dict[str, Any]:
     names = [name for name in ("train", "val", "test") if is_overridden(f"{name}_dataloader", own)]
     if "train" not in names or len(names) < 2:
         raise DfcError("Your DataModule needs a train_dataloader, and a val_dataloader or a test_dataloader.")
+    if own.trainer is not None and own.trainer.state.status == "running":
+        return _keep_set_up(own, names)
     if own.trainer is None:  # its set-up may ask for one
         own.trainer = Trainer(accelerator="cpu", devices=1, barebones=True, plugins=[LightningEnvironment()])
     with seeded(seed):
@@ -122,18 +131,34 @@ def _set_up(own: LightningDataModule, seed: int) -> dict[str, Any]:
         return {name: getattr(own, f"{name}_dataloader")() for name in names}
 
 
+def _keep_set_up(own: LightningDataModule, names: list[str]) -> dict[str, Any]:
+    """A user's own Trainer has set up one stage, and may hold its loaders. The other is set up only if need be."""
+    loaders = {}
+    for name in names:
+        make = getattr(own, f"{name}_dataloader")
+        with contextlib.suppress(AttributeError, KeyError, TypeError):  # its dataset is not there yet
+            loaders[name] = make()
+        if getattr(loaders.get(name), "dataset", None) is None:
+            own.setup("test" if name == "test" else "fit")
+            loaders[name] = make()
+    own.setup = _Done(own.setup)  # type: ignore[method-assign]
+    return loaders
+
+
 def _parts(collection: Collection, seed: int) -> np.ndarray:
     """Half of the validation images calibrate. One held-back loader alone gives all three held-back parts."""
     assert collection.given_splits is not None
-    parts, digests = collection.given_splits.copy(), collection.images.digests.astype(str)
+    parts, scenes = collection.given_splits.copy(), scene_numbers(collection)
     for earlier, later in (("train", "val"), ("train", "test"), ("test", "val")):
-        parts[(parts == later) & np.isin(digests, digests[parts == earlier])] = "unused"
+        parts[(parts == later) & np.isin(scenes, scenes[parts == earlier])] = "unused"
+    if unused := (parts == "unused").sum():
+        log.warning(f"{unused:,} held-back images show a scene that another loader has too, and are not evaluated.")
     pool, shares = np.flatnonzero(parts == "val"), {"val": 1 / 2, "calibration": 1 / 2}
     if not (parts == "val").any() or not (parts == "test").any():
         pool = np.flatnonzero((parts == "val") | (parts == "test"))
         shares = dict.fromkeys(["val", "calibration", "test"], 1 / 3)
         log.warning("Your DataModule holds back one set of images, so a third each validate, calibrate and test.")
     if len(pool):
-        held_back = Collection(collection.images.take(pool), collection.labels[pool])
+        held_back = replace(collection.take(pool), given_splits=None)
         parts[pool] = split_collection(held_back, seed, shares=shares).parts
     return parts

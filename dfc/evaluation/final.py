@@ -17,7 +17,7 @@ from dfc.ood.record import Features
 from dfc.ood.results import IN_DOMAIN_SET, Scores, compare
 from dfc.ood.suite import Suite
 
-_READ_AGAIN = ("train", "val", "test")  # other sets are held one at a time
+_READ_AGAIN = ("train", "val", "calibration", "test")  # other sets are held one at a time
 
 
 class FinalEvaluation(Generic[Members]):

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
+from dfc.configs import read_yaml
 from dfc.errors import DfcError, UsageError, suggestion
 from dfc.evaluation.settings import EvaluationSettings
 from dfc.runs.settings import Settings
@@ -29,7 +30,7 @@ def with_flags(saved: Settings, flags: Sequence[str]) -> Settings:
             is_trainings = name.startswith(("--model", "--trainer", "--data", "--seed", "--optimizer"))
             hint = " Only --ood.* settings can change without training." if is_trainings else suggestion(name, known)
             raise UsageError(f"`evaluate` has no option {name}.{hint}")
-    options = _parse(parser, saved, flags)
+    options = _parse(parser, saved, [_evaluation_alone(flag) for flag in flags])
     make_paths_absolute(options)
     return saved.with_evaluation(yaml.safe_load(parser.dump(options, skip_unset=False))["ood"])
 
@@ -51,6 +52,17 @@ def make_paths_absolute(options: Namespace, paths: Iterable[str] = (), names: It
             options[key] = _absolute(options[key])
     for name, folder in (options.ood.folders or {}).items():
         options.ood.folders[name] = _absolute(folder)
+
+
+def _evaluation_alone(flag: str) -> str:
+    """A config file's other sections are passed over, so that the one given to `fit` serves here too."""
+    name, _, value = flag.partition("=")
+    if name != "--config":
+        return flag
+    section = {key: values for key, values in read_yaml(Path(value)).items() if str(key).partition(".")[0] == "ood"}
+    if not section:
+        raise DfcError(f"{value} has no `ood` section, and nothing else can change without training.")
+    return f"--config={Settings.of(section).text}"
 
 
 def _parse(parser: ArgumentParser, saved: Settings, flags: Sequence[str]) -> Namespace:

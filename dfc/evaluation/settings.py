@@ -9,6 +9,7 @@ from dfc.data.sources.ood_sets import OOD_SETS, TUNING_SET, load_ood_folder, loa
 from dfc.data.splits.stratified import PARTS
 from dfc.errors import DfcError
 from dfc.features.encoder import DomainEncoder
+from dfc.locations import data_root
 from dfc.networks import dinov2
 from dfc.ood.conformal import images_needed
 from dfc.ood.detector import Detector
@@ -115,6 +116,14 @@ class EvaluationSettings:
     def request_for(self, name: str) -> dict[str, Any]:
         """The settings that choose a set's images."""
         return {} if name in PART_NAMES else {"folder": str(self.folders.get(name, "")), "max_images": self.max_images}
+
+    def is_at_hand(self, name: str) -> bool:
+        """Whether an out-of-domain set has a folder here, so that reading it fetches nothing."""
+        if name in self.folders:
+            return Path(self.folders[name]).expanduser().exists()
+        if name in OOD_SETS:
+            return OOD_SETS[name].source.is_present(OOD_SETS[name].folder)
+        return name not in PART_NAMES and (data_root() / "ood" / name).is_dir()
 
     def load_outside(self, name: str) -> Images:
         """An out-of-domain set's images, fetched if need be."""

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 class Subject(Protocol):
     """A run's trained network and its dataset, which are slow to get and so asked for only in need."""
 
+    recipe: dict[str, Any] | None  # what builds the network, if it is a user's own
+
     @property
     def classifier(self) -> Encoder: ...
 
@@ -32,43 +35,59 @@ class Subject(Protocol):
     def parts(self) -> Mapping[str, ImageSet]: ...
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What the run's record says of its features."""
+
+    is_filtered: bool  # the frozen network sees its images, for detection
+    shows_whole: bool  # networks see them uncropped
+    classifier: str | None  # the fingerprint of the network behind its results, which older runs lack
+
+
 class StoredFeatures:
-    """`whole` says whether the run's networks see uncropped images, and `is_filtered` whether the filter sees any."""
+    """One run's sets, as the `settings` ask for them."""
 
     def __init__(
         self,
         store: FeatureStore,
         settings: EvaluationSettings,
+        traits: Traits,
         restore: Callable[[], Subject],
         device: torch.device,
-        *,
-        whole: bool,
-        is_filtered: bool,
     ) -> None:
-        self.store, self.settings, self.device = store, settings, device
-        self._restore, self._whole, self.is_filtered = restore, whole, is_filtered
+        self.store, self.settings, self.traits, self.device = store, settings, traits, device
+        self._restore = restore
         self.loaded: dict[str, Encoder] = {}  # by role
-        self.fingerprints: dict[str, str] = {}  # by role: those of the loaded encoders, or else of the first set read
+        # By role: the record's, the loaded encoder's, or else that of the first set read.
+        self.fingerprints: dict[str, str] = {} if traits.classifier is None else {"classifier": traits.classifier}
 
     @cached_property
     def subject(self) -> Subject:
+        """Restored on first use."""
         return self._restore()
 
     def encoder(self, role: str) -> Encoder:
         """Loaded on first use. From then on, sets that another network made count as stale."""
         if role not in self.loaded:
-            is_filter = role == "domain"
-            self.loaded[role] = self.settings.make_filter(whole=self._whole) if is_filter else self.subject.classifier
-            self.fingerprints[role] = self.loaded[role].fingerprint()
+            if role == "domain":
+                self.loaded[role] = self.settings.make_filter(whole=self.traits.shows_whole)
+            else:
+                self.loaded[role] = self.subject.classifier
+            fingerprint = self.loaded[role].fingerprint()
+            if role == "classifier" and self.traits.classifier not in (None, fingerprint):
+                raise DfcError(
+                    "The checkpoint no longer holds the weights that this run tested. Run `test` on it anew."
+                )
+            self.fingerprints[role] = fingerprint
         return self.loaded[role]
 
     def sets(self, classes: list[str], parts: list[str]) -> Sets[Listing]:
         """Those parts and, if the filter is in use, the out-of-domain sets: stored, and by the same networks."""
         local = self.settings.filter_weights or self.settings.filter_model
-        if self.is_filtered and Path(local).expanduser().exists():  # it may have changed under the same name
+        if self.traits.is_filtered and Path(local).expanduser().exists():  # it may have changed under the same name
             self.encoder("domain")
         sets = Sets(classes, {name: self.listing(name) for name in parts})
-        if self.is_filtered:
+        if self.traits.is_filtered:
             sets = sets.with_outside(self.settings, self.listing)
         if self.loaded:  # the sets that were accepted before a network was loaded are compared with it now
             for members in sets.all:
@@ -106,7 +125,7 @@ class StoredFeatures:
         return [] if origin is None else origin.offers
 
     def _roles(self, name: str) -> list[str]:
-        return ["classifier", "domain"] if self.is_filtered and passes_filter(name) else ["classifier"]
+        return ["classifier", "domain"] if self.traits.is_filtered and passes_filter(name) else ["classifier"]
 
     def _is_current(self, listing: Listing, origin: Origin) -> bool:
         name, roles = listing.name, self._roles(listing.name)
@@ -116,9 +135,8 @@ class StoredFeatures:
             return False
         if any(self.fingerprints.setdefault(role, origin.encoders[role]) != origin.encoders[role] for role in roles):
             return False
-        # A user's folder may have gained images. If it is gone, as on another machine, the stored ones stand for it.
-        is_present = name in self.settings.folders and Path(self.settings.folders[name]).expanduser().exists()
-        return not is_present or outside_set(self.settings, name).fingerprint == listing.fingerprint
+        # A folder may have gained images. If it is gone, as on another machine, the stored ones stand for it.
+        return not self.settings.is_at_hand(name) or outside_set(self.settings, name).fingerprint == listing.fingerprint
 
     def _compute(self, name: str, listing: Listing | None, origin: Origin | None) -> Listing:
         members = self._images(name)

@@ -17,10 +17,13 @@ def with_earlier_runs(jobs: list[Job]) -> list[Job]:
     placed = []
     for job in jobs:
         beside = [RunFolder(path) for path in sorted(job.folder.parent.glob(f"*-seed{job.seed}")) if path not in taken]
-        candidates = [job.run] if job.run.exists else sorted(beside, key=lambda run: not run.finished)
+        candidates = (
+            [job.run] if job.run.exists else sorted(beside, key=lambda run: not (run.exists and run.is_trained))
+        )
         known = {run.path: settings for run in candidates if (settings := settings_of(run)) is not None}
         if known:
-            wanted = Settings.of(resolve(job.arguments).config | {"seed_everything": job.seed})
+            resolved = resolve(job.arguments)
+            wanted = replace(Settings.of(resolved.config | {"seed_everything": job.seed}), given=resolved.given)
             job = replace(job, wanted=wanted, folder=_same_training(wanted, known) or job.folder)
             taken.add(job.folder)
         placed.append(job)

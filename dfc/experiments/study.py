@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from dfc.configs import flatten
+from dfc.configs import flatten, plain_key
 from dfc.errors import DfcError
 from dfc.experiments import published
 from dfc.experiments.labels import DOMAIN_BENCH
 from dfc.ood.metrics import METRICS
 from dfc.runs import folder as run_folder
 from dfc.runs.folder import RunFolder
+from dfc.runs.settings import ADDED
 from dfc.sheets import from_cell
 
 KEYS = list(run_folder.KEYS)
@@ -29,6 +30,8 @@ _TABLES = {
     "accuracy": _Columns(["domain", "split"], ["accuracy"]),
     "collapse": _Columns(["features", "reader"], ["bits", "error"]),
 }
+_SAME_AUROC = 0.01  # points by which one checkpoint may differ between devices
+_HELD_OUT_OF = {"val": "adjacent_val", "test": "adjacent"}  # where a given part's held-out classes go
 _USUAL_CHOICE = {"fit": "the highest val/accuracy", "test": "the user, as --ckpt_path"}
 _PER_RUN = (
     "seed_everything",
@@ -84,7 +87,23 @@ def _find_runs(roots: Sequence[Path]) -> tuple[pd.DataFrame, list[str]]:
     unfinished = [name for run, name in names.items() if not _has_results(run)]
     if not rows:
         raise DfcError(f"No finished run below {', '.join(map(str, roots))} ({len(unfinished)} unfinished).")
+    _join_older_runs(rows)
     return pd.DataFrame(rows).sort_values([*KEYS, "command", "run"], ignore_index=True), unfinished  # fit before test
+
+
+def _join_older_runs(rows: list[dict[str, Any]]) -> None:
+    """In place. Older keys leave out given splits, so an older run joins newer ones with the same images there."""
+    runs = [RunFolder(row["folder"]) for row in rows]
+    older = [(row, run) for row, run in zip(rows, runs, strict=True) if "data_variant" not in run.record()]
+    for row, run in zip(rows, runs, strict=True):
+        record, settings = run.record(), run.settings() if older else None
+        if settings is None or set(record.get("data_variant", ())) != {"given_splits"}:
+            continue
+        key_then = settings.group(record | {"data_variant": None})
+        parts = [{part, _HELD_OUT_OF[part]} for part in record["given_parts"]]
+        for old_row, old_run in older:
+            if old_row["settings"] == key_then and all(old_run.samples_in(p) == run.samples_in(p) for p in parts):
+                old_row["settings"] = row["settings"]
 
 
 def _has_results(run: RunFolder) -> bool:
@@ -112,13 +131,15 @@ def _describe(run: RunFolder) -> dict[str, Any]:
 
 
 def _add_tested_detectors(runs: pd.DataFrame, repeats: pd.DataFrame, results: list[pd.DataFrame]) -> list[str]:
-    """In place: a `test` that repeats a counted seed on the same images still gives the detectors that only it has."""
+    """In place: a `test` that repeats a counted run, figures and all, still gives the detectors that only it has."""
     notes, alike = [], [*KEYS, "ood_fingerprint"]
     tests = repeats[repeats["command"] == "test"]
     for test in tests.merge(runs[alike].reset_index(names="place"), on=alike).itertuples():
         rows = _read_rows(RunFolder(test.folder), "results")
         added = rows[~rows["detector"].isin(results[test.place]["detector"])]
-        if len(added):
+        shared = rows.merge(results[test.place], on=_TABLES["results"].text)
+        is_same_checkpoint = (shared["auroc_x"] - shared["auroc_y"]).abs().max() < _SAME_AUROC
+        if len(added) and is_same_checkpoint:
             results[test.place] = pd.concat([results[test.place], added], ignore_index=True)
             notes.append(f"Taken from {test.run} all the same: {_some(list(added['detector'].unique()))}.")
     return notes
@@ -206,8 +227,9 @@ def _differences(variant: pd.DataFrame, first: pd.DataFrame) -> str:
         return f"its OOD sets are [{ours['ood_sets']}], not [{theirs['ood_sets']}]"
     new, old = _config(variant), _config(first)
     keys = [key for key in sorted(new | old) if new.get(key) != old.get(key) and not key.startswith(_PER_RUN)]
+    keys = [key for key in keys if plain_key(key) not in ADDED or (key in new and key in old)]
     if not keys:
-        return "its images, labels or given splits differ, or it was trained on after it had finished"
+        return "its images, their splits or their cropping differ, or it was trained on after it had finished"
     changes = _some([f"{key} is {new.get(key)}, not {old.get(key)}" for key in keys], "; ")
     return f"its settings are {ours['settings']}, not {theirs['settings']} ({changes})"
 

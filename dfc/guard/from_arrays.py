@@ -1,6 +1,7 @@
 """A guard from features that the user brings. They take the frozen network's place."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ def as_matrix(features: Any, width: int | None = None) -> Tensor:
     first = features[0] if isinstance(features, list) and features else features
     if isinstance(first, str | os.PathLike | Image.Image):
         raise DfcError("A guard of features takes arrays of features, not images. For images use Guard.fit.")
-    values = as_tensor(features)
+    values = as_tensor(list(features) if isinstance(features, Iterator) else features)
     is_one_row = width is not None and values is not None and values.ndim == 1
     return checked_matrix(values[None] if is_one_row else values, "`features`", width).cpu()
 
@@ -62,4 +63,4 @@ def _column(values: Any, what: str, rows: int) -> np.ndarray:
         raise DfcError(f"The lengths differ: {rows:,} rows of features, but {len(column):,} {what}.")
     if missing := [row for row, value in enumerate(column) if str(value) in ("nan", "<NA>") or value is None]:
         raise DfcError(f"`{what}` holds NaN or None in {len(missing):,} row(s), first in row {missing[0]}.")
-    return texts([str(value) for value in column])
+    return texts([str(value.item() if isinstance(value, Tensor) else value) for value in column])

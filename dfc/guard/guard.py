@@ -139,7 +139,10 @@ class Guard:
     def __call__(self, images: Any, *, false_alarm_rate: float | None = None) -> Any:
         """A Verdict for one path, PIL image, array or row of features; a list of them for a folder or a batch."""
         verdicts = list(self.stream(images, false_alarm_rate=false_alarm_rate))
-        is_single = as_tensor(images).ndim == 1 if self._contents.encoders is None else inputs.is_single(images)
+        if self._contents.encoders is None:
+            is_single = not isinstance(images, Iterator) and as_tensor(images).ndim == 1
+        else:
+            is_single = inputs.is_single(images)
         return verdicts[0] if is_single else verdicts
 
     def stream(self, images: Any, *, false_alarm_rate: float | None = None) -> Iterator[Verdict]:

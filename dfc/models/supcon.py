@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dfc.data.batch import Batch
+from dfc.errors import DfcError
 from dfc.models.base import ClassifierModule, Task
 from dfc.networks.backbone import Backbone
 from dfc.networks.classifier import ContrastiveEncoder
@@ -44,6 +45,8 @@ class SupConModule(ClassifierModule):
         warmup_epochs: int = 10,
         **kwargs: Any,
     ) -> None:
+        if not (temperature > 0 and base_temperature > 0 and projection_width > 0):
+            raise DfcError("SupCon's temperature, base_temperature and projection_width must be above 0.")
         super().__init__(lr=lr, nesterov=nesterov, final_lr=final_lr, warmup_epochs=warmup_epochs, **kwargs)
 
     def build_network(self, backbone: Backbone, task: Task) -> ContrastiveEncoder:

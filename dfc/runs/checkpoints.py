@@ -1,7 +1,8 @@
 """Reading a checkpoint: checked, and without unpickling code."""
 
 import zipfile
-from pathlib import Path
+from argparse import Namespace
+from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from dfc.errors import DfcError
 from dfc.runs.settings import Settings
 
 FORMAT_VERSION = 1
+
+# `save_hyperparameters` stores these as it gets them. Building one runs no code, and Lightning's loading needs it too.
+torch.serialization.add_safe_globals([Namespace, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath])
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """A run's files: their names, its record, its lock, and keeping a result that is about to be replaced."""
 
+import csv
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,9 +41,14 @@ class RunFolder:
     @classmethod
     def holding(cls, checkpoint: str | Path) -> Self | None:
         """The run whose best or last checkpoint this is."""
-        file = Path(checkpoint).absolute()
-        run = cls(file.parent.parent)
-        return run if run.exists and file in (run.best_checkpoint, run.last_checkpoint) else None
+        run = cls.around(checkpoint)
+        return run if run and Path(checkpoint).absolute() in (run.best_checkpoint, run.last_checkpoint) else None
+
+    @classmethod
+    def around(cls, checkpoint: str | Path) -> Self | None:
+        """The run that has this file anywhere among its checkpoints."""
+        runs = (cls(folder.parent) for folder in Path(checkpoint).absolute().parents if folder.name == "checkpoints")
+        return next((run for run in runs if run.exists), None)
 
     @classmethod
     def below(cls, root: Path) -> list[Self]:
@@ -170,6 +176,13 @@ class RunFolder:
             raise DfcError(f"{path} is damaged, or was changed or deleted. `dfc evaluate {self.path}` writes it again.")
         return path
 
+    def samples_in(self, parts: Collection[str]) -> set[str]:
+        """The names that splits.csv lists under those parts."""
+        if not self.table("splits").exists():
+            return set()
+        with self.table("splits").open(encoding="utf-8", newline="") as file:
+            return {row["sample"] for row in csv.DictReader(file) if row["split"] in parts}
+
     def set_aside(self) -> Path:
         """Copy the results, with the config and the record behind them, to the next earlier/<number>."""
         kept = self._earlier(self._earlier_results + 1)
@@ -180,12 +193,11 @@ class RunFolder:
                 shutil.copy(file, kept)
         return kept
 
-    def set_guard_aside(self) -> None:
+    def set_guard_aside(self) -> Path:
         """Move a guard that no longer fits the run to the results that it belongs with."""
-        if self.guard.exists():
-            latest = self._earlier(self._earlier_results)
-            kept = latest if latest.exists() and not (latest / self.guard.name).exists() else self.set_aside()
-            self.guard.rename(kept / self.guard.name)
+        latest = self._earlier(self._earlier_results)
+        kept = latest if latest.exists() and not (latest / self.guard.name).exists() else self.set_aside()
+        return self.guard.rename(kept / self.guard.name)
 
     @property
     def _earlier_results(self) -> int:

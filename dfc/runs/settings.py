@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -46,7 +47,11 @@ _NETWORK_AND_SPLITS = (
     *("data.whole_images", "data.group_near_duplicates"),
 )
 LENGTHS = ("trainer.max_epochs", "trainer.max_steps")
-_COMPARED_WHOLE = ("optimizer", "lr_scheduler", "ood.folders", "ood.custom")  # their inner keys come and go
+# The keys inside these come and go.
+_COMPARED_WHOLE = (
+    *("optimizer", "lr_scheduler", "trainer.callbacks", "ood.folders", "ood.custom"),
+    *("model.dict_kwargs", "data.dict_kwargs"),
+)
 
 _NOT_IN_THE_HASH = (
     *("seed_everything", "data.target_domain"),  # they have columns of their own
@@ -75,6 +80,7 @@ class Settings:
     """A whole config, as `config.yaml` holds it."""
 
     text: str
+    given: frozenset[str] = frozenset()  # the plain keys that a command set itself, rather than left at their defaults
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
@@ -101,9 +107,10 @@ class Settings:
         return self.of(self.config | {"trainer": {k: v for k, v in self.config["trainer"].items() if k not in dropped}})
 
     def training_changes(self, saved: "Settings") -> dict[str, Difference]:
-        """What would make this another training than the saved one. A time limit only divides a training."""
-        changes = self._changes(saved).items()
-        return {key: pair for key, pair in changes if not _is_under(key, ["ood", "trainer.max_time"])}
+        """What would make this another training than the saved one. A time limit only pauses one with a length."""
+        has_length = any(_bound(self.values.get(key)) < math.inf for key in LENGTHS)
+        apart = ["ood", "trainer.max_time"] if has_length else ["ood"]
+        return {key: pair for key, pair in self._changes(saved).items() if not _is_under(key, apart)}
 
     def evaluation_changes(self, saved: "Settings") -> dict[str, Difference]:
         """What calls for evaluating the saved run again."""
@@ -140,6 +147,8 @@ class Settings:
                 earlier = theirs[key]
             elif key in ADDED and value != ADDED[key].default:
                 earlier = ADDED[key].before
+            elif key not in ADDED and key in self.given:  # such as a new argument of a user's own class
+                earlier = None
             else:  # an option that the saved run did not know, left alone
                 continue
             if value != earlier:
@@ -163,7 +172,7 @@ def refuse_conflicts(conflicts: Mapping[str, Difference], source: object) -> Non
 
 
 def _bound(length: int | None) -> float:
-    return float("inf") if length in (None, -1) else length
+    return math.inf if length in (None, -1) else length
 
 
 def _is_under(key: str, sections: Iterable[str]) -> bool:

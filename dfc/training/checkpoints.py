@@ -3,7 +3,6 @@
 import io
 import logging
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from dfc.errors import DfcError
 from dfc.files import write_file
 from dfc.runs.checkpoints import FORMAT_VERSION
 from dfc.training.run_keeper import RunKeeper
@@ -25,24 +25,35 @@ _MONITOR = "val/accuracy"
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own save is atomic only when the temporary folder is on the same file system."""
 
+    _is_readable = False  # checked at the first save, rather than found after training
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         content = io.BytesIO()  # through memory, because torch reports a full disk as a fault of its own
         torch.save(checkpoint, content)
+        if not self._is_readable:
+            content.seek(0)
+            if objects := torch.serialization.get_unsafe_globals_in_checkpoint(content):
+                raise DfcError(
+                    f"A checkpoint would hold {', '.join(objects)}, and could not be read without running code. Leave "
+                    "such arguments out, as with save_hyperparameters(ignore=[...])."
+                )
+            self._is_readable = True
         write_file(Path(path), content.getbuffer())
 
 
 class BestAndLast(Checkpoint):
     """Saves after every epoch. Checkpoints key its state by this class's name.
 
-    The best has the highest accuracy, and the later of equals wins, as in OpenOOD. If one of the user's `own`
+    The best has the highest accuracy, and the later of equals wins, as in OpenOOD. If one of the user's own
     ModelCheckpoints has a monitor, the best is the one that it would choose.
     """
 
-    def __init__(self, run: RunKeeper, stopping: Stopping, own: Sequence[ModelCheckpoint]) -> None:
-        self.run, self._stopping, self._own = run, stopping, own
-        self._chooser = next((callback for callback in own if callback.monitor), None)
-        self.monitor = str(self._chooser.monitor) if self._chooser else _MONITOR
-        self._sign = -1 if self._chooser and self._chooser.mode == "min" else 1
+    monitor = _MONITOR
+
+    def __init__(self, run: RunKeeper, stopping: Stopping) -> None:
+        self.run, self._stopping = run, stopping
+        self._chooser: ModelCheckpoint | None = None
+        self._sign = 1
         self.best_score = -math.inf  # times the sign, so that higher is better
         self.best_epoch: int | None = None
         self._validated_step: int | None = None
@@ -53,8 +64,12 @@ class BestAndLast(Checkpoint):
         return str(self.run.folder.best_checkpoint) if self.best_epoch is not None else ""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        for callback in self._own:  # their default folder would be shared by all runs of a root
+        own = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+        for callback in own:  # their default folder would be shared by all runs of a root
             callback.dirpath = callback.dirpath or str(self.run.folder.own_checkpoints.absolute())
+        self._chooser = next((callback for callback in own if callback.monitor), None)
+        if self._chooser is not None:
+            self.monitor, self._sign = str(self._chooser.monitor), -1 if self._chooser.mode == "min" else 1
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.strategy.broadcast(self.run.folder.best_checkpoint.exists()):  # continued in a new folder

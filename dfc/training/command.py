@@ -1,6 +1,7 @@
 """A `fit`, `validate`, `test` or `predict` command line, parsed by LightningCLI into settings. Nothing is run."""
 
 from argparse import ArgumentError
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from dfc.evaluation.flags import make_paths_absolute
 from dfc.runs.settings import ADDED, Settings
 from dfc.runs.weights import resolve_network
 from dfc.training import layering
-from dfc.training.mistakes import explain
+from dfc.training.mistakes import explain, refuse_nulls
 from dfc.training.quick import resolve_quick
 from dfc.training.tracking import WandbTracking
 
@@ -31,6 +32,7 @@ _TRAINER_DEFAULTS = {
 }
 # Weights and evaluation stay in float32. The short names are Lightning's older ones.
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "32", "bf16", "16")
+_POSITIVE = ("val_check_interval", "check_val_every_n_epoch", "accumulate_grad_batches")
 _ONE_TIME_KEYS = ("config", "ckpt_path", "weights_only", "run_name", "resume", "verbose")
 _PATHS = ("data.init_args.path", "data.init_args.image_root", "model.init_args.weights")
 _BACKBONE, _WEIGHTS = "model.init_args.backbone", "model.init_args.weights"
@@ -70,7 +72,8 @@ class Command(LightningCLI):
         dumped = yaml.safe_load(self._parser(self.name).dump(options, skip_unset=False))
         for key in self._left_out:
             del dumped["data"]["init_args"][key]
-        return Settings.of({key: value for key, value in dumped.items() if key not in _ONE_TIME_KEYS})
+        kept = Settings.of({key: value for key, value in dumped.items() if key not in _ONE_TIME_KEYS})
+        return replace(kept, given=frozenset(layering.given_keys(self.flags)))
 
     def continue_as(self, earlier: Settings) -> None:
         """Data options that are newer than an earlier run do what was done then, and stay out of its config."""
@@ -92,6 +95,13 @@ class Command(LightningCLI):
         options = self.options
         if options.get("data") is None:
             raise DfcError("No dataset is set. Put a dataset's config first, such as --config configs/eurosat.yaml.")
+        if not all(isinstance(options.get(section), Namespace) for section in ("model", "data", "trainer", "ood")):
+            raise DfcError("--model, --data, --trainer and --ood each need a class or settings, such as --ood.k 50.")
+        for section in ("model", "data"):
+            refuse_nulls(section, options[section])
+        for key in _POSITIVE:
+            if isinstance(value := options.trainer[key], int | float) and not value > 0:
+                raise DfcError(f"--trainer.{key} must be above 0, not {value}.")
         if options.seed_everything is True:
             options.seed_everything = seed_everything(verbose=False)  # the launcher's, on the ranks that it starts
         if options.seed_everything is False or not 0 <= options.seed_everything < 2**32:
@@ -105,7 +115,7 @@ class Command(LightningCLI):
     def _resolve(self) -> None:
         """So that the saved config repeats as it is, from any working folder."""
         options, explicit = self.options, layering.explicit_keys(self.flags)
-        make_paths_absolute(options, _PATHS, names=[_BACKBONE])
+        make_paths_absolute(options, [key for key in _PATHS if _is_path(options, key)], names=[_BACKBONE])
         is_dfcs = options.model.class_path.startswith("dfc.models.")
         if is_dfcs and self.name == "fit" and layering.given_keys(self.flags) & {"model.backbone", "model.weights"}:
             given = (options[_BACKBONE], options[_WEIGHTS])
@@ -143,6 +153,12 @@ class Command(LightningCLI):
 
     def _run_subcommand(self, subcommand: str) -> None:
         pass
+
+
+def _is_path(options: Namespace, key: str) -> bool:
+    """In a user's own class, an argument of that name may be anything, such as torchvision's `DEFAULT`."""
+    value, owner = options.get(key), options[key.partition(".")[0]]
+    return isinstance(value, str) and (owner.class_path.startswith("dfc.") or Path(value).expanduser().exists())
 
 
 def root_of(command: Command) -> Path:

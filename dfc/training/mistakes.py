@@ -1,13 +1,15 @@
 """A parser's complaint as one line, with the flag that was probably meant."""
 
+import inspect
 import pydoc
 import re
+import typing
 from argparse import ArgumentParser
 
 import jsonargparse
 
 from dfc.configs import plain_key
-from dfc.errors import UsageError, suggestion
+from dfc.errors import DfcError, UsageError, suggestion
 from dfc.runs.settings import Settings
 from dfc.training import layering
 
@@ -39,6 +41,18 @@ def explain(complaint: str, flags: layering.Flags, base: Settings | None, parser
                 continue  # its class is the mistake
             return UsageError(f"There is no option --{key}.{suggestion(f'--{key}', [f'--{name}' for name in known])}")
     return UsageError(" ".join(complaint.split())[:600])
+
+
+def refuse_nulls(section: str, chosen: jsonargparse.Namespace) -> None:
+    """The parser lets `null` through for any argument of a class, whatever its type."""
+    if not chosen.class_path.startswith("dfc."):
+        return
+    parameters: dict[str, inspect.Parameter] = {}
+    for owner in reversed(inspect.getmro(typing.cast(type, pydoc.locate(chosen.class_path)))):
+        parameters |= inspect.signature(owner.__init__).parameters  # type: ignore[misc]
+    for name, value in chosen.get("init_args", {}).items():
+        if value is None and name in parameters and type(None) not in typing.get_args(parameters[name].annotation):
+            raise DfcError(f"--{section}.{name} needs a value, and cannot be null.")
 
 
 def _keys_of(parser: ArgumentParser) -> set[str]:

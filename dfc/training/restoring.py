@@ -17,18 +17,17 @@ from dfc.models.base import ClassifierModule
 from dfc.models.own import encoder_of, recipe_of
 from dfc.runs.checkpoints import read_checkpoint
 from dfc.runs.folder import RunFolder
-from dfc.runs.settings import Settings
 from dfc.training.command import Command
 
 
 class RestoredRun:
     """What a finished run's missing features are computed from. `moved` holds new locations of its data, by flag."""
 
-    def __init__(self, folder: RunFolder, settings: Settings, moved: Mapping[str, str]) -> None:
-        self._folder, self._record = folder, folder.record()
+    def __init__(self, folder: RunFolder, moved: Mapping[str, str]) -> None:
+        self._folder, self._record, settings = folder, folder.record(), folder.required_settings()
         if (path := folder.evaluated_checkpoint) is None:
             raise DfcError(f"{folder} lacks features that are needed, and the checkpoint that would give them.")
-        self.checkpoint = read_checkpoint(path)
+        checkpoint = read_checkpoint(path)
         flags = [(f"--{key}", value) for key, value in moved.items()]
         if "data.whole_images" in settings.values:  # as it was decided, so that the dataset need not be read for it
             flags.append(("--data.whole_images", json.dumps(self._record["whole_images"])))
@@ -36,7 +35,7 @@ class RestoredRun:
         command.continue_as(settings)
         with seeded(settings.values["seed_everything"]):
             parts = command.instantiate()
-            self._data, module = image_data(parts.data), with_weights(parts.model, self.checkpoint)
+            self._data, module = image_data(parts.data), with_weights(parts.model, checkpoint)
             self.classifier: ClassifierEncoder = encoder_of(module, self._data)
         self._data.name = self._record["dataset"]  # by default it follows the path, which may have changed
         self.recipe = recipe_of(module, settings.config["model"])

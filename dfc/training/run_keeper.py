@@ -117,6 +117,7 @@ class RunKeeper(Callback):
             "classes": splits.classes,
             "held_out_classes": splits.held_out,
             "parts": list(part_indices(splits)),
+            "given_parts": [] if data.fixed_splits is None else sorted(set(data.fixed_splits) - {"train"}),
             "whole_images": data.shows_whole,
             "skipped_files": splits.collection.skipped,
             "wandb_id": folder.record()["wandb_id"] if folder.exists else secrets.token_hex(6),
@@ -131,6 +132,7 @@ class RunKeeper(Callback):
         write_file(folder.table("splits"), pd.DataFrame(table).map(as_cell).to_csv(index=False))
         if has_results:
             folder.write_results({})
+        if has_results and folder.guard.exists():
             folder.set_guard_aside()
         FeatureStore(folder.features).clear()  # they are those of the weights before this training
         log.info(f"Run folder: {folder}")

@@ -38,11 +38,11 @@ def find_start(name: str, flags: layering.Flags) -> Start:
         folder = RunFolder(Path(resumed))
     elif (given := layering.last_value(flags, "ckpt_path")) and given not in _NICKNAMES:
         path = Path(given)
-    elif given and not any(key.startswith("data") and key != "data.path" for key in layering.given_keys(flags)):
+    elif given and not layering.given_keys(flags) & {"data", "data.class_path"}:
         root = Path(layering.last_value(flags, "trainer.default_root_dir") or "runs")
         path = _latest(given, root, layering.last_value(flags, "run_name"), None, name)
     if path is not None:
-        checkpoint = read_checkpoint(path)
+        checkpoint = _read(path)
         base = settings_in(checkpoint)
         folder = _continued_in(path, name)
     if folder is not None:
@@ -70,7 +70,7 @@ def _settle(start: Start) -> Start:
     if start.folder is not None and in_folder is not None:
         _continue_run(start, start.folder, in_folder)
     if start.checkpoint_path is not None and not start.is_trained:
-        start.checkpoint = start.checkpoint or read_checkpoint(start.checkpoint_path)
+        start.checkpoint = start.checkpoint or _read(start.checkpoint_path)
         if (saved := settings_in(start.checkpoint)) is not None:
             conflicts = start.settings.resuming_conflicts if is_fit else start.settings.testing_conflicts
             refuse_conflicts(conflicts(saved), start.checkpoint_path)
@@ -80,15 +80,25 @@ def _settle(start: Start) -> Start:
     return start
 
 
+def _read(path: Path) -> dict[str, Any]:
+    """A checkpoint of the weights alone lacks dfc's record, and gets that of the run which it lies in."""
+    checkpoint = read_checkpoint(path)
+    if "dfc" not in checkpoint and (run := RunFolder.around(path)) is not None:
+        checkpoint["dfc"] = run.record() | {"config": run.required_settings().text}
+    elif "dfc" not in checkpoint:
+        log.warning(f"{path} does not say which images trained it. Give the seed and the data settings that it had.")
+    return checkpoint
+
+
 def _continue_run(start: Start, folder: RunFolder, saved: Settings) -> None:
     refuse_conflicts(start.settings.resuming_conflicts(saved), folder)
-    start.is_trained = folder.finished and not start.settings.training_changes(saved)
+    start.is_trained = folder.is_trained and not start.settings.training_changes(saved)
     if start.is_trained:
         return
     if folder.last_checkpoint.exists():
         start.checkpoint_path, start.checkpoint = folder.last_checkpoint, None
         log.info(f"{'Training on' if folder.finished else 'Resuming'} from {folder.last_checkpoint}")
-    elif folder.finished:
+    elif folder.is_trained:
         raise DfcError(f"{folder} has finished and has no last checkpoint to train on from. Start a new run.")
 
 

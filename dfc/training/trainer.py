@@ -50,7 +50,14 @@ def carry_out(start: Start, parts: Any) -> None:
 
     start.checkpoint = None  # Lightning reads its own copy
     options = {"ckpt_path": start.checkpoint_path and str(start.checkpoint_path), "weights_only": parts.weights_only}
-    getattr(trainer, name)(model, datamodule=datamodule, **options, **({"verbose": False} if name == "test" else {}))
+    if name == "test":
+        options["verbose"] = False
+    try:
+        getattr(trainer, name)(model, datamodule=datamodule, **options)
+    except ValueError as error:
+        if "val_check_interval" not in str(error):  # Lightning checks it only once it has counted the batches
+            raise
+        raise DfcError(str(error).strip()) from error
 
 
 def _choose_optimizers(model: LightningModule, config: dict[str, Any]) -> None:
@@ -80,9 +87,8 @@ def _make_trainer(start: Start, parts: Any, data: ImageDataModule) -> Trainer:
     identity = identify(start.settings, data, start.checkpoint, is_fit=name == "fit")
     _compare_data(start, identity)
     own, stopping = _as_list(settings["callbacks"]), Stopping()
-    own_checkpoints = [callback for callback in own if isinstance(callback, ModelCheckpoint)]
     if name != "fit":
-        own = [callback for callback in own if callback not in own_checkpoints]
+        own = [callback for callback in own if not isinstance(callback, ModelCheckpoint)]
         settings["enable_checkpointing"] = False
     callbacks: list[Callback] = [*own, Interruptible(identity["seed"]), stopping, parts.ood]
     if name != "validate" and not settings["fast_dev_run"]:
@@ -92,7 +98,7 @@ def _make_trainer(start: Start, parts: Any, data: ImageDataModule) -> Trainer:
         if name == "test":
             run.record["checkpoint"] = start.checkpoint_path and str(start.checkpoint_path.absolute())
         elif settings["enable_checkpointing"] is not False:
-            callbacks.insert(0, BestAndLast(run, stopping, own_checkpoints))
+            callbacks.insert(0, BestAndLast(run, stopping))
     if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(TQDMProgressBar() if sys.stdout.isatty() else ProgressLines())
     try:

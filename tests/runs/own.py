@@ -1,7 +1,10 @@
 """A LightningModule and DataModules as Lightning's tutorials write them, knowing nothing of dfc."""
 
+from pathlib import Path
+
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset, random_split
@@ -30,6 +33,22 @@ class Plain(LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.03)
+
+
+class Opinionated(Plain):
+    """Counts its steps before training starts, and brings its own checkpoint."""
+
+    def __init__(self, weights: str = "DEFAULT", cache: Path = Path("cache")):
+        assert weights == "DEFAULT"
+        super().__init__()
+        self.save_hyperparameters()
+
+    def configure_callbacks(self):
+        return [ModelCheckpoint(monitor="val_loss", mode="max", save_weights_only=True, filename="bare")]
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches > 0
+        return super().configure_optimizers()
 
 
 class Folders(LightningDataModule):

@@ -238,3 +238,30 @@ def test_accuracy_by_class_and_calibration_against_scikit_learn(program):
     row = table(run, "accuracy").query("split == 'test'")
     assert row["accuracy"].item() == pytest.approx(100 * metrics.accuracy_score(test.labels, predicted)) != 100
     assert row["calibration_error"].item() == pytest.approx(100 * gaps.abs().sum() / len(test), abs=1e-3)
+
+
+def test_a_checkpoint_that_has_changed_never_meets_the_stored_features(program, run, refused):
+    tested = program.test(run, "--ood.save_guard=false")
+    checkpoint = torch.load(run / "checkpoints/best.ckpt")
+    checkpoint["state_dict"]["network.head.weight"].neg_()
+    torch.save(checkpoint, run / "checkpoints/best.ckpt")
+    assert "no longer holds" in refused("evaluate", tested, "--ood.save_guard=true")
+    assert record(tested)["finished"] and not (tested / "guard").exists()
+    program.test(run, "--ood.detectors=[class_margin]")
+    assert "class_margin" not in set(load_study([Path("runs")]).results["detector"])
+
+
+def test_another_rate_keeps_a_sites_calibration_and_needs_no_checkpoint(run):
+    Guard.load(run).calibrate(write_classes("site", each=20, seed=7)).save(run / "guard")
+    shutil.rmtree(run / "checkpoints")
+    Path("rate.yaml").write_text("method: other\nood: {false_alarm_rate: 0.1}")
+    dfc("evaluate", run, "--config=rate.yaml")
+    guard = Guard.load(run)
+    assert (guard.false_alarm_rate, guard.calibration_images, record(run)["method"]) == (0.1, 60, "ce_resnet")
+
+
+def test_a_set_in_the_data_root_that_has_changed_is_read_again(run):
+    for count in (5, 8):
+        write_noise(Path("data/ood/mine"), count, seed=4)
+        dfc("evaluate", run, "--ood.sets=[mine]")
+        assert (table(run, "scores")["set"] == "mine").sum() == count

@@ -329,6 +329,9 @@ def test_other_given_test_images_make_other_settings(program):
         brief = ["--ood.enabled=false", "--trainer.limit_train_batches=1", f"--seed_everything={seed}"]
         keys.add((tested, record(program.fit("--data.path=table.csv", *brief))["settings"]))
     assert len(keys) == len({settings for _, settings in keys}) == 2
+    (first,) = Path("runs").glob("*seed0*")  # as an earlier release wrote it, which hashed no given splits
+    (first / "run.json").write_text(json.dumps({k: v for k, v in record(first).items() if k != "data_variant"}))
+    assert list(load_study([Path("runs")]).runs.sort_values("seed")["method"]) == ["ce_resnet"] * 2 + ["ce_resnet #2"]
 
 
 @pytest.mark.parametrize(("saved", "chosen"), [("resnet18", "resnet18.a1_in1k"), ("test_resnet", "resnet50.a1_in1k")])

@@ -10,14 +10,18 @@ import pytest
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
+from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from dfc import DfcError, Guard, Run
 from dfc.callbacks import OODEvaluation
 from dfc.experiments.study import load_study
 from dfc.models import CrossEntropyModule
+from dfc.runs.settings import Settings
+from dfc.training.command import Command
+from dfc.training.layering import split_flags
 from tests.runs import own
-from tests.support import dfc, record, table
+from tests.support import dfc, record, table, write_classes
 
 RUN, BRIEF = Path("runs/r"), ["--ood.enabled=false", "--trainer.limit_train_batches=2"]
 
@@ -266,3 +270,55 @@ def test_a_run_that_stopped_early_trains_no_further(program, refused, monkeypatc
     monkeypatch.delenv("BREAK_AT")
     dfc("fit", "--resume", RUN)
     assert checkpoint(RUN)["epoch"] == 1 and record(RUN)["finished"]
+
+
+def test_a_module_with_its_own_checkpoint_and_arguments(program):
+    flags = ["--data.held_out_classes=[]", "--seed_everything=3", "--model.weights=DEFAULT", "--model.cache=elsewhere"]
+    fit_own(program, *flags, "--ood.enabled=false", model="tests.runs.own.Opinionated")
+    assert record(RUN)["checkpoint_chosen_by"] == "the highest val_loss" and record(RUN)["best_epoch"] == 0
+    dfc("test", "--ckpt_path", RUN / "checkpoints/own/bare.ckpt")
+    dfc("test", "--ckpt_path=best", "--data.batch_size=8")
+    tested = list(Path("runs").glob("*-test-*"))
+    assert len(tested) == 2 and all(table(run, "accuracy").equals(table(RUN, "accuracy")) for run in tested)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_own_trainers_random_split_is_the_one_that_is_evaluated(program):
+    callback = OODEvaluation(k=5, sets=[], tuning_set=None, save_guard=False, **program.filter)
+    trainer = Trainer(max_epochs=1, accelerator="cpu", callbacks=[callback], logger=False)
+    trainer.fit(own.Opinionated(), datamodule=own.Folders(str(program.shared / "shapes")))
+    subset = trainer.train_dataloader.dataset
+    trained = {Path(subset.dataset.samples[row][0]) for row in subset.indices}
+    tested = {program.shared / "shapes" / name for name in callback.outcome.scores["sample"]}
+    assert len(tested) == 61 and not tested & trained
+
+
+def test_an_own_datamodules_bursts_are_not_evaluated(program, refused):
+    for file in write_classes("bursts", classes=5, each=4).rglob("*.png"):
+        for step in range(1, 12):
+            Image.open(file).point(lambda value, step=step: value + step % 3).save(
+                f"{file}.{step}.png", compress_level=step % 9
+            )
+    flags = ["--model=tests.runs.own.Plain", "--data=tests.runs.own.Folders", "--data.root=bursts"]
+    assert "too few scenes" in refused("fit", *flags, "--ood.enabled=false")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "key"),
+    [
+        ("trainer: {callbacks: {class_path: tests.runs.plugins.Break}}", "quick: false", "trainer.callbacks"),
+        (
+            "trainer: {max_epochs: -1, max_time: '00:00:00:02'}",
+            "trainer: {max_epochs: -1, max_time: '00:01:00:00'}",
+            "trainer.max_time",
+        ),
+        ("quick: false", "model: {init_args: {momentum: 0.5}}", "model.momentum"),
+    ],
+)
+def test_what_counts_as_another_training(first, second, key):
+    def settings(text):
+        Path("more.yaml").write_text(text)
+        return Command("fit", split_flags(["--config=configs/eurosat.yaml", "--config=more.yaml"])).settings()
+
+    older = Settings(settings(first).text.replace("    momentum: 0.9\n", ""))  # as if that argument were new
+    assert list(settings(second).training_changes(older)) == [key] and not settings(first).training_changes(older)
