@@ -15,7 +15,8 @@ _END_BYTES = 1 << 20
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a hidden path beside `target`, and move it into place once the block has written it whole."""
     if target.exists() and not target.is_file():
-        raise DfcError(f"Cannot write {target}: it is a folder or a device. Name a file.")
+        cause = OSError("it is a folder or a device")
+        raise DfcError(f"Cannot write {target}: {cause}. Name a file.") from cause
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -125,6 +125,7 @@ def _describe(run: RunFolder) -> dict[str, Any]:
         "command": record.get("command", "fit"),
         "held_out_classes": ", ".join(map(str, record.get("held_out_classes", []))),
         "ood_fingerprint": record.get("ood_fingerprint", ""),
+        "classifier": record.get("encoders", {}).get("classifier", ""),
         "checkpoint_chosen_by": record.get("checkpoint_chosen_by") or _USUAL_CHOICE[record.get("command", "fit")],
         "version": record.get("versions", {}).get("dfc", "unknown"),
     }
@@ -139,7 +140,8 @@ def _add_tested_detectors(runs: pd.DataFrame, repeats: pd.DataFrame, results: li
         added = rows[~rows["detector"].isin(results[test.place]["detector"])]
         shared = rows.merge(results[test.place], on=_TABLES["results"].text)
         is_same_checkpoint = (shared["auroc_x"] - shared["auroc_y"]).abs().max() < _SAME_AUROC
-        if len(added) and is_same_checkpoint:
+        networks = {test.classifier, runs["classifier"][test.place]} - {""}  # older runs record no fingerprint
+        if len(added) and is_same_checkpoint and len(networks) < 2:
             results[test.place] = pd.concat([results[test.place], added], ignore_index=True)
             notes.append(f"Taken from {test.run} all the same: {_some(list(added['detector'].unique()))}.")
     return notes

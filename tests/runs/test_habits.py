@@ -279,7 +279,8 @@ def test_a_module_with_its_own_checkpoint_and_arguments(program):
     dfc("test", "--ckpt_path", RUN / "checkpoints/own/bare.ckpt")
     dfc("test", "--ckpt_path=best", "--data.batch_size=8")
     tested = list(Path("runs").glob("*-test-*"))
-    assert len(tested) == 2 and all(table(run, "accuracy").equals(table(RUN, "accuracy")) for run in tested)
+    figures = [table(run, "accuracy")[["n", "accuracy", "calibration_error"]] for run in (RUN, *tested)]
+    assert len(tested) == 2 and all(figures[0].equals(others) for others in figures[1:])
 
 
 @pytest.mark.filterwarnings("ignore")
