@@ -115,3 +115,16 @@ def test_the_other_commands(program, finished_run, capsys, monkeypatch, line):
     if line.startswith("guard fit"):
         command += [f"--{name.replace('_', '-')}={value}" for name, value in program.filter.items()]
     assert not faults(command, flags, capsys)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        *("--trainer.val_check_interval=0", "--trainer.val_check_interval=33", "--trainer.accumulate_grad_batches=0"),
+        *("--trainer.check_val_every_n_epoch=0", "--model.backbone=null", "--model.temperature=null"),
+        *("--data.batch_size=null", "--model.base_temperature=0", "--model.projection_width=-1"),
+    ],
+)
+def test_a_refusal_names_its_setting(program, refused, flag):
+    message = refused("fit", *program.flags("--ood.enabled=false", flag, method="supcon"))
+    assert flag.partition(".")[2].partition("=")[0] in message
