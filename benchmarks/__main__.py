@@ -11,7 +11,10 @@ import torch
 from benchmarks.measure import DEVICE
 from dfc.features.cache import FeatureCache
 
-GROUPS = ("evaluation", "cached_evaluation", "evaluating_again", "detectors", "memory", "inputs", "training", "guard")
+GROUPS = (
+    *("evaluation", "cached_evaluation", "evaluating_again", "detectors", "memory", "scaling", "landmarks"),
+    *("inputs", "training", "guard"),
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Needs EuroSAT and OOD sets in DFC_DATA.")
 parser.add_argument("groups", nargs="*", default=GROUPS, help=f"default: {' '.join(GROUPS)}")

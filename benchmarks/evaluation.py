@@ -101,7 +101,8 @@ def cached_evaluation() -> Iterator[Line]:
     for members in setting.sets:  # made-up DINOv2 features, whose values do not change the time
         digests = list(members.digests)
         assert setting.encoder.cache is not None
-        setting.encoder.cache.write(digests, {"domain": torch.randn(len(digests), 384)})
+        spaces = {"domain": torch.randn(len(digests), 384), "layers": torch.randn(len(digests), 3072)}
+        setting.encoder.cache.write(digests, spaces)
     ours, bare = setting.against_bare({64: setting.model.network})
     assert setting.encoder.images_forwarded == 0
     detail = f"{setting.images:,} images: {ours:.1f} s against {bare:.1f} s"

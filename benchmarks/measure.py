@@ -1,10 +1,13 @@
 """Timing two things against each other."""
 
 import statistics
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
+import psutil
 import torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -26,6 +29,23 @@ def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_c
     start = now()
     work()
     return now() - start
+
+
+@contextmanager
+def peak_memory() -> Iterator[list[int]]:
+    """Readings, in bytes, of how far the process has grown since the block began."""
+    process, done = psutil.Process(), threading.Event()
+    start, readings = process.memory_info().rss, [0]
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            readings.append(process.memory_info().rss - start)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield readings
+    finally:
+        done.set()
 
 
 def in_turns(

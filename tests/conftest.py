@@ -88,13 +88,13 @@ def passes(monkeypatch):
     """Counts the images that each backbone is given, by its name."""
     from dfc.networks.backbone import Backbone
 
-    seen, forward = Counter(), Backbone.forward
+    seen, normalise = Counter(), Backbone.normalise  # every pass starts there
 
     def counting(network, images):
         seen[network.name] += len(images)
-        return forward(network, images)
+        return normalise(network, images)
 
-    monkeypatch.setattr(Backbone, "forward", counting)
+    monkeypatch.setattr(Backbone, "normalise", counting)
     return seen
 
 

@@ -9,6 +9,8 @@ from tests.support import record, table
 
 KEYS = "dataset method target_domain seed settings"
 MAHALANOBIS = ("centre", "whitening", "class_means")
+SURPRISE = ("knots", "levels", "tail_scale")
+GEOMETRY = "centre spread damping landmarks landmark_lengths damped_landmarks class_means"
 
 
 def test_the_run_folder(finished_run):
@@ -29,7 +31,7 @@ def test_the_stored_features(finished_run):
     sets = {file.stem for file in (finished_run / "features").iterdir()}
     assert sets == {"train", "val", "calibration", "test", "adjacent", "noise", "tuning"}
     with safe_open(finished_run / "features/test.safetensors", "pt") as file:
-        assert set(file.keys()) == {"features", "logits", "domain", ".listing", ".head.weight", ".head.bias"}
+        assert set(file.keys()) == {"features", "logits", "domain", "layers", ".listing", ".head.weight", ".head.bias"}
         about = json.loads(file.metadata()["dfc"])["about"]
     assert about["format_version"] == 1 and about["origin"].keys() == {"request", "filter", "encoders", "offers"}
 
@@ -47,7 +49,7 @@ def test_the_checkpoint(finished_run):
 def test_the_guard(finished_run):
     description = json.loads((finished_run / "guard/guard.json").read_text())
     assert description.pop("format_version") == 2
-    fields = "tensors_sha256 classes false_alarm_rate encoders terms gallery checksum"
+    fields = "tensors_sha256 classes false_alarm_rate encoders terms gallery rehearsal checksum"
     assert description.keys() == set(fields.split())
     assert description["encoders"]["domain"]["preprocessing"].keys() == {
         "size",
@@ -57,9 +59,22 @@ def test_the_guard(finished_run):
     }
     with safe_open(finished_run / f"guard/guard-{description['tensors_sha256'][:12]}.safetensors", "pt") as file:
         names = set(file.keys())
-    assert {name.split(".")[0] for name in names} == {"domain", "classifier", "judge", "gallery"}
-    assert {name.removeprefix("judge.") for name in names if name.startswith("judge.")} == {
-        *("calibration", "temperature", "domain_level"),
-        *(f"fused.part_modules.{part}.{name}" for part in ("0.detector", "1.detector", "2") for name in MAHALANOBIS),
-        *(f"fused.surprises.{term}.{name}" for term in range(4) for name in ("knots", "levels", "tail_scale")),
+    assert {name.split(".")[0] for name in names} == {"domain", "classifier", "judge", "gallery", "rehearsal"}
+    assert description["rehearsal"].keys() == {"names", "alone"}
+    assert named("rehearsal.", names) == {"classes", "is_known", "is_right", "is_foreign", "p_values"}
+    layered = named("judge.fused.part_modules.0.detector.", names)
+    assert layered == {
+        *("decays", "weights", "usual_distance"),
+        *(f"geometry.{name}" for name in GEOMETRY.split()),
+        *(f"surprises.{term}.{name}" for term in range(4) for name in SURPRISE),
     }
+    assert named("judge.", names) - {f"fused.part_modules.0.detector.{name}" for name in layered} == {
+        *("calibration", "vote_weights", "foreign_remoteness"),
+        *(f"class_ranks.{name}" for name in ("classes", "members", "scores")),
+        *(f"fused.part_modules.1.{name}" for name in MAHALANOBIS),
+        *(f"fused.surprises.{term}.{name}" for term in range(3) for name in SURPRISE),
+    }
+
+
+def named(prefix, names):
+    return {name.removeprefix(prefix) for name in names if name.startswith(prefix)}

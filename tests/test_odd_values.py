@@ -97,6 +97,7 @@ def flags_of(command, monkeypatch):
     "line",
     [
         "guard fit images --out=new --overwrite",
+        "guard evaluate run images",
         "guard score run images/class0",
         "guard calibrate run images --out=new --overwrite",
         "guard export run --false-alarm-rate=0.001",

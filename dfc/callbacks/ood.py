@@ -25,6 +25,7 @@ from dfc.features import ranks
 from dfc.features.encoder import DomainEncoder, Encoders
 from dfc.features.sets import ImageSet
 from dfc.guard import storage
+from dfc.guard.card import report_card
 from dfc.guard.from_run import fit_run_guard
 from dfc.models.own import encoder_of, recipe_of, warn_of_batch_hooks
 from dfc.ood.detectors.domain_filter import check_enough_for_k
@@ -61,9 +62,9 @@ class OODEvaluation(EvaluationSettings, Callback):
         classifier = encoder_of(pl_module, data)
         warn_of_batch_hooks(pl_module, data)
         if self.enabled and "test" in self._sets.parts:
-            if self.suite(classifier.offers | {"domain"}).uses_filter:
-                check_enough_for_k(self.k, len(self._sets.parts["train"]))
             self._filter = self.make_filter(whole=data.shows_whole)
+            if self.suite(classifier.offers | self._filter.offers).uses_filter:
+                check_enough_for_k(self.k, len(self._sets.parts["train"]))
             self._sets = self._sets.with_outside(self, partial(self._decoded_set, data))
         self._data = data
 
@@ -165,7 +166,9 @@ class OODEvaluation(EvaluationSettings, Callback):
                     guard, outcome.details["guard"] = fit_run_guard(evaluation, suite, self.false_alarm_rate)
                     if guard is not None and trainer.is_global_zero:
                         recipe = recipe_of(pl_module, self.model_config)
-                        storage.save(replace(guard, encoders=extraction.encoders, recipe=recipe), folder.guard)
+                        guard = replace(guard, encoders=extraction.encoders, recipe=recipe)
+                        storage.save(guard, folder.guard)
+                        outcome.guard_card = report_card(guard)
                 if store is not None and "calibration" in self._sets.parts:  # for a guard that is asked for later
                     evaluation.read(self._sets.parts["calibration"])
                 outcome.details["filter_images_computed"] = self._filter.images_forwarded

@@ -1,7 +1,8 @@
-"""`dfc guard`: fit, score, calibrate and export."""
+"""`dfc guard`: fit, evaluate, score, calibrate and export."""
 
 import argparse
 import inspect
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,10 +20,12 @@ def main(argv: list[str]) -> int:
     parser = Parser(prog="dfc guard", description="Flag unknown classes and wrong kinds of image.")
     commands = parser.add_subparsers(required=True)
     fit = commands.add_parser("fit", help="make a guard from frozen DINOv2, with no training")
+    evaluate = commands.add_parser("evaluate", help="accuracy, false alarms and catches, by class and rate")
     score = commands.add_parser("score", help="write a verdict for each image")
     calibrate = commands.add_parser("calibrate", help="renew the promise for a new site's images")
     export = commands.add_parser("export", help="write one ONNX graph")
-    for command, run in {fit: _fit, score: _score, calibrate: _calibrate, export: _export}.items():
+    runners = {fit: _fit, evaluate: _evaluate, score: _score, calibrate: _calibrate, export: _export}
+    for command, run in runners.items():
         command.set_defaults(run=run)
         if command is not fit:
             command.add_argument("guard", type=Path, help="a guard's folder, or a run's")
@@ -33,7 +36,7 @@ def main(argv: list[str]) -> int:
     for command in (fit, calibrate):
         command.add_argument("--out", type=Path, required=True, help="the new guard's folder")
         command.add_argument("--overwrite", action="store_true", help="replace a guard that is there")
-    for command in (fit, score, calibrate):
+    for command in (fit, evaluate, score, calibrate):
         command.add_argument("--device", help="default: cuda if there is one, else cpu")
 
     fit.add_argument("images", help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
@@ -46,6 +49,10 @@ def main(argv: list[str]) -> int:
     fit.add_argument("--whole-images", action=either, help="squash rather than crop (default: unless all are square)")
     fit.add_argument("--group-near-duplicates", action=either, help="count a burst of frames once (default: yes)")
     fit.add_argument("--thumbnails", action="store_true", help="store small copies of the training images for --html")
+    fit.add_argument("--per-class", action="store_true", help="hold the rate for each class that has enough images")
+    evaluate.add_argument("images", nargs="?", help="labelled, as for fit (default: the guard's own forecast)")
+    evaluate.add_argument("--image-root", help="where the paths in a CSV or list start (default: its folder)")
+    evaluate.add_argument("--out", type=Path, default=Path("guard_evaluation"), help="default: guard_evaluation")
     score.add_argument("--out", type=Path, default=Path("verdicts.csv"), help="default: verdicts.csv")
     score.add_argument("--html", type=Path, nargs="?", const=True, help="a page of the alarms (default: beside --out)")
     score.add_argument("--training-images", help="where the training images are now, if they have moved")
@@ -62,6 +69,18 @@ def _fit(arguments: argparse.Namespace) -> None:
         **{name: value for name, value in vars(arguments).items() if name in accepted and value is not None}
     )
     _save(guard, arguments.out)
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    from dfc.guard import storage, trial_page
+    from dfc.guard.evaluating import trial_of
+
+    out = arguments.out
+    trial_page.check_folder(out)
+    guard = storage.load(arguments.guard, device=arguments.device)
+    guard = replace(guard, false_alarm_rate=guard.rate(arguments.false_alarm_rate))
+    lines = trial_page.write_trial(guard, trial_of(guard, arguments.images, image_root=arguments.image_root), out)
+    print(*lines, "", f"Wrote {out / trial_page.TABLE} and {out / trial_page.PAGE}", sep="\n")
 
 
 def _score(arguments: argparse.Namespace) -> None:
@@ -107,3 +126,4 @@ def _save(guard: "Guard", out: Path) -> None:
         f"Saved {out}: {kind}, calibrated on {guard.calibration_images:,} images for a false-alarm rate of "
         f"{100 * guard.false_alarm_rate:g}%."
     )
+    print(guard.report_card)

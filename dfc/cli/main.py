@@ -19,7 +19,7 @@ _TRAINER_COMMANDS = {
 _OTHER_COMMANDS = {
     "evaluate": "score finished runs again, from their stored features",
     "data": "list, fetch or check datasets",
-    "guard": "fit, score with, calibrate or export a guard",
+    "guard": "fit, evaluate, score with, calibrate or export a guard",
     "sweep": "run a grid of configs, methods and seeds",
     "report": "tables and an HTML page from run folders",
     "dashboard": "create the W&B workspace that compares seeds",

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from dfc.ood.collapse import Bound, read_domain
-from dfc.ood.record import Features
+from dfc.ood.record import FROZEN_SPACES, Features
 
 Bounds = dict[str, dict[str, Bound]]  # features -> reader -> bound
 
@@ -16,7 +16,7 @@ def read_meter(train: Features, val: Features, seen: Features, unseen: Sequence[
     """The readers learn from the out-of-domain images in `seen`, and are tested on those in `unseen`."""
     if not unseen or len(val) < 2:
         return {}
-    spaces = {"classifier": "features", **{name: name for name in train.variants}}
+    spaces = {"classifier": "features", **{name: name for name in train.variants if name not in FROZEN_SPACES}}
     if train.domain_features is not None:
         spaces["dinov2"] = "domain"
     bounds = {}

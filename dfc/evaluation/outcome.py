@@ -25,6 +25,7 @@ class Outcome:
     scores: pd.DataFrame | None = None
     collapse: pd.DataFrame | None = None
     details: dict[str, Any] = field(default_factory=dict)  # for run.json
+    guard_card: list[str] = field(default_factory=list)  # of a guard that was fitted with it
 
     def metrics(self) -> dict[str, float]:
         """On a multi-source dataset, `test/accuracy` is the mean over the target domains."""
@@ -66,6 +67,8 @@ class Outcome:
             table.add_row(Text(detector), "not applicable", "not applicable")
         console.print(table)
         console.print(f"Out-of-domain sets: {', '.join(self.details['ood_sets']) or 'none'}")
+        if self.guard_card:
+            console.print("\nThe run's guard", *self.guard_card, sep="\n", soft_wrap=True)
 
 
 def _both_kinds(summary: Mapping[str, float], metric: str, detector: str) -> str:

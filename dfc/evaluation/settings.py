@@ -13,6 +13,7 @@ from dfc.locations import data_root
 from dfc.networks import dinov2
 from dfc.ood.conformal import images_needed
 from dfc.ood.detector import Detector
+from dfc.ood.record import FROZEN_SPACES
 from dfc.ood.suite import DEFAULT_NAMES, Suite
 from dfc.runs.weights import resolve_network
 
@@ -88,9 +89,9 @@ class EvaluationSettings:
         """The table's detectors, not yet fitted, for features that offer those spaces."""
         filtered = [name.removeprefix("df") for name in self.detectors if name.startswith("df_")]
         names = [*self.detectors, *(f"df{percentile:g}{name}" for percentile in self.percentiles for name in filtered)]
-        names.append("fused")  # in every table, and the guard rests on it
+        names.append("fused")  # in every table
         if "knn" in names:
-            variants = set(offered) - {"features", "logits", "head", "domain"}
+            variants = set(offered) - {"features", "logits", "head", *FROZEN_SPACES}
             names += [f"knn@{variant}" for variant in sorted(variants)]
         return Suite(names, offered=offered, custom=self.custom, k=self.k, p=self.p, sweep_k=self.sweep_k)
 

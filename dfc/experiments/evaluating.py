@@ -16,6 +16,7 @@ from dfc.evaluation.stored import StoredFeatures
 from dfc.experiments.run import stored_features
 from dfc.features.encoder import Device, Encoders, choose_device
 from dfc.guard import storage
+from dfc.guard.card import report_card
 from dfc.guard.contents import Contents
 from dfc.guard.from_run import SAVED, fit_run_guard
 from dfc.ood.precision import full_precision
@@ -68,6 +69,7 @@ def evaluate_again(
         suite = evaluation.suite(stored.offers("train")) if stored.traits.is_filtered else None
         outcome = final.classify() if suite is None else final.detect(suite, evaluation, control)
         guard = _guard_change(folder, stored, final, suite, changes)
+        outcome.guard_card = [] if guard.new is None else report_card(guard.new)
 
         details = {"parts": parts, "encoders": stored.fingerprints, "control": meter.as_plain(control)}
         details |= {"settings": settings.group(record)} | ({"guard": guard.status} if guard.status else {})

@@ -20,7 +20,13 @@ from dfc.errors import DfcError
 from dfc.experiments.labels import FILTERED, KINDS, label, rank
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-DETECTOR_COLOURS = {"knn": "#D55E00", "pt_knn": "#CC79A7", "df_knn": "#0072B2", "fused": "#009E73"}
+DETECTOR_COLOURS = {
+    "knn": "#D55E00",
+    "pt_knn": "#CC79A7",
+    "df_knn": "#0072B2",
+    "fused": "#009E73",
+    "layered_fused": "#000000",
+}
 GROUP_COLOURS = {"Known classes": "#59636e", "In-domain OOD": "#E69F00", "Out-of-domain OOD": "#56B4E9"}
 OTHER, POINTS = "#7a8591", 700
 

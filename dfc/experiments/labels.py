@@ -15,7 +15,11 @@ DETECTORS = {
     "df_react": "DF + ReAct",
     "df_mahalanobis": "DF + Mahalanobis",
     "df_mahalanobis_pp": "DF + Mahalanobis++",
+    "kernel_ridge": "Kernel ridge",
+    "vim": "ViM",
     "fused": "Fused",
+    "layered": "Layered",
+    "layered_fused": "Layered, fused",
 }
 KINDS = {"in_domain": "In-domain", "out_of_domain": "Out-of-domain"}
 ALL, ALL_BUT_ROCK, AVERAGE = "All datasets", "All but Rock", "Average"

@@ -4,23 +4,21 @@ No shard is ever edited, so concurrent runs need no lock, and the cache works on
 """
 
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from dfc.errors import DfcError
 from dfc.features.tensor_file import DamagedFile, read_about, read_tensors, write_tensors
 from dfc.locations import cache_folder
 from dfc.ood.record import Spaces
 
-Rows = dict[str, dict[str, np.ndarray]]  # image digest -> space -> its row
 
+class Shard(NamedTuple):
+    """The features of some images."""
 
-def rows_by_digest(digests: Sequence[str], spaces: Spaces) -> Rows:
-    """The same features, image by image."""
-    arrays = {name: values.numpy() for name, values in spaces.items()}
-    return {digest: {name: array[row] for name, array in arrays.items()} for row, digest in enumerate(digests)}
+    digests: Sequence[str]
+    spaces: Spaces
 
 
 class FeatureCache:
@@ -30,19 +28,17 @@ class FeatureCache:
         self.key, self.folder = key, cache_folder("features-2") / key
         self._rows: dict[Path, dict[str, int]] = {}  # shard -> digest -> row
 
-    def read(self, digests: Iterable[str]) -> Rows:
-        """The features of those images that the cache has."""
+    def read(self, digests: Iterable[str]) -> Iterator[Shard]:
+        """The features of those images that the cache has, one file at a time."""
         wanted = set(digests)
-        found: Rows = {}
         for shard in sorted(self.folder.glob("*.safetensors")):
             try:
                 if hits := list(wanted & self._rows_of(shard).keys()):
                     rows = [self._rows[shard][digest] for digest in hits]
-                    found |= rows_by_digest(hits, {name: part[rows] for name, part in read_tensors(shard).items()})
+                    yield Shard(hits, {name: part[rows] for name, part in read_tensors(shard).items()})
                     wanted.difference_update(hits)
             except DamagedFile:
                 shard.unlink(missing_ok=True)  # its images are simply computed again
-        return found
 
     def write(self, digests: Sequence[str], spaces: Spaces) -> None:
         """Add a shard."""

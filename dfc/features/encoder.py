@@ -15,6 +15,7 @@ from dfc.errors import DfcError
 from dfc.features.cache import FeatureCache
 from dfc.networks.backbone import Backbone
 from dfc.networks.classifier import Classifier
+from dfc.networks.layers import has_layers, read_layers
 from dfc.networks.weights import find_weights
 from dfc.ood.record import Features, Head, Spaces
 
@@ -68,15 +69,19 @@ class DomainEncoder(Encoder):
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
         identity = f"{name} {json.dumps(network.architecture, sort_keys=True)} {digest} {encoder.preprocessing} float32"
+        identity += f" {sorted(encoder.offers)}"
         encoder.cache = FeatureCache(content_hash(identity.encode()).hexdigest())
         return encoder
 
     @property
     def offers(self) -> set[str]:
-        return {"domain"}
+        return {"domain", "layers"} if has_layers(self.network.model) else {"domain"}
 
     def forward(self, images: Tensor) -> Spaces:
-        return {"domain": self.network(images)}
+        if "layers" not in self.offers:
+            return {"domain": self.network(images)}
+        domain, layers = read_layers(self.network.model, self.network.normalise(images))  # type: ignore[arg-type]
+        return {"domain": domain, "layers": layers}
 
 
 class ClassifierEncoder(Encoder):

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from dfc.data.collection import positions_by_key
 from dfc.data.pixels.augmentation import to_float
 from dfc.data.pixels.threads import map_in_threads
 from dfc.errors import DfcError
 from dfc.features import ranks
-from dfc.features.cache import FeatureCache, Rows, rows_by_digest
+from dfc.features.cache import FeatureCache, Shard
 from dfc.features.encoder import Encoder, Encoders, batch_size_for
 from dfc.features.sets import ImageSet
 from dfc.networks.classifier import evaluating
@@ -40,11 +41,12 @@ def read_features(encoders: Encoders, members: ImageSet, device: torch.device) -
 
 def encode(encoder: Encoder, members: ImageSet, device: torch.device) -> Spaces:
     """One encoder's view of the set, on the CPU."""
-    if encoder.cache is not None:
-        return _through_cache(encoder, encoder.cache, members, device)
-    shares = ranks.gather(list(_own_batches(encoder, members, device)))
+    if encoder.cache is None:
+        batches = ranks.of_every_rank(_own_batches(encoder, members, device))
+    else:
+        batches = _through_cache(encoder, encoder.cache, members, device)
     spaces: Spaces = {}
-    for batch in (batch for share in shares for batch in share):
+    for batch in batches:  # placed as they come, so that a large set is never held twice
         for name, values in batch.spaces.items():
             if name not in spaces:
                 spaces[name] = values.new_empty(len(members), values.shape[1])
@@ -52,30 +54,35 @@ def encode(encoder: Encoder, members: ImageSet, device: torch.device) -> Spaces:
     return _finite(spaces, members)
 
 
-def _through_cache(encoder: Encoder, cache: FeatureCache, members: ImageSet, device: torch.device) -> Spaces:
-    known = cache.read(members.digests)
+def _through_cache(
+    encoder: Encoder, cache: FeatureCache, members: ImageSet, device: torch.device
+) -> Iterator[_Encoded]:
+    rows_of = positions_by_key(members.digests)
+
+    def placed(shard: Shard) -> _Encoded:
+        rows = [rows_of[digest] for digest in shard.digests]
+        copies = np.repeat(np.arange(len(rows)), list(map(len, rows)))
+        return _Encoded(np.concatenate(rows), {name: values[copies] for name, values in shard.spaces.items()})
+
+    lacking = set(members.digests)
+    for shard in cache.read(members.digests):
+        lacking.difference_update(shard.digests)
+        yield placed(shard)
     # Ranks may see different caches (other nodes, concurrent runs), so they agree on what is missing.
-    missing = set().union(*ranks.gather(set(members.digests) - known.keys()))
-    if missing:
-        first_row = {digest: row for row, digest in reversed(list(enumerate(members.digests)))}
-        todo = members.take(np.array(sorted(first_row[digest] for digest in missing)))
-        for share in ranks.gather(_fill(cache, encoder, todo, device)):
-            known |= share
-    rows = [known[digest] for digest in members.digests]
-    return _finite({name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}, members)
+    if missing := set().union(*ranks.gather(lacking)):
+        todo = members.take(np.array(sorted(rows_of[digest][0] for digest in missing)))
+        yield from map(placed, ranks.of_every_rank(_fill(cache, encoder, todo, device)))
 
 
-def _fill(cache: FeatureCache, encoder: Encoder, members: ImageSet, device: torch.device) -> Rows:
+def _fill(cache: FeatureCache, encoder: Encoder, members: ImageSet, device: torch.device) -> Iterator[Shard]:
     batches = _own_batches(encoder, members, device)
     per_shard = _SHARD_IMAGES // batch_size_for(encoder.preprocessing.size, device)
-    computed: Rows = {}
     while shard := list(islice(batches, per_shard)):
         digests = list(members.digests[np.concatenate([batch.rows for batch in shard])])
         spaces = {name: torch.cat([batch.spaces[name] for batch in shard]) for name in shard[0].spaces}
         if Features.of(spaces).finite_rows().all():
             cache.write(digests, spaces)
-        computed |= rows_by_digest(digests, spaces)
-    return computed
+        yield Shard(digests, spaces)
 
 
 def _own_batches(encoder: Encoder, members: ImageSet, device: torch.device) -> Iterator[_Encoded]:

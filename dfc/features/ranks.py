@@ -1,6 +1,6 @@
 """Sharing work between the processes of a DDP run. Without a process group there is one rank."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from torch import distributed
@@ -25,6 +25,12 @@ def world_size() -> int:
 def own_share(items: Sequence[Item]) -> Sequence[Item]:
     """This rank's items, dealt in turn."""
     return items[rank() :: world_size()]
+
+
+def of_every_rank(items: Iterable[Item]) -> Iterator[Item]:
+    """All ranks' items. A lone rank's pass as they come, and are not held."""
+    for share in [items] if world_size() == 1 else gather(list(items)):
+        yield from share
 
 
 def gather(item: Item) -> list[Item]:

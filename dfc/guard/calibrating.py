@@ -1,6 +1,5 @@
 """Renewing a guard's promise on other images."""
 
-import copy
 import logging
 from dataclasses import replace
 from typing import Any
@@ -37,9 +36,10 @@ def calibrated(contents: Contents, inputs: Any, rate: float) -> Contents:
             f"{share:.0%} of these images are alarms to the present guard, and the new one will accept their like. "
             "That is right for a new site's images of known classes, and wrong for junk or unknown classes."
         )
-    judge = copy.deepcopy(contents.judge)
-    judge.calibration = torch.tensor([one.verdict.score for one in chosen], dtype=torch.float64)
-    return replace(contents, judge=judge, false_alarm_rate=rate)
+    if contents.judge.promised_classes:
+        log.warning("These images have no labels, so the new guard's rate holds over all classes, and not for each.")
+    judge = contents.judge.calibrated_on(torch.tensor([one.verdict.score for one in chosen], dtype=torch.float64))
+    return replace(contents, judge=judge, false_alarm_rate=rate, rehearsal=None)
 
 
 def _without_training_images(judged: list[Judged], contents: Contents, rate: float) -> list[Judged]:

@@ -9,7 +9,7 @@ from dfc.errors import DfcError
 from dfc.features.encoder import Encoders
 from dfc.guard.gallery import Gallery
 from dfc.guard.judge import Judge
-from dfc.ood.conformal import check_enough
+from dfc.guard.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,12 @@ class Contents:
     false_alarm_rate: float
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))  # the encoders'
     recipe: dict[str, Any] | None = None  # the class_path and init_args that build a user's own LightningModule
+    rehearsal: Trial | None = None  # what its report card rests on
 
     def rate(self, asked: float | None = None) -> float:
         """The rate to score at, which the calibration images must be enough for."""
         rate = self.false_alarm_rate if asked is None else asked
-        check_enough(len(self.judge.calibration), rate)
+        self.judge.check_rate(rate)
         return rate
 
     def image_encoders(self) -> Encoders:

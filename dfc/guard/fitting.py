@@ -6,14 +6,19 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+import torch
 
 from dfc.errors import DfcError
 from dfc.features.sets import Listing
+from dfc.guard.card import cautions
 from dfc.guard.contents import Contents
 from dfc.guard.gallery import Gallery
-from dfc.guard.judge import Judge
-from dfc.ood.conformal import check_enough
-from dfc.ood.detectors.fused import Fused, fused_terms
+from dfc.guard.layered_judge import LayeredJudge
+from dfc.guard.parts import NO_CLASS
+from dfc.guard.rehearsal import leave_classes_out, rehearse
+from dfc.ood.conformal import check_enough, images_needed
+from dfc.ood.detectors.fused import Fused, layered_terms
+from dfc.ood.kernel import MOST_LANDMARKS
 from dfc.ood.precision import full_precision
 from dfc.ood.record import Features, required
 from dfc.ood.suite import make_detector
@@ -33,6 +38,8 @@ class Plan:
     rate: float
     has_classifier: bool
     thumbnails: bool = False
+    keeps_labels: bool = False  # the classifier is the user's own, whose answers the guard only watches over
+    per_class: bool = False  # the rate is to hold for each class that has enough images
     dealt: tuple[str, ...] = PARTS  # the parts that were dealt from one pool, whose mix of classes is the promised one
 
 
@@ -41,6 +48,8 @@ def check_promise(parts: Mapping[str, Listing], plan: Plan) -> None:
     calibration = parts.get("calibration")
     check_enough(0 if calibration is None else len(one_of_each_scene(calibration)), plan.rate)
     assert calibration is not None
+    if plan.per_class:
+        _check_per_class(calibration.take(one_of_each_scene(calibration)), plan)
     labels = [column for name in plan.dealt if (column := parts[name].labels) is not None]
     if calibration.labels is None:
         return
@@ -59,26 +68,54 @@ def check_promise(parts: Mapping[str, Listing], plan: Plan) -> None:
         log.warning(finding)
 
 
+def _check_per_class(calibration: Listing, plan: Plan) -> None:
+    if not plan.classes or calibration.labels is None:
+        raise DfcError("A rate for each class needs calibration images with labels.")
+    if (most := np.bincount(calibration.labels).max()) < images_needed(plan.rate):
+        raise DfcError(
+            f"A rate of {plan.rate:g} for each class needs {images_needed(plan.rate):,} calibration images of a class, "
+            f"and the largest has {most:,}. Add images, raise the rate, or keep it over all classes."
+        )
+
+
 def fit_guard(
     parts: Mapping[str, Members], read: Callable[[Members], Features], plan: Plan, fitted: Fused | None = None
 ) -> Contents:
     """A guard with no encoders yet, from parts that passed `check_promise`.
 
-    `fitted` spares the work of fitting the fused score where an evaluation has done so on the same parts.
+    `fitted` spares the work of fitting `layered_fused` where an evaluation has done so on the same parts.
     """
     train, val, calibration = (read(parts[name]) for name in PARTS)
-    if train.logits is None and len(required(train.labels, "labels").unique()) != max(1, len(plan.classes)):
-        raise DfcError("Without a class head, a guard needs training images of every class.")
+    calibration = calibration[one_of_each_scene(parts["calibration"])]
+    if len(required(train.labels, "labels").unique()) != max(1, len(plan.classes)):
+        raise DfcError("A guard needs training images of every class.")
     if train.logits is not None and train.logits.shape[1] != len(plan.classes):
         raise DfcError(f"The classifier has {train.logits.shape[1]} outputs, but the classes are {plan.classes}.")
-    terms = fused_terms(has_classifier=plan.has_classifier, has_logits=train.logits is not None)
-    judge = Judge(fitted or Fused(terms, make_detector))
+    terms = layered_terms(train.offers, has_classifier=plan.has_classifier)
+    judge = LayeredJudge(fitted or Fused(terms, make_detector))
+
+    def gallery_of(name: str, record: Features) -> Gallery:
+        return Gallery.of(parts[name], record.space("domain"), plan.classes, thumbnails=plan.thumbnails)
+
+    gallery, rehearsal = gallery_of("train", train), None
     with full_precision(val.features.device):
         if fitted is None:
             judge.fused.fit(train, val)
-        judge.settle(val, calibration[one_of_each_scene(parts["calibration"])], has_classes=bool(plan.classes))
-    gallery = Gallery.of(parts["train"], train.space("domain"), plan.classes, thumbnails=plan.thumbnails)
-    return Contents(None, judge, plan.classes, gallery, plan.rate)
+        left_out = leave_classes_out(judge.space, train, val, calibration)
+        judge.settle_kinds(None if left_out is None else left_out.remoteness, has_classes=bool(plan.classes))
+        judge.settle_votes(val, keeps_labels=plan.keeps_labels)
+        # Having set the scales, `val` is worth more as further examples, unless the landmarks are full without it.
+        if not plan.has_classifier and "train" in plan.dealt and len(train) < MOST_LANDMARKS:
+            labels = torch.cat([required(part.labels, "labels") for part in (train, val)])
+            judge.layered.learn(torch.cat([part.space(judge.space) for part in (train, val)]), labels)
+            gallery = gallery.followed_by(gallery_of("val", val))
+        judge.calibrate(calibration, plan.rate if plan.per_class else None)
+        if calibration.labels is not None:
+            rehearsal = rehearse(judge, calibration, left_out, plan.classes or [NO_CLASS])
+    guard = Contents(None, judge, plan.classes, gallery, plan.rate, rehearsal=rehearsal)
+    for caution in cautions(guard):
+        log.warning(caution)
+    return guard
 
 
 def one_of_each_scene(members: Listing) -> np.ndarray:

@@ -19,21 +19,21 @@ from dfc.ood.checks import checked_matrix
 from dfc.ood.record import Features, as_tensor
 
 
-def fit_on_arrays(features: Any, labels: Any, groups: Any, rate: float, seed: int) -> Contents:
+def fit_on_arrays(features: Any, labels: Any, groups: Any, rate: float, seed: int, per_class: bool) -> Contents:
     """Rows are dealt as images are, so equal rows and groups stay in one part."""
     matrix = as_matrix(features)
     if matrix.shape[1] < 2:
         raise DfcError("`features` needs a width of at least 2, since a guard compares their directions.")
-    names = np.full(len(matrix), NO_CLASS, dtype=object) if labels is None else _column(labels, "labels", len(matrix))
+    names = np.full(len(matrix), NO_CLASS, dtype=object) if labels is None else as_names(labels, "labels", len(matrix))
     if labels is not None and NO_CLASS in names:
         raise DfcError("`labels` holds an empty name. Label every row, or give no labels.")
     rows = ArrayImages.of(matrix.numpy()[:, None])
-    whole = Collection(rows, names, groups=None if groups is None else _column(groups, "groups", len(matrix)))
+    whole = Collection(rows, names, groups=None if groups is None else as_names(groups, "groups", len(matrix)))
     parts = deal(whole, None, rate, seed)
     if untrained := sorted(set(names) - set(parts["train"].labels)):
         raise DfcError(f"The classes {untrained} have no row left to fit on. Give each class more groups.")
     sets = as_sets(parts, whole.classes)
-    plan = Plan(classes=[] if labels is None else whole.classes, rate=rate, has_classifier=False)
+    plan = Plan(classes=[] if labels is None else whole.classes, rate=rate, has_classifier=False, per_class=per_class)
     check_promise(sets, plan)
 
     def read(members: ImageSet) -> Features:
@@ -54,7 +54,8 @@ def as_matrix(features: Any, width: int | None = None) -> Tensor:
     return checked_matrix(values[None] if is_one_row else values, "`features`", width).cpu()
 
 
-def _column(values: Any, what: str, rows: int) -> np.ndarray:
+def as_names(values: Any, what: str, rows: int) -> np.ndarray:
+    """One name for each row, as text."""
     column = np.asarray(values.cpu() if isinstance(values, Tensor) else values, dtype=object)
     column = column[:, 0] if column.shape[1:] == (1,) else column
     if column.ndim != 1:

@@ -39,6 +39,13 @@ class Gallery:
         labels = [classes[label] if classes else "" for label in chosen.labels]
         return cls(list(chosen.samples), labels, unit(domain_features.cpu()[rows]).half(), train.root, pixels)
 
+    def followed_by(self, other: Self) -> Self:
+        """These images and then those, which are from the same folder."""
+        names, labels = self.names + other.names, self.labels + other.labels
+        pixels = [part.thumbnails for part in (self, other) if part.thumbnails is not None]
+        features = torch.cat([self.features, other.features])
+        return type(self)(names, labels, features, self.root, torch.cat(pixels) if pixels else None)
+
     @property
     def is_sample(self) -> bool:
         """Whether there may be training images that it lacks."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import pandas as pd
 from torch import nn
 
 from dfc.data.pixels.preprocessing import Preprocessing, shows_whole
@@ -12,7 +13,9 @@ from dfc.features import inputs
 from dfc.features.encoder import ClassifierEncoder, Device, DomainEncoder, Encoders, choose_device
 from dfc.guard import from_images, storage
 from dfc.guard.calibrating import calibrated
+from dfc.guard.card import report_card
 from dfc.guard.contents import Contents
+from dfc.guard.evaluating import trial_of, usable_rates
 from dfc.guard.fitting import PARTS, Plan
 from dfc.guard.from_arrays import fit_on_arrays
 from dfc.guard.parts import deal
@@ -53,6 +56,11 @@ class Guard:
         """How many distinct scenes its promise rests on."""
         return len(self._contents.judge.calibration)
 
+    @property
+    def report_card(self) -> str:
+        """Its accuracy, its false-alarm rate with a margin, and a forecast of the unknown-class images caught."""
+        return "\n".join(report_card(self._contents))
+
     @classmethod
     def fit(
         cls,
@@ -77,13 +85,15 @@ class Guard:
         mean: Sequence[float] = _IMAGENET_MEAN,
         std: Sequence[float] = _IMAGENET_STD,
         device: Device = None,
+        per_class: bool = False,
     ) -> Self:
         """Fit on a flat folder, or on labelled images in any form that `--data.path` takes.
 
         Networks see `whole_images`, squashed, unless all are square; false crops the centre, as `crop_fraction` does.
         To guard your own `classifier`, which maps normalised images to logits, give its `image_size`, `mean` and
         `std`, and its `classes` in the order of its outputs. If it was trained on `images`, the promise needs
-        `unseen`: images of the same classes that it never trained on.
+        `unseen`: images of the same classes that it never trained on. With `per_class`, the rate also holds for each
+        class that has enough images, and fewer unknown ones are caught.
         """
         images_needed(false_alarm_rate)
         if image_size < 1 or not 0 < (1 if crop_fraction is None else crop_fraction) <= 1:
@@ -109,13 +119,26 @@ class Guard:
         domain = DomainEncoder.pretrained(name, filter_image_size, weights, whole=whole)
         dealt = PARTS if unseen is None else PARTS[1:]
         plan = Plan(
-            classes=[], rate=false_alarm_rate, has_classifier=own is not None, thumbnails=thumbnails, dealt=dealt
+            classes=[],
+            rate=false_alarm_rate,
+            has_classifier=own is not None,
+            thumbnails=thumbnails,
+            keeps_labels=True,
+            per_class=per_class,
+            dealt=dealt,
         )
         return cls(from_images.fit_on_images(parts, Encoders(domain=domain, classifier=own), classes, plan, chosen))
 
     @classmethod
     def fit_features(
-        cls, features: Any, labels: Any = None, *, false_alarm_rate: float = 0.05, seed: int = 0, groups: Any = None
+        cls,
+        features: Any,
+        labels: Any = None,
+        *,
+        false_alarm_rate: float = 0.05,
+        seed: int = 0,
+        groups: Any = None,
+        per_class: bool = False,
     ) -> Self:
         """Fit on a NumPy or torch array [images, width] from any network. The guard is then called on such arrays.
 
@@ -125,7 +148,7 @@ class Guard:
             guard = Guard.fit_features(embeddings, labels)
             alarms = [verdict.is_alarm for verdict in guard(new_embeddings)]
         """
-        return cls(fit_on_arrays(features, labels, groups, false_alarm_rate, seed))
+        return cls(fit_on_arrays(features, labels, groups, false_alarm_rate, seed, per_class))
 
     @classmethod
     def load(cls, path: str | Path, *, classifier: nn.Module | None = None, device: Device = None) -> Self:
@@ -153,6 +176,14 @@ class Guard:
         """A copy whose promise holds for the source of `images`, which must all be of known classes."""
         rate = self.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
         return type(self)(calibrated(self._contents, images, rate))
+
+    def evaluate(self, images: Any = None, labels: Any = None) -> pd.DataFrame:
+        """Accuracy, false alarms and catches in percent, for each class and at several rates.
+
+        `images` are labelled, in any form that `fit` takes, or are rows of features with their `labels`. Classes that
+        the guard does not know count as unknown. With no images, this is the forecast behind the report card.
+        """
+        return trial_of(self._contents, images, labels).table(usable_rates(self._contents))
 
     def export(self, path: str | Path, *, false_alarm_rate: float | None = None) -> None:
         """Write one ONNX graph, preprocessing included."""

@@ -19,9 +19,11 @@ from dfc.files import refuse_foreign, write_file
 from dfc.guard.contents import Contents
 from dfc.guard.descriptions import States, describe, rebuild
 from dfc.guard.gallery import Gallery
-from dfc.guard.judge import Judge
+from dfc.guard.layered_judge import LayeredJudge
+from dfc.guard.trial import Trial
+from dfc.guard.version1_judge import Version1Judge
 from dfc.locations import turn_at
-from dfc.ood.detectors.fused import Fused
+from dfc.ood.detectors.fused import DOMAIN_TERM, Fused
 from dfc.ood.suite import make_detector
 from dfc.runs.folder import RunFolder
 
@@ -50,6 +52,8 @@ def save(contents: Contents, folder: Path) -> None:
     encoders, states = (None, {}) if contents.encoders is None else describe(contents.encoders, contents.recipe)
     states["judge"] = contents.judge.state_dict()
     states["gallery"] = {name: value for name, value in vars(gallery).items() if isinstance(value, Tensor)}
+    rehearsal = {} if contents.rehearsal is None else vars(contents.rehearsal)
+    states["rehearsal"] = {name: value for name, value in rehearsal.items() if isinstance(value, Tensor)}
     content = safetensors.torch.save(_joined(states))
     digest = hashlib.sha256(content).hexdigest()
     description = {
@@ -60,6 +64,7 @@ def save(contents: Contents, folder: Path) -> None:
         "encoders": encoders,
         "terms": dict(contents.judge.terms),
         "gallery": {"root": gallery.root, "names": gallery.names, "labels": gallery.labels},
+        "rehearsal": {name: value for name, value in rehearsal.items() if not isinstance(value, Tensor)},
     }
     description["checksum"] = _checksum(description)
     tensor_file = _tensor_file(folder, digest)
@@ -120,10 +125,13 @@ def _build(description: dict[str, Any], states: States, module: nn.Module | None
         raise DfcError("This guard was fitted on arrays; load it without `classifier`.")
     encoders = None if described is None else rebuild(described, states, module)
     recipe = (described or {}).get("classifier", {}).get("network", {}).get("recipe")
-    judge = Judge(Fused(description["terms"], make_detector))
+    kind = Version1Judge if DOMAIN_TERM in description["terms"] else LayeredJudge
+    judge = kind(Fused(description["terms"], make_detector))
     judge.load_state_dict(states["judge"])
     gallery = Gallery(**(description["gallery"] | states["gallery"]))
-    return Contents(encoders, judge, description["classes"], gallery, description["false_alarm_rate"], device, recipe)
+    rehearsal = Trial(**(description["rehearsal"] | states["rehearsal"])) if description.get("rehearsal") else None
+    classes, rate = description["classes"], description["false_alarm_rate"]
+    return Contents(encoders, judge, classes, gallery, rate, device, recipe, rehearsal)
 
 
 def _joined(states: States) -> dict[str, Tensor]:

@@ -64,9 +64,13 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         model = self._compiled if self.training and self._compiled else self.model
+        return model(self.normalise(images))
+
+    def normalise(self, images: Tensor) -> Tensor:
+        """The images as `model` takes them."""
         if self._bgr:
             images = images.flip(1)
-        return model(((images - self.mean) / self.std).contiguous(memory_format=self.memory_format))
+        return ((images - self.mean) / self.std).contiguous(memory_format=self.memory_format)
 
     def _build(self, file: WeightsFile | None) -> nn.Module:
         if self.architecture is None or self.architecture["library"] == "timm":

@@ -43,6 +43,19 @@ def chance_of_alarms(alarms: int, images: int, calibration_images: int, rate: fl
     """
     from scipy import stats
 
+    shape = _alarming_and_quiet_ranks(calibration_images, rate)
+    return float(stats.betabinom.pmf(range(alarms, images + 1), images, *shape).sum().clip(0, 1))
+
+
+def rate_margin(calibration_images: int, rate: float) -> tuple[float, float]:
+    """Where the true alarm rate lies for 95% of calibration sets."""
+    from scipy import stats
+
+    low, high = stats.beta.interval(0.95, *_alarming_and_quiet_ranks(calibration_images, rate))
+    return float(low), float(high)
+
+
+def _alarming_and_quiet_ranks(calibration_images: int, rate: float) -> tuple[int, int]:
     ranks = calibration_images + 1
     alarming = sum(rank / ranks <= rate for rank in range(1, ranks))
-    return float(stats.betabinom.pmf(range(alarms, images + 1), images, alarming, ranks - alarming).sum().clip(0, 1))
+    return alarming, ranks - alarming

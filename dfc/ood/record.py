@@ -12,6 +12,7 @@ from dfc.errors import DfcError
 
 Spaces = dict[str, Tensor]  # each [N, width]
 
+FROZEN_SPACES = ("domain", "layers")  # the frozen network's output, and what it holds at several depths
 _FIELD_OF_SPACE = {"features": "features", "logits": "logits", "domain": "domain_features"}
 
 
@@ -99,7 +100,7 @@ class Features:
     def reading(self, space: str) -> Self:
         """The record with a named space in the place of the features. The head applies to any that it fits."""
         features = self.space(space)
-        if space == "domain" or self.head is None or self.head.weight.shape[1] != features.shape[1]:
+        if space in FROZEN_SPACES or self.head is None or self.head.weight.shape[1] != features.shape[1]:
             return replace(self, features=features, logits=None, head=None)
         return replace(self, features=features, logits=features @ self.head.weight.T + self.head.bias)
 

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,13 +13,16 @@ from dfc.ood.detector import Combination, Detector, Reading
 from dfc.ood.detectors.class_margin import ClassMargin
 from dfc.ood.detectors.domain_filter import PAPER_KS, DomainDistance, DomainFilter
 from dfc.ood.detectors.energy import Energy
-from dfc.ood.detectors.fused import Fused, fused_terms
+from dfc.ood.detectors.fused import Fused, frozen_space, fused_terms, layered_terms
+from dfc.ood.detectors.kernel_ridge import KernelRidge
 from dfc.ood.detectors.knn import KNN
+from dfc.ood.detectors.layered import Layered
 from dfc.ood.detectors.mahalanobis import Mahalanobis
 from dfc.ood.detectors.mahalanobis_pp import MahalanobisPP
 from dfc.ood.detectors.msp import MSP
 from dfc.ood.detectors.nci import NCI
 from dfc.ood.detectors.react import ReAct
+from dfc.ood.detectors.vim import ViM
 from dfc.ood.record import Features
 
 DETECTORS: dict[str, Callable[[], Detector]] = {
@@ -30,11 +34,16 @@ DETECTORS: dict[str, Callable[[], Detector]] = {
     "nci": NCI,
     "mahalanobis_pp": MahalanobisPP,
     "class_margin": ClassMargin,
+    "kernel_ridge": KernelRidge,
+    "vim": ViM,
+    "layered": Layered,
 }
 DEFAULT_NAMES = (
     *("pt_knn", "msp", "energy", "mahalanobis", "nci", "knn", "react"),
     *("df_knn", "df_react", "df_mahalanobis", "mahalanobis_pp", "df_mahalanobis_pp", "fused"),
+    *("layered", "layered_fused"),
 )
+_YIELD_TO_CUSTOM = ("kernel_ridge", "vim", "layered", "layered_fused")  # users had these names first
 _OF_A_CLASS_HEAD = {"logits", "head"}
 _FILTERED = re.compile(r"df(\d+(?:\.\d+)?)?_(.+)")
 _CHUNK = 8192  # images scored at a time
@@ -44,7 +53,7 @@ def make_detector(name: str) -> Detector:
     """`X`, or `X@space`."""
     base, _, space = name.partition("@")
     if base not in DETECTORS:
-        known = [*DETECTORS, "pt_knn", "fused"]
+        known = [*DETECTORS, "pt_knn", "fused", "layered_fused"]
         raise DfcError(f"There is no detector {name!r}.{suggestion(base, known)} The detectors are {known}.")
     return Reading(DETECTORS[base](), space) if space else DETECTORS[base]()
 
@@ -66,7 +75,8 @@ class Suite:
         sweep_k: bool = False,
     ) -> None:
         custom = custom or {}
-        if taken := [name for name in custom if name in (*DETECTORS, *DEFAULT_NAMES, "set", "sample")]:
+        reserved = {*DETECTORS, *DEFAULT_NAMES, "set", "sample"} - set(_YIELD_TO_CUSTOM)
+        if taken := [name for name in custom if name in reserved]:
             raise DfcError(f"The names {taken} are taken; give your detectors others.")
         self._p, self._offered, self._custom = p, set(offered), custom
         self._distance = DomainDistance(k, PAPER_KS if sweep_k else ())
@@ -84,6 +94,11 @@ class Suite:
     @property
     def uses_filter(self) -> bool:
         return self._distance in self._parts_first()
+
+    @property
+    def layered_fused(self) -> Fused | None:
+        """The built-in one, if the suite holds it."""
+        return None if "layered_fused" in self._custom else cast("Fused | None", self._made.get("layered_fused"))
 
     def fit(self, train: Features, val: Features, tuning: Features | None = None) -> None:
         """Fit every detector and, given out-of-domain `tuning` features, choose its hyperparameters."""
@@ -134,6 +149,12 @@ class Suite:
             return DomainFilter(self._distance, self._get(match[2]), float(match[1]) / 100 if match[1] else self._p)
         if name == "fused":
             return Fused(fused_terms(has_classifier=True, has_logits="logits" in self._offered), self._get)
+        if name == "layered":
+            return self._get(f"layered@{frozen_space(self._offered)}")
+        if name == "layered_fused":
+            # A user's own `layered` must not become one of its terms.
+            term_named = make_detector if "layered" in self._custom else self._get
+            return Fused(layered_terms(self._offered, has_classifier=True), term_named)
         base, _, space = name.partition("@")
         if base in self._custom:
             return Reading(copy.deepcopy(self._custom[base]), space)

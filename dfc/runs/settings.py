@@ -113,8 +113,11 @@ class Settings:
         return {key: pair for key, pair in self._changes(saved).items() if not _is_under(key, apart)}
 
     def evaluation_changes(self, saved: "Settings") -> dict[str, Difference]:
-        """What calls for evaluating the saved run again."""
-        return {key: pair for key, pair in self._changes(saved).items() if _is_under(key, ["ood"])}
+        """What calls for evaluating the saved run again. A default table that has grown since does not."""
+        changes = {key: pair for key, pair in self._changes(saved).items() if _is_under(key, ["ood"])}
+        if "ood.detectors" not in self.given and saved.values.get("ood.detectors") == _ROWS["ood.detectors"]:
+            changes.pop("ood.detectors", None)
+        return changes
 
     def resuming_conflicts(self, saved: "Settings") -> dict[str, Difference]:
         """The training changes, less a greater length: a run may be trained on."""

@@ -45,7 +45,7 @@ def test_the_rate_holds_for_new_rows_and_new_groups(frames):
 
 def test_calibrating_leaves_out_what_the_guard_was_fitted_on(guard):
     own = rows(np.random.default_rng(1), np.arange(300) % 3)
-    assert guard.calibrate(own).calibration_images == 120  # its `val` and `calibration` rows
+    assert guard.calibrate(own).calibration_images == 60  # its `calibration` rows
     assert guard.calibrate(np.tile(rows(np.random.default_rng(3), np.arange(30) % 3), (4, 1))).calibration_images == 30
 
 

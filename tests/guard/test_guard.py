@@ -31,7 +31,9 @@ def score(guard, *arguments):
 def test_a_runs_guard_gives_the_scores_of_its_table(finished_run, shared):
     scores, guard = table(finished_run, "scores"), Guard.load(finished_run / "guard", device="cpu")
     paths = [shared / ("noise" if row.set == "noise" else "shapes") / row.sample for row in scores.itertuples()]
-    np.testing.assert_allclose([verdict.score for verdict in guard(paths)], scores["fused"], rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(
+        [verdict.score for verdict in guard(paths)], scores["layered_fused"], rtol=1e-3, atol=1e-3
+    )
     assert guard.calibration_images == (table(finished_run, "splits")["split"] == "calibration").sum()
 
 
@@ -195,13 +197,13 @@ print(sorted({{"lightning", "wandb"}} & set(sys.modules)))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["out_of_domain", "[]"]
 
 
-@pytest.mark.parametrize("kind", ["trained", "frozen"])
+@pytest.mark.parametrize("kind", ["trained", "frozen", "per class"])
 def test_the_onnx_graph_gives_the_same_verdicts(kind, finished_run, fit, shared):
     import onnxruntime
 
     folder = finished_run
-    if kind == "frozen":
-        dfc(*fit(shared / "shapes"))
+    if kind != "trained":
+        dfc(*fit(shared / "shapes", *(["--per-class", "--false-alarm-rate=0.2"] if kind == "per class" else [])))
         folder = "guard"
     dfc("guard", "export", folder, "--false-alarm-rate=0.2")
     session, guard = onnxruntime.InferenceSession("guard.onnx"), Guard.load(folder, device="cpu")

@@ -132,6 +132,8 @@ def test_a_version_1_guard_keeps_reading_the_modules_own_output(program):
         (["score", "guard", "known", "--out=labels.csv"], "labels.csv"),
         (["score", "guard", "known", "--out=guard/guard.json"], "guard/guard.json"),
         (["score", "guard", "known", "--html"], "verdicts.html"),
+        (["evaluate", "guard", "--out=paper"], "paper/index.html"),
+        (["evaluate", "guard", "--out=paper"], "paper/evaluation.csv"),
         (["export", "guard", "--out=model.onnx"], "model.onnx"),
         (["calibrate", "guard", "known", "--out=project", "--overwrite"], "project/guard.json"),
         (["calibrate", "guard", "known", "--out=notes.txt"], "notes.txt"),

@@ -81,7 +81,7 @@ class SmallBatches(Callback):
     """Cuts even the tests' sets into batches for every rank, and counts the images that this rank then extracts."""
 
     def setup(self, trainer, pl_module, stage):
-        self.seen, forward = Counter(), Backbone.forward
+        self.seen, forward = Counter(), Backbone.normalise
 
         def counting(network, images):
             self.seen[network.name] += len(images)
@@ -89,7 +89,7 @@ class SmallBatches(Callback):
 
         self.patches = [
             mock.patch.object(indexed, "batch_size_for", return_value=7),
-            mock.patch.object(Backbone, "forward", counting),
+            mock.patch.object(Backbone, "normalise", counting),
         ]
         for patch in self.patches:
             patch.start()

@@ -90,7 +90,7 @@ def test_another_filter_keeps_the_classifiers_features_and_renews_the_guard(prog
         dfc("evaluate", run, "--ood.filter_weights=other.safetensors")
         assert set(passes) == {"test_vit"}
         scores = [verdict.score for verdict in Guard.load(run)(program.shared / "noise")]
-        np.testing.assert_allclose(scores, table(run, "scores").query("set == 'noise'")["fused"], rtol=1e-2)
+        np.testing.assert_allclose(scores, table(run, "scores").query("set == 'noise'")["layered_fused"], rtol=1e-2)
     assert (run / "earlier/1/guard").is_dir() and (run / "earlier/2/guard").is_dir()
     assert_same_tables(run, program.test(run, "--ood.filter_weights=other.safetensors"))
 

@@ -124,14 +124,14 @@ def test_the_saved_config_and_the_checkpoint_both_repeat_the_run(program, finish
 
 
 def test_no_image_passes_a_network_twice(program, monkeypatch):
-    seen, forward = {"test_vit": 0, "test_resnet": 0}, Backbone.forward
+    seen, forward = {"test_vit": 0, "test_resnet": 0}, Backbone.normalise
 
     def counting(network, images):
         seen[network.name] += len(images)
         return forward(network, images)
 
     first = program.fit("--ood.every_n_epochs=1")
-    monkeypatch.setattr(Backbone, "forward", counting)
+    monkeypatch.setattr(Backbone, "normalise", counting)
     assert record(first)["filter_images_computed"] == 305 + 37 + 23
     program.test(first, "--ood.sweep_k=true")
     never_tested = (table(first, "splits")["split"] == "adjacent_val").sum()

@@ -37,7 +37,7 @@ def test_each_method_learns_and_scores_as_on_the_cpu(program, monkeypatch, metho
     on_cpu = program.test(run, "--trainer.accelerator=cpu", "--trainer.precision=32")
     # Plain Mahalanobis inverts a nearly singular covariance here, which magnifies rounding.
     ours, theirs = (
-        table(r, "scores").filter(regex="^(pt_knn|knn|energy|mahalanobis_pp|fused)$") for r in (run, on_cpu)
+        table(r, "scores").filter(regex="^(pt_knn|knn|energy|mahalanobis_pp|fused|layered)$") for r in (run, on_cpu)
     )
     pd.testing.assert_frame_equal(ours, theirs, rtol=5e-3, atol=2e-3)
 

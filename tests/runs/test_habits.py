@@ -156,7 +156,7 @@ def test_own_classes_through_to_test_and_a_guard_that_scores(program, model, dat
     assert (verdicts["verdict"][305:] != "known").all()
     tested = table(RUN, "scores").query("set == 'test'")
     scores = [verdict.score for verdict in Guard.load(RUN)([shapes / name for name in tested["sample"]])]
-    np.testing.assert_allclose(scores, tested["fused"], rtol=1e-2, atol=1e-2)
+    np.testing.assert_allclose(scores, tested["layered_fused"], rtol=1e-2, atol=1e-2)
     shutil.rmtree(RUN / "features")
     dfc("evaluate", RUN)
     assert table(RUN, "scores").query("set == 'test'").equals(tested)

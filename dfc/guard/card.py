@@ -1,0 +1,110 @@
+"""A guard's report card: what it will do, in a few plain lines."""
+
+from collections import Counter
+
+import pandas as pd
+from scipy import stats
+
+from dfc.guard.contents import Contents
+from dfc.guard.trial import Trial
+from dfc.ood.conformal import images_needed, rate_margin
+
+_POOR_CATCH = 40  # percent
+_CONFUSED_BELOW = 90  # accuracy, in percent
+_FULL_SIZE = 224
+_FEW_IMAGES, _ENOUGH_IMAGES = 100, 1000  # of a class, to fit on
+_SMALL_SHARE = 0.2  # of the largest class
+_CLEARLY_BETTER = 0.03  # in accuracy
+_SIGNIFICANCE = 0.01
+_MOST_NAMED = 5
+
+
+def report_card(guard: Contents) -> list[str]:
+    """Accuracy, false alarms and the forecast, as far as the guard's rehearsal tells them."""
+    trial, rate = guard.rehearsal, guard.false_alarm_rate
+    if not guard.classes:
+        return [_false_alarms(guard), "Forecast: none, since this guard has no classes to leave out."]
+    if trial is None:
+        advice = "`dfc guard evaluate` measures both on labelled images"
+        return [_false_alarms(guard), f"Accuracy and catches are not known for these calibration images: {advice}."]
+    table = trial.table([rate])
+    known, unknown = (table[table["kind"] == kind] for kind in ("known", "unknown"))
+    accuracy = known["accuracy"].iloc[0]
+    lines = [f"Accuracy: {accuracy:.1f}% on {known['images'].iloc[0]:,} images that it was not fitted on."]
+    lines += [*_each_alone(trial, accuracy), _false_alarms(guard)]
+    if unknown.empty:
+        return [*lines, "Forecast: none, since that needs two classes or more, with labelled images to spare."]
+    return [*lines, *_forecast(guard, unknown.iloc[1:], accuracy)]
+
+
+def cautions(guard: Contents) -> list[str]:
+    """Of classes that are likely to get more than their share of the false alarms."""
+    if guard.rehearsal is None or len(guard.classes) < 2:
+        return []
+    rate, sizes = guard.false_alarm_rate, Counter(guard.gallery.labels)
+    seen = guard.rehearsal.table([rate]).query("kind == 'known'").iloc[1:].set_index("class")
+    promised = {guard.classes[place] for place in guard.judge.promised_classes}
+    findings = []
+    for name in sorted(set(guard.classes) - promised):
+        images, share = (seen.at[name, "images"], seen.at[name, "alarms"] / 100) if name in seen.index else (0, 0)
+        alarms = round(images * share)
+        if share > 2 * rate and stats.binom.sf(alarms - 1, images, rate) < _SIGNIFICANCE:
+            findings.append(f"{name} ({alarms} alarms among {images} calibration images)")
+        elif sizes[name] < min(_FEW_IMAGES, _SMALL_SHARE * max(sizes.values())):
+            findings.append(f"{name} (only {sizes[name]} images to learn from)")
+    if not findings:
+        return []
+    return [
+        f"These classes may get far more false alarms than {100 * rate:g}%: {_some(findings)}. Add images to them. "
+        f"`dfc guard fit --per-class` holds the rate for each class of about {5 * images_needed(rate):,} or more."
+    ]
+
+
+def _false_alarms(guard: Contents) -> str:
+    rate, images = guard.false_alarm_rate, len(guard.judge.calibration)
+    low, high = rate_margin(images, rate)
+    promise = f"False alarms: at most {100 * rate:g}% on average"
+    if not (promised := guard.judge.promised_classes):
+        return f"{promise}. With {images:,} calibration images, this guard's own rate is {low:.1%} to {high:.1%}."
+    others = [name for place, name in enumerate(guard.classes) if place not in promised]
+    but = f" but {_some(others)}, with too few images" if others else ""
+    return f"{promise}, and for each class{but}. Over all classes, this guard's own rate is below {high:.1%}."
+
+
+def _each_alone(trial: Trial, accuracy: float) -> list[str]:
+    if "classifier" not in trial.alone:
+        return []
+    own, frozen = trial.alone["classifier"], trial.alone["frozen"]
+    line = f"  The trained network alone gets {own:.1%}, and the frozen one alone {frozen:.1%}."
+    if frozen > own + _CLEARLY_BETTER:
+        is_worse = frozen > accuracy / 100 + _CLEARLY_BETTER
+        line += f" Training has not helped: `dfc guard fit` labels {'better' if is_worse else 'as well'} without it."
+    return [line]
+
+
+def _forecast(guard: Contents, by_class: pd.DataFrame, accuracy: float) -> list[str]:
+    caught, has_classifier = by_class["alarms"], len(guard.judge.terms) > 1
+    source = "each known class left out in turn" + (", for the frozen network alone" if has_classifier else "")
+    lines = [
+        f"Forecast: about {caught.mean():.0f}% of unknown-class images will be caught, from {caught.min():.0f}% to "
+        f"{caught.max():.0f}% by class ({source})."
+    ]
+    if len(by_class) == 2:
+        lines.append("  With two classes that is a rough guide, since a single one was left to learn from.")
+    if caught.mean() < _POOR_CATCH:
+        remedies = []
+        if accuracy < _CONFUSED_BELOW and not has_classifier:
+            remedies.append("train a network, since the frozen one confuses the known classes")
+        size = _FULL_SIZE if guard.encoders is None else guard.encoders.roles["domain"].preprocessing.size
+        if size < _FULL_SIZE:
+            remedies.append(f"larger images than {size} px")
+        if len(guard.gallery.names) < _ENOUGH_IMAGES * len(guard.classes):
+            remedies.append("more images of each class")
+        remedies.append("a higher false-alarm rate")
+        lines.append(f"  That is poor: most will pass as known. What may help: {'; '.join(remedies)}.")
+    return lines
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
