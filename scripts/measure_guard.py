@@ -40,15 +40,16 @@ def measure(guard: Guard, known: Features, unknown: Features, outside: list[Feat
             guard._contents.judge(part, guard.false_alarm_rate) for part in (known, unknown, *outside)
         )
     foreign = torch.cat([other.kinds for other in others])
-    forecast = guard.evaluate().query("kind == 'unknown' and rate == @guard.false_alarm_rate")["alarms"][1:] / 100
+    forecast = guard.evaluate().query("kind == 'unknown' and rate == @guard.false_alarm_rate")["alarms"] / 100
+    expected = forecast.iloc[0]
     caught = (held_out.kinds > 0).double().mean()
     shares = {
         "accuracy": (tested.labels == known.labels).double().mean(),
         "false alarms": (tested.kinds > 0).double().mean(),
         "caught": caught,
         "caught at exactly 5%": (held_out.scores > tested.scores.quantile(0.95)).double().mean(),
-        "forecast": forecast.mean(),
-        "its error": abs(forecast.mean() - caught),
+        "forecast": expected,
+        "its error": abs(expected - caught),
         "in range": forecast.min() <= caught <= forecast.max(),
         "FPR@95 in": fpr95(tested.scores.numpy(), held_out.scores.numpy()),
         "FPR@95 out": np.mean([fpr95(tested.scores.numpy(), other.scores.numpy()) for other in others]),

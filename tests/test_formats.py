@@ -60,7 +60,7 @@ def test_the_guard(finished_run):
     with safe_open(finished_run / f"guard/guard-{description['tensors_sha256'][:12]}.safetensors", "pt") as file:
         names = set(file.keys())
     assert {name.split(".")[0] for name in names} == {"domain", "classifier", "judge", "gallery", "rehearsal"}
-    assert description["rehearsal"].keys() == {"names", "alone"}
+    assert description["rehearsal"].keys() == {"names", "alone", "learnt_from", "uncovered"}
     assert named("rehearsal.", names) == {"classes", "is_known", "is_right", "is_foreign", "p_values"}
     layered = named("judge.fused.part_modules.0.detector.", names)
     assert layered == {
@@ -70,7 +70,7 @@ def test_the_guard(finished_run):
     }
     assert named("judge.", names) - {f"fused.part_modules.0.detector.{name}" for name in layered} == {
         *("calibration", "vote_weights", "foreign_remoteness"),
-        *(f"class_ranks.{name}" for name in ("classes", "members", "scores")),
+        *(f"class_ranks.{name}" for name in ("classes", "counts", "labels", "scores")),
         *(f"fused.part_modules.1.{name}" for name in MAHALANOBIS),
         *(f"fused.surprises.{term}.{name}" for term in range(3) for name in SURPRISE),
     }

@@ -15,8 +15,6 @@ DETECTORS = {
     "df_react": "DF + ReAct",
     "df_mahalanobis": "DF + Mahalanobis",
     "df_mahalanobis_pp": "DF + Mahalanobis++",
-    "kernel_ridge": "Kernel ridge",
-    "vim": "ViM",
     "fused": "Fused",
     "layered": "Layered",
     "layered_fused": "Layered, fused",

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Self, cast
@@ -18,6 +19,8 @@ from dfc.networks.classifier import Classifier
 from dfc.networks.layers import has_layers, read_layers
 from dfc.networks.weights import find_weights
 from dfc.ood.record import Features, Head, Spaces
+
+log = logging.getLogger(__name__)
 
 Device = str | torch.device | None
 
@@ -69,6 +72,8 @@ class DomainEncoder(Encoder):
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
         identity = f"{name} {json.dumps(network.architecture, sort_keys=True)} {digest} {encoder.preprocessing} float32"
+        if "layers" not in encoder.offers:
+            log.info(f"{name} is read at its output alone. A timm ViT is read at several depths, and catches more.")
         identity += f" {sorted(encoder.offers)}"
         encoder.cache = FeatureCache(content_hash(identity.encode()).hexdigest())
         return encoder

@@ -1,7 +1,5 @@
 """A guard's report card: what it will do, in a few plain lines."""
 
-from collections import Counter
-
 import pandas as pd
 from scipy import stats
 
@@ -17,13 +15,14 @@ _SMALL_SHARE = 0.2  # of the largest class
 _CLEARLY_BETTER = 0.03  # in accuracy
 _SIGNIFICANCE = 0.01
 _MOST_NAMED = 5
+_FEWEST_LEFT_OUT = 10  # images, for a class's own share to mean something
 
 
 def report_card(guard: Contents) -> list[str]:
     """Accuracy, false alarms and the forecast, as far as the guard's rehearsal tells them."""
     trial, rate = guard.rehearsal, guard.false_alarm_rate
-    if not guard.classes:
-        return [_false_alarms(guard), "Forecast: none, since this guard has no classes to leave out."]
+    if len(guard.classes) < 2:
+        return [_false_alarms(guard), "Forecast: none, since that needs two classes or more, to leave one out."]
     if trial is None:
         advice = "`dfc guard evaluate` measures both on labelled images"
         return [_false_alarms(guard), f"Accuracy and catches are not known for these calibration images: {advice}."]
@@ -32,16 +31,16 @@ def report_card(guard: Contents) -> list[str]:
     accuracy = known["accuracy"].iloc[0]
     lines = [f"Accuracy: {accuracy:.1f}% on {known['images'].iloc[0]:,} images that it was not fitted on."]
     lines += [*_each_alone(trial, accuracy), _false_alarms(guard)]
-    if unknown.empty:
-        return [*lines, "Forecast: none, since that needs two classes or more, with labelled images to spare."]
-    return [*lines, *_forecast(guard, unknown.iloc[1:], accuracy)]
+    if unknown.empty or unknown["images"].iloc[0] < 2 * _FEWEST_LEFT_OUT:
+        return [*lines, "Forecast: none, since too few images remain or are tried when a class is left out."]
+    return [*lines, *_forecast(guard, trial, unknown, accuracy)]
 
 
 def cautions(guard: Contents) -> list[str]:
     """Of classes that are likely to get more than their share of the false alarms."""
     if guard.rehearsal is None or len(guard.classes) < 2:
         return []
-    rate, sizes = guard.false_alarm_rate, Counter(guard.gallery.labels)
+    rate, sizes = guard.false_alarm_rate, dict(zip(guard.classes, guard.rehearsal.learnt_from, strict=True))
     seen = guard.rehearsal.table([rate]).query("kind == 'known'").iloc[1:].set_index("class")
     promised = {guard.classes[place] for place in guard.judge.promised_classes}
     findings = []
@@ -51,24 +50,27 @@ def cautions(guard: Contents) -> list[str]:
         if share > 2 * rate and stats.binom.sf(alarms - 1, images, rate) < _SIGNIFICANCE:
             findings.append(f"{name} ({alarms} alarms among {images} calibration images)")
         elif sizes[name] < min(_FEW_IMAGES, _SMALL_SHARE * max(sizes.values())):
-            findings.append(f"{name} (only {sizes[name]} images to learn from)")
+            findings.append(f"{name} (only {sizes[name]} distinct images to learn from)")
     if not findings:
         return []
-    return [
-        f"These classes may get far more false alarms than {100 * rate:g}%: {_some(findings)}. Add images to them. "
-        f"`dfc guard fit --per-class` holds the rate for each class of about {5 * images_needed(rate):,} or more."
-    ]
+    caution = f"These classes may get far more false alarms than {100 * rate:g}%: {_some(findings)}. Add images."
+    offer = f" With about {5 * images_needed(rate):,} of a class, `dfc guard fit --per-class` holds the rate for it."
+    return [caution if promised else caution + offer]
 
 
 def _false_alarms(guard: Contents) -> str:
     rate, images = guard.false_alarm_rate, len(guard.judge.calibration)
     low, high = rate_margin(images, rate)
     promise = f"False alarms: at most {100 * rate:g}% on average"
+    if guard.rehearsal is not None and guard.rehearsal.uncovered:
+        promise += f", or {rate + guard.rehearsal.uncovered:.1%} counting the classes too small to calibrate on"
     if not (promised := guard.judge.promised_classes):
-        return f"{promise}. With {images:,} calibration images, this guard's own rate is {low:.1%} to {high:.1%}."
+        return (
+            f"{promise}. With {images:,} calibration images, this guard's own rate is likely {low:.1%} to {high:.1%}."
+        )
     others = [name for place, name in enumerate(guard.classes) if place not in promised]
     but = f" but {_some(others)}, with too few images" if others else ""
-    return f"{promise}, and for each class{but}. Over all classes, this guard's own rate is below {high:.1%}."
+    return f"{promise}, and for each class{but}. Over all classes, this guard's own rate is likely below {high:.1%}."
 
 
 def _each_alone(trial: Trial, accuracy: float) -> list[str]:
@@ -82,23 +84,25 @@ def _each_alone(trial: Trial, accuracy: float) -> list[str]:
     return [line]
 
 
-def _forecast(guard: Contents, by_class: pd.DataFrame, accuracy: float) -> list[str]:
-    caught, has_classifier = by_class["alarms"], len(guard.judge.terms) > 1
-    source = "each known class left out in turn" + (", for the frozen network alone" if has_classifier else "")
+def _forecast(guard: Contents, trial: Trial, unknown: pd.DataFrame, accuracy: float) -> list[str]:
+    caught, by_class, has_classifier = unknown["alarms"].iloc[0], unknown.iloc[1:], len(guard.judge.terms) > 1
+    is_sizeable = by_class["images"] >= _FEWEST_LEFT_OUT
+    each = by_class.loc[is_sizeable, "alarms"] if is_sizeable.sum() > 1 else by_class["alarms"]
+    source = "known classes left out in turn" + (", for the frozen network alone" if has_classifier else "")
     lines = [
-        f"Forecast: about {caught.mean():.0f}% of unknown-class images will be caught, from {caught.min():.0f}% to "
-        f"{caught.max():.0f}% by class ({source})."
+        f"Forecast: about {caught:.0f}% of unknown-class images will be caught, from {each.min():.0f}% to "
+        f"{each.max():.0f}% by class ({source})."
     ]
-    if len(by_class) == 2:
+    if len(guard.classes) == 2:
         lines.append("  With two classes that is a rough guide, since a single one was left to learn from.")
-    if caught.mean() < _POOR_CATCH:
+    if caught < _POOR_CATCH:
         remedies = []
         if accuracy < _CONFUSED_BELOW and not has_classifier:
             remedies.append("train a network, since the frozen one confuses the known classes")
         size = _FULL_SIZE if guard.encoders is None else guard.encoders.roles["domain"].preprocessing.size
         if size < _FULL_SIZE:
             remedies.append(f"larger images than {size} px")
-        if len(guard.gallery.names) < _ENOUGH_IMAGES * len(guard.classes):
+        if sum(trial.learnt_from) < _ENOUGH_IMAGES * len(guard.classes):
             remedies.append("more images of each class")
         remedies.append("a higher false-alarm rate")
         lines.append(f"  That is poor: most will pass as known. What may help: {'; '.join(remedies)}.")

@@ -23,6 +23,7 @@ from dfc.ood.record import Features
 log = logging.getLogger(__name__)
 
 _ROWS = 1024  # judged at a time
+_STRAY_SHARE = 0.005  # of the images, too few to move a figure
 
 
 def usable_rates(guard: Contents) -> list[float]:
@@ -73,9 +74,10 @@ def _try(guard: Contents, batches: Iterable[Features], labels: np.ndarray) -> Tr
     trial = joined(trials)
     if fitted_on := len(labels) - len(trial.classes):
         finding_text = f"{fitted_on:,} of these {len(labels):,} images are ones that the guard was fitted on"
-        if fitted_on == len(labels):
+        # A sample of the training images cannot tell which of the others are training images too.
+        if fitted_on == len(labels) or (guard.gallery.is_sample and fitted_on > _STRAY_SHARE * len(labels)):
             raise DfcError(f"{finding_text}, which would flatter it. Give images that it has never seen.")
-        log.warning(f"{finding_text}, and are left out.")
+        log.warning(f"{finding_text}, and are left out. If the others calibrated it, their false alarms prove nothing.")
     return trial
 
 
@@ -83,6 +85,8 @@ def _unknown_classes(known: list[str], found: set[str]) -> list[str]:
     unknown = sorted(map(str, found - set(known)))
     if NO_CLASS in unknown:
         raise DfcError("A guard with classes is evaluated on labelled rows: give `labels`, with no empty name.")
+    if not found & set(known):
+        log.warning(f"The guard knows none of these classes, so all count as unknown: {', '.join(unknown[:5])}.")
     absent = set(known) - found - {NO_CLASS}
     for name in unknown:
         if twin := next((other for other in absent if other.casefold() == name.casefold().strip()), None):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -50,14 +50,8 @@ def check_promise(parts: Mapping[str, Listing], plan: Plan) -> None:
     assert calibration is not None
     if plan.per_class:
         _check_per_class(calibration.take(one_of_each_scene(calibration)), plan)
-    labels = [column for name in plan.dealt if (column := parts[name].labels) is not None]
-    if calibration.labels is None:
-        return
-    pooled = np.concatenate(labels)
-    uncovered = pooled[~np.isin(pooled, calibration.labels)]
-    if len(uncovered):
-        names = [plan.classes[label] for label in np.unique(uncovered)]
-        share = len(uncovered) / len(pooled)
+    names, share = _uncovered(parts, plan)
+    if names:
         finding = (
             f"{len(names):,} class(es), with {share:.1%} of the images, are too small to give a calibration image "
             f"({', '.join(names[:5])}{', ...' if len(names) > 5 else ''}), so false alarms could reach "
@@ -66,6 +60,22 @@ def check_promise(parts: Mapping[str, Listing], plan: Plan) -> None:
         if share > plan.rate:
             raise DfcError(finding)
         log.warning(finding)
+
+
+def _uncovered(parts: Mapping[str, Listing], plan: Plan) -> tuple[list[str], float]:
+    """The classes that gave no calibration image, and their share of the images."""
+    if (covered := parts["calibration"].labels) is None:
+        return [], 0.0
+    pooled = np.concatenate([column for name in plan.dealt if (column := parts[name].labels) is not None])
+    uncovered = pooled[~np.isin(pooled, covered)]
+    return [plan.classes[label] for label in np.unique(uncovered)], len(uncovered) / len(pooled)
+
+
+def _scenes_by_class(members: Listing, classes: int) -> list[int]:
+    assert members.labels is not None
+    scenes = np.arange(len(members)) if members.scenes is None else members.scenes
+    pairs = np.unique(np.column_stack([members.labels, scenes]), axis=0)
+    return np.bincount(pairs[:, 0], minlength=classes).tolist()
 
 
 def _check_per_class(calibration: Listing, plan: Plan) -> None:
@@ -101,8 +111,6 @@ def fit_guard(
     with full_precision(val.features.device):
         if fitted is None:
             judge.fused.fit(train, val)
-        left_out = leave_classes_out(judge.space, train, val, calibration)
-        judge.settle_kinds(None if left_out is None else left_out.remoteness, has_classes=bool(plan.classes))
         judge.settle_votes(val, keeps_labels=plan.keeps_labels)
         # Having set the scales, `val` is worth more as further examples, unless the landmarks are full without it.
         if not plan.has_classifier and "train" in plan.dealt and len(train) < MOST_LANDMARKS:
@@ -110,8 +118,12 @@ def fit_guard(
             judge.layered.learn(torch.cat([part.space(judge.space) for part in (train, val)]), labels)
             gallery = gallery.followed_by(gallery_of("val", val))
         judge.calibrate(calibration, plan.rate if plan.per_class else None)
+        left_out = leave_classes_out(judge, train, val, calibration)
+        judge.settle_kinds(None if left_out is None else left_out.remoteness, has_classes=bool(plan.classes))
         if calibration.labels is not None:
             rehearsal = rehearse(judge, calibration, left_out, plan.classes or [NO_CLASS])
+            sizes = _scenes_by_class(parts["train"], len(plan.classes))
+            rehearsal = replace(rehearsal, learnt_from=sizes, uncovered=_uncovered(parts, plan)[1])
     guard = Contents(None, judge, plan.classes, gallery, plan.rate, rehearsal=rehearsal)
     for caution in cautions(guard):
         log.warning(caution)

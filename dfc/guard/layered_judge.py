@@ -33,7 +33,8 @@ class LayeredJudge(Judge):
     def __init__(self, fused: Fused) -> None:
         super().__init__(fused)
         self.class_ranks = ClassRanks()
-        self._declare("vote_weights", "foreign_remoteness")
+        self._declare("vote_weights")
+        self.register_buffer("foreign_remoteness", torch.tensor(_FOREIGN_REMOTENESS[0]))
 
     @property
     def space(self) -> str:
@@ -101,8 +102,7 @@ class LayeredJudge(Judge):
         return Finding(scores, evidence.remoteness > self.foreign_remoteness, logits)
 
     def rank(self, finding: Finding) -> Tensor:
-        overall = super().rank(finding)
-        return overall.maximum(self.class_ranks(finding)) if len(self.class_ranks.classes) else overall
+        return self.class_ranks(finding, super().rank(finding))
 
     def votes(self, batch: Features) -> dict[str, Tensor]:
         """[N, C] by `frozen` and, if there is one, `classifier`."""

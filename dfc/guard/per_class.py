@@ -2,9 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dfc.guard.judge import Finding
 from dfc.ood.detector import StatefulModule
+
+_ROWS = 256  # compared with all the calibration images at a time
 
 
 class ClassRanks(StatefulModule):
@@ -14,30 +17,38 @@ class ClassRanks(StatefulModule):
     """
 
     classes: Tensor  # [K] those with enough calibration images; none if the rate is not promised by class
-    members: Tensor  # [n, K] one-hot, for those images
+    counts: Tensor  # [K] of those images
+    labels: Tensor  # [n] theirs, sorted
     scores: Tensor  # [n] each as a member of its own class
 
     def __init__(self) -> None:
         super().__init__()
-        self._declare("classes", "members", "scores")
+        self._declare("classes", "counts", "labels", "scores")
 
     @property
     def fewest(self) -> int:
         """The calibration images of the smallest of its classes."""
-        return int(self.members.sum(dim=0).min())
+        return int(self.counts.min())
 
     def fit(self, finding: Finding, labels: Tensor, fewest: int) -> None:
         """From the calibration images of the classes that have `fewest` or more."""
-        self.classes = torch.nonzero(labels.bincount() >= fewest)[:, 0]
-        rows = torch.isin(labels, self.classes)
-        self.members = (labels[rows, None] == self.classes).double()
-        self.scores = _as_each_class(finding).gather(1, labels[:, None])[rows, 0]
+        rows = labels.argsort(stable=True)
+        rows = rows[labels.bincount()[labels[rows]] >= fewest]
+        self.labels, self.scores = labels[rows], _as_each_class(finding)[rows, labels[rows]]
+        self.classes, self.counts = self.labels.unique(return_counts=True)
 
-    def forward(self, finding: Finding) -> Tensor:
-        """[N] p-values."""
-        against_each = _as_each_class(finding)[:, self.classes[self.members.argmax(dim=1)]]  # [N, n]
-        as_high = (self.scores >= against_each).double() @ self.members
-        return ((1 + as_high) / (1 + self.members.sum(dim=0))).amax(dim=1)
+    def forward(self, finding: Finding, overall: Tensor) -> Tensor:
+        """[N] p-values, which are at least those `overall`, so that the promise over all classes holds too."""
+        if not len(self.classes):
+            return overall
+        scores = _as_each_class(finding)
+        chunks = [scores] if torch.compiler.is_exporting() else scores.split(_ROWS)
+        return overall.maximum(torch.cat([self._best_rank(chunk) for chunk in chunks]))
+
+    def _best_rank(self, scores: Tensor) -> Tensor:
+        so_far = (self.scores >= scores[:, self.labels]).long().cumsum(dim=1)[:, self.counts.cumsum(dim=0) - 1]
+        as_high = so_far - functional.pad(so_far[:, :-1], (1, 0))  # [N, K]
+        return ((1 + as_high).double() / (1 + self.counts).double()).amax(dim=1)
 
 
 def _as_each_class(finding: Finding) -> Tensor:

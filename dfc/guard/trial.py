@@ -24,6 +24,8 @@ class Trial:
     is_foreign: Tensor  # whether an alarm would be `out_of_domain`
     p_values: Tensor
     alone: dict[str, float] = field(default_factory=dict)  # with a classifier: its own accuracy, and the frozen one's
+    learnt_from: list[int] = field(default_factory=list)  # in a rehearsal, each class's distinct training scenes
+    uncovered: float = 0.0  # in a rehearsal, the share of images in classes that gave no calibration image
 
     def images(self) -> pd.DataFrame:
         """A row for each image."""
@@ -37,7 +39,7 @@ class Trial:
         """
         rows, images = [], self.images()
         for kind, own in (("known", images[images["is_known"]]), ("unknown", images[~images["is_known"]])):
-            groups = [(ALL, own), *own.groupby("name")] if len(own) else []
+            groups = [(ALL, own), *own[own["name"] != ""].groupby("name")] if len(own) else []
             for name, group in groups:
                 accuracy = 100 * group["is_right"].mean() if kind == "known" and self.has_labels else np.nan
                 for rate in rates:

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from dfc.errors import DfcError
@@ -10,8 +11,12 @@ _LOWEST_RATE = 1e-7  # ten million calibration images
 
 
 def p_values(calibration: Tensor, scores: Tensor) -> Tensor:
-    """(1 + #{calibration ≥ score}) / (n + 1), by comparison because ONNX has no sorted search."""
-    return (1 + (calibration >= scores[:, None]).sum(dim=1)).double() / (calibration.shape[0] + 1)
+    """(1 + #{calibration ≥ score}) / (n + 1)."""
+    if torch.compiler.is_exporting():  # ONNX has no sorted search
+        as_high = (calibration >= scores[:, None]).sum(dim=1)
+    else:
+        as_high = len(calibration) - torch.searchsorted(calibration.sort().values, scores.contiguous())
+    return (1 + as_high).double() / (calibration.shape[0] + 1)
 
 
 def images_needed(rate: float) -> int:

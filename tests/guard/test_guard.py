@@ -187,6 +187,7 @@ def test_damaged_and_newer_guards(finished_run, pattern, change, message):
         Guard.load("guard")
 
 
+@pytest.mark.slow
 def test_scoring_needs_no_lightning_no_wandb_and_no_network(finished_run, shared):
     script = f"""
 import socket, sys
@@ -198,6 +199,7 @@ print(sorted({{"lightning", "wandb"}} & set(sys.modules)))"""
 
 
 @pytest.mark.parametrize("kind", ["trained", "frozen", "per class"])
+@pytest.mark.slow
 def test_the_onnx_graph_gives_the_same_verdicts(kind, finished_run, fit, shared):
     import onnxruntime
 
@@ -208,9 +210,10 @@ def test_the_onnx_graph_gives_the_same_verdicts(kind, finished_run, fit, shared)
     dfc("guard", "export", folder, "--false-alarm-rate=0.2")
     session, guard = onnxruntime.InferenceSession("guard.onnx"), Guard.load(folder, device="cpu")
     names = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
-    seen = set()
-    for files, size in [("shapes/*/00*", (32, 32)), ("shapes/*/01*", (91, 57)), ("noise/*", (20, 27))]:
-        images = np.stack([Image.open(file).resize(size) for file in sorted(shared.glob(files))])
+    seen, fresh = set(), write_classes("fresh", classes=5, each=20, seed=7)  # a calibration image ties with itself
+    batches = [(fresh.glob("*/00*"), (32, 32)), (fresh.glob("*/01*"), (91, 57)), (shared.glob("noise/*"), (20, 27))]
+    for files, size in batches:
+        images = np.stack([Image.open(file).resize(size) for file in sorted(files)])
         kinds, labels, confidences, _, scores = session.run(None, {"images": images})
         expected = pd.DataFrame(guard(images, false_alarm_rate=0.2))
         np.testing.assert_allclose(scores, expected["score"], rtol=0.05, atol=0.05)

@@ -107,6 +107,11 @@ def test_small_and_much_flagged_classes_are_announced(warnings):
     assert not warnings
     Guard.fit_features(*blobs(random, [200, 200, 8], 6))
     assert re.search(r"far more false alarms than 5%: 2 \(.*--per-class", warnings.pop())
+    groups = np.concatenate([np.arange(400), 400 + np.arange(200) // 25])
+    Guard.fit_features(*blobs(random, [200, 200, 200], 6), groups=groups)
+    assert "2 (only 5 distinct images" in warnings.pop()
+    assert "or 9.3% counting the classes" in Guard.fit_features(*blobs(random, [200, 200] + [2] * 9, 6)).report_card
+    assert "Forecast: none" in Guard.fit_features(*blobs(random, [200, 6], 6)).report_card
     Guard.fit_features(*blobs(random, [150] * 8, 6, noise=[1] * 7 + [2.5]))
     assert re.search(r": 7 \(\d+ alarms among 30", warnings.pop())
 
@@ -122,6 +127,22 @@ def test_the_rate_can_hold_for_each_class():
     over_all, for_each = np.array(shares[False]), np.array(shares[True])
     assert over_all[:, 2].mean() > 20
     assert (for_each.mean(axis=0)[:3] <= 10 + 2 * stats.sem(for_each)[:3]).all() and for_each[:, 3].mean() > 20
+
+
+def test_the_forecast_pays_for_a_rate_for_each_class():
+    random = np.random.default_rng(0)
+    known, new = blobs(random, [300] * 5, 4, [1, 1, 1, 1, 2]), blobs(random, [0] * 5 + [100] * 5, 4)
+    guards = [Guard.fit_features(*known, per_class=per_class) for per_class in (False, True)]
+    forecasts = [overall(guard.evaluate(), "unknown")["alarms"] for guard in guards]
+    truths = [overall(guard.evaluate(*new), "unknown")["alarms"] for guard in guards]
+    assert truths[1] < truths[0] - 10 and forecasts[1] < forecasts[0] - 10
+
+
+def test_training_images_that_cannot_all_be_told_are_refused(monkeypatch):
+    monkeypatch.setattr("dfc.guard.gallery._MOST_IMAGES", 50)
+    known = blobs(np.random.default_rng(0), [200] * 3, 4)
+    with pytest.raises(DfcError, match="would flatter it"):
+        Guard.fit_features(*known).evaluate(*known)
 
 
 def test_a_rate_for_each_class_is_stored_and_has_limits(warnings):
@@ -166,13 +187,13 @@ def test_a_users_poor_classifier_keeps_its_labels_and_is_announced(program):
 
 def test_one_class_two_classes_a_flat_folder_and_classes_of_two_images(fit, refused, capsys):
     assert "needs two classes or more" in Guard.fit_features(*blobs(np.random.default_rng(0), [100], 1)).report_card
-    expected = {1: "no classes to leave out", 2: "a rough guide"}
+    expected = {1: "needs two classes or more", 2: "a rough guide"}
     for classes, words in expected.items():
         dfc(*fit(write_classes(f"known{classes}", classes=classes, each=100)))
         assert words in capsys.readouterr().out
         dfc("guard", "evaluate", "guard")
     dfc(*fit("known1/class0"))
-    assert "no classes to leave out" in capsys.readouterr().out
+    assert "needs two classes or more" in capsys.readouterr().out
     dfc("guard", "evaluate", "guard", write_classes("later", classes=1, seed=1) / "class0")
     assert "False alarms: " in (out := capsys.readouterr().out) and "Accuracy" not in out
     for number, file in enumerate(sorted(Path("known2").rglob("*.png"))):

@@ -134,6 +134,7 @@ def save_timm():
     return model
 
 
+@pytest.mark.slow
 def test_a_timm_folder_needs_no_transformers():
     model, backbone, images = save_timm(), load().eval(), torch.rand(2, 3, 32, 32)
     normalised = (images - torch.tensor([0.1, 0.2, 0.3])[:, None, None]) / torch.tensor([0.5, 0.5, 0.25])[:, None, None]

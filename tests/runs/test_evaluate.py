@@ -40,6 +40,7 @@ def test_it_gives_what_test_gives_with_no_network_and_keeps_the_earlier_result(p
     assert [path.name for path in (run / "earlier").iterdir()] == ["1"] and "class_margin" in table(run, "scores")
 
 
+@pytest.mark.slow
 def test_it_needs_no_images_no_checkpoint_and_no_lightning(program):
     own = [f"--data.path={shutil.copytree(program.shared / 'shapes', 'shapes')}", "--ood.tuning_set=null"]
     run = program.fit(*own, f"--ood.folders={{noise: {write_noise(Path('noise'), 9)}}}")

@@ -284,6 +284,7 @@ def test_other_out_of_domain_images_are_not_averaged_in(program):
     assert sorted(study.runs["method"]) == ["ce_resnet", "ce_resnet #2"] and "other images" in study.notes[0]
 
 
+@pytest.mark.slow
 def test_wandb_without_an_account_logs_offline_what_the_dashboard_shows(program, tmp_path):
     from dfc.experiments.dashboard import build_workspace, used_keys
 

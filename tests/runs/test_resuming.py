@@ -35,6 +35,7 @@ def assert_same(run, unbroken, tables=("scores", "results", "accuracy", "collaps
         ("insure", "evaluation", ["--model.average_from_step=4"]),
     ],
 )
+@pytest.mark.slow
 def test_a_resumed_run_ends_as_an_unbroken_one(program, refused, monkeypatch, method, moment, more):
     unbroken = program.fit(*BREAKABLE, *more, method=method)
     monkeypatch.setenv("BREAK_AT", moment)
@@ -121,6 +122,7 @@ def test_the_best_score_is_remembered(program, refused, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EACCES])
+@pytest.mark.slow
 def test_a_failed_save_leaves_the_last_checkpoint_whole(program, refused, monkeypatch, number):
     write = Path.write_bytes
 
