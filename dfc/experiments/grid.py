@@ -27,11 +27,12 @@ class Job:
     seed: int
     arguments: tuple[str, ...]  # all but the seed and the folder
     wanted: Settings | None = None  # what they resolve to, if that was needed to compare the job with earlier runs
+    program: tuple[str, ...] = field(default_factory=lambda: FIT)  # the submitter's, wherever the job is unpickled
 
     @property
     def command(self) -> tuple[str, ...]:
         place = ("--trainer.default_root_dir", str(self.folder.parent), "--run_name", self.folder.name)
-        return (*FIT, *self.arguments, "--seed_everything", str(self.seed), *place)
+        return (*self.program, *self.arguments, "--seed_everything", str(self.seed), *place)
 
     @property
     def run(self) -> RunFolder:
