@@ -50,25 +50,27 @@ class Outcome:
         return contents
 
     def print(self) -> None:
-        """Accuracy, and the table of detectors."""
+        """Accuracy, the table of detectors, and the guard's report card."""
         console = Console(markup=False, highlight=False)
         console.print()
         for row in self.accuracy.itertuples():
             console.print(f"Accuracy on {row.domain}, {row.split}: {row.accuracy:.1f}% of {row.n:,} images")
-        if self.results is None or self.results.empty:
-            return
-        summary = summarise(self.results)
+        if self.results is not None and not self.results.empty:
+            self._print_detectors(console, self.results)
+        if self.guard_card:
+            console.print("\nThe run's guard", *self.guard_card, sep="\n", soft_wrap=True)
+
+    def _print_detectors(self, console: Console, results: pd.DataFrame) -> None:
+        summary = summarise(results)
         table = Table("Detector", "FPR@95 ↓", "AUROC ↑", title=" / ".join(_KINDS.values()) + ", in percent")
         for column in table.columns[1:]:
             column.justify = "center"
-        for detector in self.results["detector"].unique():
+        for detector in results["detector"].unique():
             table.add_row(Text(detector), *(_both_kinds(summary, metric, detector) for metric in ("fpr95", "auroc")))
         for detector in self.details["not_applicable"]:
             table.add_row(Text(detector), "not applicable", "not applicable")
         console.print(table)
         console.print(f"Out-of-domain sets: {', '.join(self.details['ood_sets']) or 'none'}")
-        if self.guard_card:
-            console.print("\nThe run's guard", *self.guard_card, sep="\n", soft_wrap=True)
 
 
 def _both_kinds(summary: Mapping[str, float], metric: str, detector: str) -> str:

@@ -172,7 +172,8 @@ def test_a_new_class_and_a_wrong_kind_of_image_get_their_own_names():
 
 
 def test_a_poorly_trained_network_does_not_spoil_the_labels(program, capsys, shared):
-    run = program.fit("--model.lr=1e-9")
+    nothing_to_detect = ["--data.held_out_classes=[]", "--ood.folders=null", "--ood.tuning_set=null"]
+    run = program.fit("--model.lr=1e-9", *nothing_to_detect)
     assert table(run, "accuracy")["accuracy"].max() < 60 and "Training has not helped" in capsys.readouterr().out
     assert overall(Guard.load(run).evaluate(write_classes("later", classes=4, seed=5)), "known")["accuracy"] > 90
 

@@ -55,6 +55,7 @@ def test_each_of_them_alone(program, refused):
 
 
 @pytest.mark.parametrize("again", [["--resume", RUN], ["--ckpt_path=last"], None])
+@pytest.mark.slow
 def test_a_finished_run_trains_on(program, refused, again):
     flags = program.flags("--run_name=r", "--trainer.max_epochs=2", "--ood.detectors=[knn]")
     dfc("fit", *flags)

@@ -60,6 +60,7 @@ def test_a_multi_source_run_that_is_bounded_by_steps_resumes(program, refused, m
     assert_same(RUN, Path("runs/unbroken"), tables=("accuracy", "metrics"))
 
 
+@pytest.mark.slow
 def test_a_break_straight_after_a_save_loses_no_logged_value(program, refused, monkeypatch):
     save = BestAndLast.on_train_epoch_end
 
