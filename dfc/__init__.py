@@ -10,12 +10,18 @@ if TYPE_CHECKING:
     from dfc.experiments.run import Run
     from dfc.guard.guard import Guard
     from dfc.guard.verdicts import Verdict
+    from dfc.review.audit import audit
 
 __version__ = "0.1.0"
-__all__ = ["DfcError", "Guard", "Run", "Verdict", "ood"]
+__all__ = ["DfcError", "Guard", "Run", "Verdict", "audit", "ood"]
 
 # Imported on first use, so that `dfc --help` need not wait for torch.
-_LAZY = {"Guard": "dfc.guard.guard", "Run": "dfc.experiments.run", "Verdict": "dfc.guard.verdicts"}
+_LAZY = {
+    "Guard": "dfc.guard.guard",
+    "Run": "dfc.experiments.run",
+    "Verdict": "dfc.guard.verdicts",
+    "audit": "dfc.review.audit",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,10 @@
-"""`dfc data`: list, fetch and check."""
+"""`dfc data`: list, fetch, check and audit."""
 
 import argparse
+import inspect
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
@@ -25,6 +28,13 @@ def main(argv: list[str]) -> int:
     check.add_argument("--whole-images", action=switch, help="squash, not crop (default: if any image is not square)")
     check.add_argument("--group-near-duplicates", action=switch, default=True, help="keep them in one part (default)")
     check.set_defaults(run=_check)
+    audit = commands.add_parser("audit", help="find wrong labels, foreign images, copies and unreadable files")
+    audit.add_argument("path", type=Path, help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
+    audit.add_argument("--out", type=Path, default=Path("audit"), help="a folder for the findings (default: audit)")
+    audit.add_argument("--image-root", help="where the paths in a CSV or list start (default: its folder)")
+    audit.add_argument("--device", help="default: cuda if there is one, else cpu")
+    add_filter_options(audit)
+    audit.set_defaults(run=_audit)
     arguments = parser.parse_args(argv)
     arguments.run(arguments)
     return 0
@@ -35,6 +45,29 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image-root", help="where the paths in a CSV or list start (default: its folder)")
     parser.add_argument("--group-column", help="the CSV column of the patient, slide or scene")
     parser.add_argument("--group-pattern", help="the same, as a regular expression on the path")
+
+
+def add_filter_options(parser: argparse.ArgumentParser) -> None:
+    """The flags that choose the frozen network, and what it sees."""
+    add = parser.add_argument
+    add("--filter-model", help="any timm or Hugging Face model, or a run (default: facebook/dinov2-small)")
+    add("--filter-weights", help="a local weights file")
+    add("--filter-image-size", type=int, help="default: 224")
+    either = argparse.BooleanOptionalAction
+    add("--whole-images", action=either, help="squash rather than crop (default: unless all are square)")
+
+
+def given_to(function: Callable[..., object], arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, of those that are the function's parameters."""
+    accepted = inspect.signature(function).parameters
+    return {name: value for name, value in vars(arguments).items() if name in accepted and value is not None}
+
+
+def _audit(arguments: argparse.Namespace) -> None:
+    from dfc.review.audit import PAGE, TABLE, audit
+
+    findings = audit(**given_to(audit, arguments))
+    print(findings.attrs["summary"], f"Wrote {arguments.out / TABLE} and {arguments.out / PAGE}", sep="\n")
 
 
 def _list(_: argparse.Namespace) -> None:

@@ -1,17 +1,17 @@
-"""`dfc guard`: fit, evaluate, score, calibrate and export."""
+"""`dfc guard`: fit, evaluate, score, discover, update, calibrate and export."""
 
 import argparse
-import inspect
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import dfc
-from dfc.cli.data import add_reading_options
+from dfc.cli.data import add_filter_options, add_reading_options, given_to
 from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
 
 if TYPE_CHECKING:
+    from dfc.guard.contents import Contents
     from dfc.guard.guard import Guard
 
 
@@ -22,31 +22,33 @@ def main(argv: list[str]) -> int:
     fit = commands.add_parser("fit", help="make a guard from frozen DINOv2, with no training")
     evaluate = commands.add_parser("evaluate", help="accuracy, false alarms and catches, by class and rate")
     score = commands.add_parser("score", help="write a verdict for each image")
+    discover = commands.add_parser("discover", help="find new classes in a batch, judged together")
+    update = commands.add_parser("update", help="teach a guard more classes or examples, with no training")
     calibrate = commands.add_parser("calibrate", help="renew the promise for a new site's images")
     export = commands.add_parser("export", help="write one ONNX graph")
-    runners = {fit: _fit, evaluate: _evaluate, score: _score, calibrate: _calibrate, export: _export}
-    for command, run in runners.items():
+    runners = {fit: _fit, evaluate: _evaluate, score: _score, discover: _discover, update: _update}
+    for command, run in (runners | {calibrate: _calibrate, export: _export}).items():
         command.set_defaults(run=run)
         if command is not fit:
             command.add_argument("guard", type=Path, help="a guard's folder, or a run's")
+        if command is not export:
+            command.add_argument("--device", help="default: cuda if there is one, else cpu")
+    for command in (fit, evaluate, score, calibrate, export):
         default = "0.05" if command is fit else "the guard's own"
         command.add_argument("--false-alarm-rate", type=float, help=f"default: {default}")
-    for command in (score, calibrate):
+    for command in (score, discover, calibrate):
         command.add_argument("images", type=Path, nargs="+", help="files, or folders to search at any depth")
-    for command in (fit, calibrate):
+    for command in (score, discover):
+        command.add_argument("--training-images", help="where the training images are now, if they have moved")
+    for command in (fit, update, calibrate):
         command.add_argument("--out", type=Path, required=True, help="the new guard's folder")
         command.add_argument("--overwrite", action="store_true", help="replace a guard that is there")
-    for command in (fit, evaluate, score, calibrate):
-        command.add_argument("--device", help="default: cuda if there is one, else cpu")
 
     fit.add_argument("images", help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
     add_reading_options(fit)
+    add_filter_options(fit)
     fit.add_argument("--seed", type=int, help="chooses the splits (default: 0)")
-    fit.add_argument("--filter-model", help="any timm or Hugging Face model, or a run (default: facebook/dinov2-small)")
-    fit.add_argument("--filter-weights", help="a local weights file")
-    fit.add_argument("--filter-image-size", type=int, help="default: 224")
     either = argparse.BooleanOptionalAction
-    fit.add_argument("--whole-images", action=either, help="squash rather than crop (default: unless all are square)")
     fit.add_argument("--group-near-duplicates", action=either, help="count a burst of frames once (default: yes)")
     fit.add_argument("--thumbnails", action="store_true", help="store small copies of the training images for --html")
     fit.add_argument("--per-class", action="store_true", help="hold the rate for each class that has enough images")
@@ -55,7 +57,10 @@ def main(argv: list[str]) -> int:
     evaluate.add_argument("--out", type=Path, default=Path("guard_evaluation"), help="default: guard_evaluation")
     score.add_argument("--out", type=Path, default=Path("verdicts.csv"), help="default: verdicts.csv")
     score.add_argument("--html", type=Path, nargs="?", const=True, help="a page of the alarms (default: beside --out)")
-    score.add_argument("--training-images", help="where the training images are now, if they have moved")
+    discover.add_argument("--out", type=Path, default=Path("discovery"), help="a folder (default: discovery)")
+    discover.add_argument("--false-discovery-rate", type=float, default=0.1, help="default: 0.1")
+    update.add_argument("images", help="labelled, as for fit; or the labels.csv that a review page saves")
+    add_reading_options(update)
     export.add_argument("--out", type=Path, default=Path("guard.onnx"), help="default: guard.onnx")
     arguments = parser.parse_args(argv)
     arguments.run(arguments)
@@ -64,11 +69,7 @@ def main(argv: list[str]) -> int:
 
 def _fit(arguments: argparse.Namespace) -> None:
     _refuse_to_replace(arguments)
-    accepted = inspect.signature(dfc.Guard.fit).parameters
-    guard = dfc.Guard.fit(
-        **{name: value for name, value in vars(arguments).items() if name in accepted and value is not None}
-    )
-    _save(guard, arguments.out)
+    _save(dfc.Guard.fit(**given_to(dfc.Guard.fit, arguments)), arguments.out)
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
@@ -84,17 +85,43 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 
 
 def _score(arguments: argparse.Namespace) -> None:
+    from dfc.guard.monitor import Monitor
+    from dfc.guard.outputs import score_to_file
+    from dfc.review.alarms import score_with_page
+
+    monitor, out = Monitor(_guard_for_images(arguments), arguments.false_alarm_rate), arguments.out
+    html = out.parent / f"{out.stem}.html" if arguments.html is True else arguments.html
+    if html is None:
+        score_to_file(monitor, arguments.images, out)
+    else:
+        score_with_page(monitor, arguments.guard, arguments.images, out, html)
+    print(monitor.summary, f"Wrote {out}" + (f" and {html}" if html else ""), sep="\n")
+
+
+def _discover(arguments: argparse.Namespace) -> None:
+    from dfc.review.alarms import DISCOVERIES, PAGE, discover_to_folder
+
+    guard, out = _guard_for_images(arguments), arguments.out
+    summary = discover_to_folder(guard, arguments.guard, arguments.images, out, arguments.false_discovery_rate)
+    print(*summary, f"Wrote {out / DISCOVERIES} and {out / PAGE}", sep="\n")
+
+
+def _guard_for_images(arguments: argparse.Namespace) -> "Contents":
     from dfc.features.inputs import check_paths
     from dfc.guard import storage
-    from dfc.guard.outputs import score_to_files
 
     check_paths(arguments.images)
-    guard, out = storage.load(arguments.guard, device=arguments.device), arguments.out
+    guard = storage.load(arguments.guard, device=arguments.device)
     if arguments.training_images:
+        check_paths([Path(arguments.training_images)])
         guard.gallery.root = arguments.training_images
-    html = out.parent / f"{out.stem}.html" if arguments.html is True else arguments.html
-    summary = score_to_files(guard, arguments.images, out, rate=arguments.false_alarm_rate, html=html)
-    print(*summary, f"Wrote {out}" + (f" and {html}" if html else ""), sep="\n")
+    return guard
+
+
+def _update(arguments: argparse.Namespace) -> None:
+    _refuse_to_replace(arguments)
+    guard = dfc.Guard.load(arguments.guard, device=arguments.device)
+    _save(guard.update(**given_to(guard.update, arguments)), arguments.out)
 
 
 def _calibrate(arguments: argparse.Namespace) -> None:

@@ -18,8 +18,8 @@ _TRAINER_COMMANDS = {
 }
 _OTHER_COMMANDS = {
     "evaluate": "score finished runs again, from their stored features",
-    "data": "list, fetch or check datasets",
-    "guard": "fit, evaluate, score with, calibrate or export a guard",
+    "data": "list, fetch, check or audit datasets",
+    "guard": "fit a guard, score with it, find new classes and teach them",
     "sweep": "run a grid of configs, methods and seeds",
     "report": "tables and an HTML page from run folders",
     "dashboard": "create the W&B workspace that compares seeds",

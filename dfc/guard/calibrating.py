@@ -12,6 +12,7 @@ from dfc.errors import DfcError
 from dfc.guard.contents import Contents
 from dfc.guard.scoring import Judged, judge_inputs
 from dfc.ood.conformal import check_enough, images_needed
+from dfc.ood.record import Features
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +40,16 @@ def calibrated(contents: Contents, inputs: Any, rate: float) -> Contents:
     if contents.judge.promised_classes:
         log.warning("These images have no labels, so the new guard's rate holds over all classes, and not for each.")
     judge = contents.judge.calibrated_on(torch.tensor([one.verdict.score for one in chosen], dtype=torch.float64))
-    return replace(contents, judge=judge, false_alarm_rate=rate, rehearsal=None)
+    memory = contents.memory
+    if memory is not None:
+        spaces = {name: torch.stack([one.spaces[name] for one in chosen]) for name in chosen[0].spaces}
+        memory = memory.calibrated_on(contents.layered_judge(), Features.of(spaces), rate)
+    return replace(contents, judge=judge, false_alarm_rate=rate, rehearsal=None, memory=memory)
 
 
 def _without_training_images(judged: list[Judged], contents: Contents, rate: float) -> list[Judged]:
     """They score lower than new images do, which would then raise too many alarms."""
-    features = torch.stack([one.domain_features for one in judged if one.domain_features is not None])
+    features = torch.stack([one.spaces["domain"] for one in judged])
     is_own = torch.cat([contents.gallery.holds(rows) for rows in features.split(_ROWS)]).tolist()
     fresh = [one for one, own in zip(judged, is_own, strict=True) if not own]
     if any(is_own):
@@ -58,7 +63,7 @@ def _without_training_images(judged: list[Judged], contents: Contents, rate: flo
 
 def _one_of_each_scene(judged: list[Judged]) -> list[Judged]:
     if judged[0].thumbnail is None:  # rows of features, of which only equal ones are known to be one scene
-        scenes = np.stack([np.asarray(one.domain_features) for one in judged])
+        scenes = np.stack([np.asarray(one.spaces["domain"]) for one in judged])
     else:
         scenes = near_duplicate_groups(np.stack([one.thumbnail for one in judged if one.thumbnail is not None]))
     first_rows = np.sort(np.unique(scenes, axis=0, return_index=True)[1])

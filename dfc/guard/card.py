@@ -25,12 +25,18 @@ def report_card(guard: Contents) -> list[str]:
         return [_false_alarms(guard), "Forecast: none, since that needs two classes or more, to leave one out."]
     if trial is None:
         advice = "`dfc guard evaluate` measures both on labelled images"
-        return [_false_alarms(guard), f"Accuracy and catches are not known for these calibration images: {advice}."]
+        return [
+            _false_alarms(guard),
+            *_of_taught(guard),
+            f"Accuracy and catches are not known for these calibration images: {advice}.",
+        ]
     table = trial.table([rate])
     known, unknown = (table[table["kind"] == kind] for kind in ("known", "unknown"))
     accuracy = known["accuracy"].iloc[0]
     lines = [f"Accuracy: {accuracy:.1f}% on {known['images'].iloc[0]:,} images that it was not fitted on."]
-    lines += [*_each_alone(trial, accuracy), _false_alarms(guard)]
+    lines += [*_each_alone(trial, accuracy), _false_alarms(guard), *_of_taught(guard)]
+    if guard.memory is not None and guard.memory.is_updated:
+        return [*lines, "Forecast: none after an update. `dfc guard evaluate` measures catches on labelled images."]
     if unknown.empty or unknown["images"].iloc[0] < 2 * _FEWEST_LEFT_OUT:
         return [*lines, "Forecast: none, since too few images remain or are tried when a class is left out."]
     return [*lines, *_forecast(guard, trial, unknown, accuracy)]
@@ -64,13 +70,35 @@ def _false_alarms(guard: Contents) -> str:
     promise = f"False alarms: at most {100 * rate:g}% on average"
     if guard.rehearsal is not None and guard.rehearsal.uncovered:
         promise += f", or {rate + guard.rehearsal.uncovered:.1%} counting the classes too small to calibrate on"
-    if not (promised := guard.judge.promised_classes):
+    fitted = guard.classes[: len(guard.classes) - len(_taught(guard))]
+    if not (promised := [place for place in guard.judge.promised_classes if place < len(fitted)]):
         return (
             f"{promise}. With {images:,} calibration images, this guard's own rate is likely {low:.1%} to {high:.1%}."
         )
-    others = [name for place, name in enumerate(guard.classes) if place not in promised]
+    others = [name for place, name in enumerate(fitted) if place not in promised]
     but = f" but {_some(others)}, with too few images" if others else ""
     return f"{promise}, and for each class{but}. Over all classes, this guard's own rate is likely below {high:.1%}."
+
+
+def _taught(guard: Contents) -> list[str]:
+    return [] if guard.memory is None else guard.classes[guard.memory.fitted_classes :]
+
+
+def _of_taught(guard: Contents) -> list[str]:
+    promised, lines = {guard.classes[place] for place in guard.judge.promised_classes}, []
+    if held := [name for name in _taught(guard) if name in promised]:
+        lines.append(
+            f"  It also holds for {_some(held)}, by cross-validation, if the taught images were a fair sample."
+        )
+    others = [name for name in _taught(guard) if name not in promised]
+    if others and guard.remembered().is_calibrated_since_update:
+        lines.append(f"  It covers {_some(others)} as far as the images given to `calibrate` did.")
+    elif others:
+        lines.append(
+            f"  It cannot be promised for {_some(others)}: that needs {images_needed(guard.false_alarm_rate):,} "
+            "distinct images of a taught class. Add more with `dfc guard update`."
+        )
+    return lines
 
 
 def _each_alone(trial: Trial, accuracy: float) -> list[str]:

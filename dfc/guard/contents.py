@@ -9,7 +9,11 @@ from dfc.errors import DfcError
 from dfc.features.encoder import Encoders
 from dfc.guard.gallery import Gallery
 from dfc.guard.judge import Judge
+from dfc.guard.layered_judge import LayeredJudge
+from dfc.guard.memory import Memory
 from dfc.guard.trial import Trial
+
+TOO_OLD = "This guard is of format version 1, and keeps too little of its images"
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Contents:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))  # the encoders'
     recipe: dict[str, Any] | None = None  # the class_path and init_args that build a user's own LightningModule
     rehearsal: Trial | None = None  # what its report card rests on
+    memory: Memory | None = None  # None for a guard of version 1
 
     def rate(self, asked: float | None = None) -> float:
         """The rate to score at, which the calibration images must be enough for."""
@@ -36,3 +41,14 @@ class Contents:
         if self.encoders is None:
             raise DfcError("This guard was fitted on arrays and holds no network. Call it on arrays, in Python.")
         return self.encoders
+
+    def remembered(self) -> Memory:
+        """The memory, for what cannot be done without."""
+        if self.memory is None:
+            raise DfcError(f"{TOO_OLD} to learn more. Fit a new guard on the old and the new images together.")
+        return self.memory
+
+    def layered_judge(self) -> LayeredJudge:
+        """The judge of a guard that has a memory."""
+        assert isinstance(self.judge, LayeredJudge)
+        return self.judge

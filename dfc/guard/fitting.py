@@ -14,6 +14,7 @@ from dfc.guard.card import cautions
 from dfc.guard.contents import Contents
 from dfc.guard.gallery import Gallery
 from dfc.guard.layered_judge import LayeredJudge
+from dfc.guard.memory import Examples, Memory
 from dfc.guard.parts import NO_CLASS
 from dfc.guard.rehearsal import leave_classes_out, rehearse
 from dfc.ood.conformal import check_enough, images_needed
@@ -112,10 +113,12 @@ def fit_guard(
         if fitted is None:
             judge.fused.fit(train, val)
         judge.settle_votes(val, keeps_labels=plan.keeps_labels)
+        learnt = _examples(parts["train"], train, judge.space)
         # Having set the scales, `val` is worth more as further examples, unless the landmarks are full without it.
         if not plan.has_classifier and "train" in plan.dealt and len(train) < MOST_LANDMARKS:
-            labels = torch.cat([required(part.labels, "labels") for part in (train, val)])
-            judge.layered.learn(torch.cat([part.space(judge.space) for part in (train, val)]), labels)
+            more = _examples(parts["val"], val, judge.space)
+            learnt = learnt.followed_by(more._replace(scenes=more.scenes + learnt.scenes.max() + 1))
+            judge.layered.learn(learnt.features, learnt.labels)
             gallery = gallery.followed_by(gallery_of("val", val))
         judge.calibrate(calibration, plan.rate if plan.per_class else None)
         left_out = leave_classes_out(judge, train, val, calibration)
@@ -124,10 +127,16 @@ def fit_guard(
             rehearsal = rehearse(judge, calibration, left_out, plan.classes or [NO_CLASS])
             sizes = _scenes_by_class(parts["train"], len(plan.classes))
             rehearsal = replace(rehearsal, learnt_from=sizes, uncovered=_uncovered(parts, plan)[1])
-    guard = Contents(None, judge, plan.classes, gallery, plan.rate, rehearsal=rehearsal)
+    memory = Memory.of(judge, learnt, calibration, plan.rate)
+    guard = Contents(None, judge, plan.classes, gallery, plan.rate, rehearsal=rehearsal, memory=memory)
     for caution in cautions(guard):
         log.warning(caution)
     return guard
+
+
+def _examples(members: Listing, record: Features, space: str) -> Examples:
+    scenes = np.arange(len(members)) if members.scenes is None else members.scenes
+    return Examples(record.space(space), required(record.labels, "labels"), torch.as_tensor(scenes))
 
 
 def one_of_each_scene(members: Listing) -> np.ndarray:

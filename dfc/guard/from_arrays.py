@@ -24,13 +24,9 @@ def fit_on_arrays(features: Any, labels: Any, groups: Any, rate: float, seed: in
     matrix = as_matrix(features)
     if matrix.shape[1] < 2:
         raise DfcError("`features` needs a width of at least 2, since a guard compares their directions.")
-    names = np.full(len(matrix), NO_CLASS, dtype=object) if labels is None else as_names(labels, "labels", len(matrix))
-    if labels is not None and NO_CLASS in names:
-        raise DfcError("`labels` holds an empty name. Label every row, or give no labels.")
-    rows = ArrayImages.of(matrix.numpy()[:, None])
-    whole = Collection(rows, names, groups=None if groups is None else as_names(groups, "groups", len(matrix)))
+    whole = as_collection(matrix, labels, groups)
     parts = deal(whole, None, rate, seed)
-    if untrained := sorted(set(names) - set(parts["train"].labels)):
+    if untrained := sorted(set(whole.labels) - set(parts["train"].labels)):
         raise DfcError(f"The classes {untrained} have no row left to fit on. Give each class more groups.")
     sets = as_sets(parts, whole.classes)
     plan = Plan(classes=[] if labels is None else whole.classes, rate=rate, has_classifier=False, per_class=per_class)
@@ -40,6 +36,15 @@ def fit_on_arrays(features: Any, labels: Any, groups: Any, rate: float, seed: in
         return Features.of({"domain": matrix[members.source.locations]}, labels=members.labels)
 
     return fit_guard(sets, read, plan)
+
+
+def as_collection(matrix: Tensor, labels: Any, groups: Any) -> Collection:
+    """Rows in the place of images."""
+    names = np.full(len(matrix), NO_CLASS, dtype=object) if labels is None else as_names(labels, "labels", len(matrix))
+    if labels is not None and NO_CLASS in names:
+        raise DfcError("`labels` holds an empty name. Label every row, or give no labels.")
+    rows = ArrayImages.of(matrix.numpy()[:, None])
+    return Collection(rows, names, groups=None if groups is None else as_names(groups, "groups", len(matrix)))
 
 
 def as_matrix(features: Any, width: int | None = None) -> Tensor:

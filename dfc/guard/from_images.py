@@ -16,12 +16,18 @@ from dfc.data.splits.scenes import group_near_duplicates, near_duplicate_groups,
 from dfc.errors import DfcError
 from dfc.features.encoder import Encoders
 from dfc.features.indexed import read_features
+from dfc.features.sets import ImageSet
 from dfc.guard.contents import Contents
 from dfc.guard.fitting import Plan, check_promise, fit_guard
 from dfc.guard.parts import NO_CLASS, as_sets, relabelled
+from dfc.ood import suspects
+from dfc.ood.detectors.fused import frozen_space
+from dfc.ood.precision import full_precision
 from dfc.ood.record import Features, required
 
 log = logging.getLogger(__name__)
+
+_MOST_SUSPECTS = 3  # of each kind
 
 
 def read_images(path: str | Path, *, grouped: bool, **reading: Any) -> Collection:
@@ -69,8 +75,29 @@ def fit_on_images(
             log.warning(f"{finding} The first is used; give `classes` to choose.")
             sets = {name: relabelled(members, order) for name, members in sets.items()}
             plan = replace(plan, classes=fitting)
+    _name_suspects(sets, features, plan.classes)
     contents = fit_guard(sets, lambda members: replace(features[members.name], labels=members.labels), plan)  # type: ignore[arg-type]
     return replace(contents, encoders=encoders.to(device), device=device)
+
+
+def _name_suspects(sets: dict[str, ImageSet], features: dict[str, Features], classes: list[str]) -> None:
+    """One dead frame among the training images is enough to make a guard accept a dead camera."""
+    labelled = [members for members in sets.values() if members.labels is not None]
+    names = np.concatenate([members.samples for members in labelled])
+    labels = torch.cat([torch.as_tensor(members.labels) for members in labelled])
+    digests = np.concatenate([members.digests for members in labelled]).astype(str)
+    copies = torch.from_numpy(np.unique(digests, return_inverse=True)[1])
+    if len(copies.unique()) < suspects.FEWEST_IMAGES:
+        return
+    space = frozen_space(features["train"].offers)
+    with full_precision(labels.device):
+        found = suspects.find_suspects(torch.cat([features[one.name].space(space) for one in labelled]), labels, copies)
+    lines = [f"  {names[row]} is unlike the other images" for row in found.foreign[:_MOST_SUSPECTS]]
+    for row in found.mislabelled[:_MOST_SUSPECTS]:
+        lines.append(f"  {names[row]} looks like {classes[found.likelier[row]]}, not {classes[labels[row]]}")
+    if lines:
+        heading = "The guard will accept the like of every image that it is given. The most doubtful are:"
+        log.warning("\n".join([heading, *lines, "`dfc data audit` shows them all."]))
 
 
 def _order_of_outputs(train: Features, classes: list[str]) -> np.ndarray | None:

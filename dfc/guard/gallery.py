@@ -1,7 +1,7 @@
 """The training images that a flagged image is shown beside: features and names, and pixels only on request."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +16,7 @@ from dfc.features.sets import ImageSet, Listing
 from dfc.ood.neighbours import unit
 
 _MOST_IMAGES = 20_000
+_ROWS = 256  # compared with another gallery at a time
 _THUMBNAIL = Preprocessing(64)
 
 
@@ -46,6 +47,14 @@ class Gallery:
         features = torch.cat([self.features, other.features])
         return type(self)(names, labels, features, self.root, torch.cat(pixels) if pixels else None)
 
+    def updated_by(self, other: Self) -> Self:
+        """With those images too, which may be from another folder, in the place of any equal ones."""
+        kept = torch.nonzero(~torch.cat([other.holds(rows) for rows in self.features.split(_ROWS)]))[:, 0]
+        names, labels = ([column[row] for row in kept] for column in (self.names, self.labels))
+        pixels = None if self.thumbnails is None else self.thumbnails[kept]
+        own = replace(self, names=names, labels=labels, features=self.features[kept], thumbnails=pixels)
+        return own.followed_by(replace(other, names=[str(Path(other.root or "", name)) for name in other.names]))
+
     @property
     def is_sample(self) -> bool:
         """Whether there may be training images that it lacks."""
@@ -63,7 +72,7 @@ class Gallery:
 
     def picture(self, row: int) -> Image.Image | None:
         """The image itself if it is still there, or else its thumbnail if one was stored."""
-        if self.root is not None:
+        if self.root is not None or Path(self.names[row]).is_absolute():
             with contextlib.suppress(UnreadableImage):
-                return read_image(Path(self.root, self.names[row]))
+                return read_image(Path(self.root or "", self.names[row]))
         return None if self.thumbnails is None else Image.fromarray(self.thumbnails[row].permute(1, 2, 0).numpy())

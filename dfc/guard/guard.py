@@ -9,22 +9,23 @@ from torch import nn
 
 from dfc.data.pixels.preprocessing import Preprocessing, shows_whole
 from dfc.errors import DfcError
-from dfc.features import inputs
 from dfc.features.encoder import ClassifierEncoder, Device, DomainEncoder, Encoders, choose_device
 from dfc.guard import from_images, storage
 from dfc.guard.calibrating import calibrated
 from dfc.guard.card import report_card
 from dfc.guard.contents import Contents
+from dfc.guard.discovering import discover
 from dfc.guard.evaluating import trial_of, usable_rates
 from dfc.guard.fitting import PARTS, Plan
 from dfc.guard.from_arrays import fit_on_arrays
+from dfc.guard.monitor import Monitor
 from dfc.guard.parts import deal
-from dfc.guard.scoring import judge_inputs
+from dfc.guard.scoring import is_one_input, judge_inputs
+from dfc.guard.updating import updated
 from dfc.guard.verdicts import Verdict
 from dfc.networks import dinov2
 from dfc.networks.classifier import ForeignClassifier, as_classifier
 from dfc.ood.conformal import images_needed
-from dfc.ood.record import as_tensor
 from dfc.runs.weights import resolve_network
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -162,15 +163,46 @@ class Guard:
     def __call__(self, images: Any, *, false_alarm_rate: float | None = None) -> Any:
         """A Verdict for one path, PIL image, array or row of features; a list of them for a folder or a batch."""
         verdicts = list(self.stream(images, false_alarm_rate=false_alarm_rate))
-        if self._contents.encoders is None:
-            is_single = not isinstance(images, Iterator) and as_tensor(images).ndim == 1
-        else:
-            is_single = inputs.is_single(images)
-        return verdicts[0] if is_single else verdicts
+        return verdicts[0] if is_one_input(self._contents, images) else verdicts
 
     def stream(self, images: Any, *, false_alarm_rate: float | None = None) -> Iterator[Verdict]:
         """Verdicts in order, for any number of images, in bounded memory."""
         return (one.verdict for one in judge_inputs(self._contents, images, self._contents.rate(false_alarm_rate)))
+
+    def monitor(self, *, false_alarm_rate: float | None = None) -> Monitor:
+        """Something to call in the guard's place, which also watches the images for drift.
+
+        monitor = guard.monitor()
+        for frame in camera:
+            verdict = monitor(frame)
+            if monitor.drift_at is not None:
+                print(monitor.summary)
+        """
+        return Monitor(self._contents, false_alarm_rate)
+
+    def discover(self, images: Any, *, false_discovery_rate: float = 0.1) -> pd.DataFrame:
+        """Judge a batch together, and group its new images into candidate classes. Gives the rows of discover.csv.
+
+        On average, at most `false_discovery_rate` of the images found are of known classes.
+        """
+        return discover(self._contents, images, false_discovery_rate).table()
+
+    def update(
+        self,
+        images: Any,
+        labels: Any = None,
+        *,
+        groups: Any = None,
+        image_root: str | Path | None = None,
+        group_column: str | None = None,
+        group_pattern: str | None = None,
+    ) -> Self:
+        """A copy that has also learnt these classes or examples, with neither training nor the old images.
+
+        `images` are labelled, in any form that `fit` takes, or are rows of features with their `labels` and `groups`.
+        """
+        reading = {"image_root": image_root, "group_column": group_column, "group_pattern": group_pattern}
+        return type(self)(updated(self._contents, images, labels, groups, **reading))
 
     def calibrate(self, images: Any, *, false_alarm_rate: float | None = None) -> Self:
         """A copy whose promise holds for the source of `images`, which must all be of known classes."""

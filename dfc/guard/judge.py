@@ -74,7 +74,10 @@ class Judge(StatefulModule):
         return judge
 
     def forward(self, batch: Features, rate: float) -> Judgement:
-        finding = self.examine(batch)
+        return self.decide(self.examine(batch), rate)
+
+    def decide(self, finding: Finding, rate: float) -> Judgement:
+        """Apply a rate."""
         p = self.rank(finding)
         kinds = (p <= p.new_tensor(rate)).long() * (1 + finding.is_foreign.long())
         probabilities = finding.logits.softmax(dim=1)

@@ -1,6 +1,6 @@
 """The judge that guards are fitted with."""
 
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -22,10 +22,14 @@ _OF_LEFT_OUT_IMAGES = 0.9  # the share that stays below it
 _FROZEN_WEIGHTS = torch.logspace(0, 1.5, 16)
 _LOGIT_WEIGHTS = torch.cat([torch.zeros(1), torch.logspace(-1, 0.3, 8)])
 _DISTANCE_WEIGHTS = torch.cat([torch.zeros(1), torch.logspace(-3, 0, 10)])  # far too sharp to be logits as they are
+_TAUGHT_WEIGHT = 10.0  # turns a lead in the frozen outputs into one in logits; about what `settle_votes` finds
 
 
 class LayeredJudge(Judge):
-    """The first term is `layered`. Its outputs and a classifier's vote on the label."""
+    """The first term is `layered`. Its outputs and a classifier's vote on the label.
+
+    A classifier knows nothing of classes that were taught later, so the frozen network alone judges their images.
+    """
 
     vote_weights: Tensor  # the frozen network's, and the classifier's
     foreign_remoteness: Tensor
@@ -40,6 +44,11 @@ class LayeredJudge(Judge):
     def space(self) -> str:
         """The frozen network's space that it reads."""
         return next(iter(self.terms)).partition("@")[2]
+
+    @property
+    def reads(self) -> set[str]:
+        """The spaces that it needs of an image, where the encoders give them."""
+        return {"domain", *self.fused.needs}
 
     @property
     def layered(self) -> Layered:
@@ -62,7 +71,7 @@ class LayeredJudge(Judge):
         level = min(max(usual, _FOREIGN_REMOTENESS[0]), _FOREIGN_REMOTENESS[1])
         self.foreign_remoteness = self.layered.usual_distance.new_tensor(level if has_classes else -1)
 
-    def settle_votes(self, val: Features, *, keeps_labels: bool) -> None:
+    def settle_votes(self, val: Features, *, keeps_labels: bool = False) -> None:
         """Weigh the votes by their loss on `val`. With `keeps_labels`, a classifier's logits stand as they are."""
         if keeps_labels and val.logits is not None:
             self.vote_weights = val.features.new_tensor([0, 1])
@@ -97,8 +106,16 @@ class LayeredJudge(Judge):
 
     def examine(self, batch: Features) -> Finding:
         evidence = self.layered.evidence(batch.space(self.space))
-        scores = self.fused.combine([evidence.scores, *(part(batch) for part in self.fused.parts[1:])])
-        logits = _weighed(self._votes(batch, evidence), self.vote_weights)
+        votes, others = self._votes(batch, evidence), [part(batch) for part in self.fused.parts[1:]]
+        fitted = votes.get("classifier", evidence.outputs).shape[1]
+        logits = _weighed({name: vote[:, :fitted] for name, vote in votes.items()}, self.vote_weights)
+        if fitted < evidence.outputs.shape[1]:
+            leads = evidence.outputs[:, fitted:] - evidence.outputs[:, :fitted].amax(dim=1, keepdim=True)
+            logits = torch.cat([logits, logits.amax(dim=1, keepdim=True) + _TAUGHT_WEIGHT * leads], dim=1)
+            usual = [cast("Tensor", surprise.usual_score) for surprise in list(self.fused.surprises)[1:]]
+            is_taught = leads.amax(dim=1) > 0
+            others = [torch.where(is_taught, level, own.double()) for level, own in zip(usual, others, strict=True)]
+        scores = self.fused.combine([evidence.scores, *others])
         return Finding(scores, evidence.remoteness > self.foreign_remoteness, logits)
 
     def rank(self, finding: Finding) -> Tensor:

@@ -1,47 +1,66 @@
-"""Scoring files into a CSV file and a page, with a guard or, where a run has none, with its classifier alone."""
+"""Scoring files into a CSV file, with a guard or, where a run has none, with its classifier alone."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import csv
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from dfc.data.readers.listing import as_text
 from dfc.errors import DfcError
 from dfc.features.encoder import Encoders
 from dfc.features.streaming import stream_features
-from dfc.guard.contents import Contents
-from dfc.guard.page import check_page_path, write_page
-from dfc.guard.scoring import judge_inputs
-from dfc.guard.screening import screen, write_verdicts
+from dfc.files import refuse_foreign, replacing
+from dfc.guard.monitor import Monitor
+from dfc.guard.scoring import Judged, judge_inputs
 from dfc.guard.verdicts import UNREADABLE, Verdict
+from dfc.progress import progress_bar
+from dfc.sheets import as_cell
+
+COLUMNS = ("path", "verdict", "label", "confidence", "p_value")
 
 
-def score_to_files(
-    guard: Contents,
+def score_to_file(
+    monitor: Monitor,
     images: Any,
     out: Path,
     *,
-    rate: float | None = None,
-    html: Path | None = None,
     names: Iterable[str] | None = None,
-) -> list[str]:
-    """Returns the summary's lines. `names` stand for the paths of images that are no files."""
+    watcher: Callable[[Judged, int | None], None] | None = None,
+) -> None:
+    """`names` stand for the paths of images that are no files. `watcher` is shown each image, with its scene."""
+    guard = monitor.known.guard
     guard.image_encoders()
-    rate = guard.rate(rate)
-    if html is not None:
-        if html.resolve() == out.resolve():
-            raise DfcError(f"The table and the page would both be {out}. Give --out a name that ends in .csv.")
-        check_page_path(html)
-    judged = judge_inputs(guard, images, rate)
+
+    judged = judge_inputs(guard, images, monitor.rate)
     if names is not None:
-        judged = (
-            one._replace(verdict=replace(one.verdict, path=name)) for name, one in zip(names, judged, strict=True)
-        )
-    screening = screen((one[:2] for one in judged), out, rate, len(guard.judge.calibration))
-    if html is not None:
-        write_page(screening, guard.gallery, html)
-    return screening.summary()
+        named = zip(names, judged, strict=True)
+        judged = (one._replace(verdict=replace(one.verdict, path=name)) for name, one in named)
+
+    def noted() -> Iterator[Verdict]:
+        for one in judged:
+            scene = monitor.note(one)
+            if watcher is not None:
+                watcher(one, scene)
+            yield one.verdict
+
+    write_verdicts(noted(), out)
+
+
+def write_verdicts(verdicts: Iterable[Verdict], out: Path) -> None:
+    """A CSV row for each, written as they come."""
+    refuse_foreign(out, ",".join(COLUMNS).encode(), "a table of verdicts")
+    with replacing(out) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(COLUMNS)
+        with progress_bar("Scoring", None) as bar:
+            for verdict in verdicts:
+                confidence = None if verdict.confidence is None else round(verdict.confidence, 6)
+                row = (as_text(verdict.path or ""), verdict.verdict, verdict.label, confidence, verdict.p_value)
+                table.writerow(map(as_cell, row))
+                bar.update()
 
 
 def label_to_file(

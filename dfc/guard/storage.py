@@ -20,6 +20,7 @@ from dfc.guard.contents import Contents
 from dfc.guard.descriptions import States, describe, rebuild
 from dfc.guard.gallery import Gallery
 from dfc.guard.layered_judge import LayeredJudge
+from dfc.guard.memory import Memory
 from dfc.guard.trial import Trial
 from dfc.guard.version1_judge import Version1Judge
 from dfc.locations import turn_at
@@ -54,6 +55,7 @@ def save(contents: Contents, folder: Path) -> None:
     states["gallery"] = {name: value for name, value in vars(gallery).items() if isinstance(value, Tensor)}
     rehearsal = {} if contents.rehearsal is None else vars(contents.rehearsal)
     states["rehearsal"] = {name: value for name, value in rehearsal.items() if isinstance(value, Tensor)}
+    states["memory"] = {} if contents.memory is None else contents.memory.state
     content = safetensors.torch.save(_joined(states))
     digest = hashlib.sha256(content).hexdigest()
     description = {
@@ -131,7 +133,8 @@ def _build(description: dict[str, Any], states: States, module: nn.Module | None
     gallery = Gallery(**(description["gallery"] | states["gallery"]))
     rehearsal = Trial(**(description["rehearsal"] | states["rehearsal"])) if description.get("rehearsal") else None
     classes, rate = description["classes"], description["false_alarm_rate"]
-    return Contents(encoders, judge, classes, gallery, rate, device, recipe, rehearsal)
+    memory = Memory(states["memory"]) if states["memory"] else None
+    return Contents(encoders, judge, classes, gallery, rate, device, recipe, rehearsal, memory)
 
 
 def _joined(states: States) -> dict[str, Tensor]:

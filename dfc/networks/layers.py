@@ -24,3 +24,9 @@ def read_layers(model: VisionTransformer, images: Tensor) -> tuple[Tensor, Tenso
     for patches, prefixes in taken:
         vectors += [prefixes[:, 0], patches.mean(dim=1)]
     return model.forward_head(last), torch.cat(vectors, dim=1)
+
+
+def read_patches(model: VisionTransformer, images: Tensor) -> Tensor:
+    """[N, rows, columns, width] after the last block."""
+    taken: Any = model.forward_intermediates(images, 1, norm=True, intermediates_only=True)
+    return taken[0].movedim(1, 3)

@@ -19,6 +19,19 @@ def p_values(calibration: Tensor, scores: Tensor) -> Tensor:
     return (1 + as_high).double() / (calibration.shape[0] + 1)
 
 
+def discoveries(p: Tensor, calibration_images: int, rate: float) -> Tensor:
+    """[N] which to report so that, on average, at most `rate` of the reported ones are false.
+
+    Benjamini-Hochberg with Storey's estimate of the share of true nulls, which holds for conformal p-values (Bates et
+    al., arXiv 2104.08279).
+    """
+    middle = (calibration_images + 1) // 2 / (calibration_images + 1)  # the proof needs a value that p can take
+    nulls = (1 + (p >= middle).sum().item()) / (1 - middle)
+    ordered = p.sort().values
+    passed = ordered[(ordered <= rate * torch.arange(1, len(p) + 1, dtype=p.dtype) / nulls) & (ordered < middle)]
+    return p <= (passed.max() if len(passed) else 0)
+
+
 def images_needed(rate: float) -> int:
     """Below this many calibration images, no p-value can be as small as `rate`."""
     if not 0 < rate < 1:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dfc.ood import kernel
 from dfc.ood.detector import StatefulModule
@@ -46,22 +47,35 @@ class Geometry(StatefulModule):
         self.centre, spread = sample.mean(dim=0), sample.std(dim=0, correction=0)
         varying = spread[spread > 0]
         self.spread = spread.clamp(min=_LEAST_SPREAD * varying.median() if len(varying) else spread.new_ones(()))
-        self.landmarks = self._standardise(sample).half()
+        self.landmarks = self.standardise(sample).half()
         landmarks, counts = self.landmarks.float(), labels.bincount()
 
         sums = features.new_zeros(len(counts), features.shape[1])
         for rows, classes in zip(features.split(kernel.CHUNK), labels.split(kernel.CHUNK), strict=True):
-            sums.index_add_(0, classes, self._standardise(rows))
+            sums.index_add_(0, classes, self.standardise(rows))
         self.class_means = sums / counts[:, None]
         self.damping = _damping(landmarks - self.class_means[labels[chosen]])
         self.landmark_lengths, self.damped_landmarks = _lengths(landmarks), landmarks @ self.damping
 
     def forward(self, features: Tensor) -> Distances:
-        return self._distances(self._standardise(features))
+        return self._distances(self.standardise(features))
 
     def among_landmarks(self) -> Distances:
         """With N = M."""
         return self._distances(self.landmarks.float())
+
+    def standardise(self, features: Tensor) -> Tensor:
+        """[N, D] points whose distances are the plain ones."""
+        return (features - self.centre) / self.spread
+
+    def directions(self, features: Tensor) -> Tensor:
+        """[N, D] unit-length points whose distances are the whitened ones."""
+        points, kept_shares = self.standardise(features), (1 - _lengths(self.damping.T)).clamp(min=0)
+        return functional.normalize(points - (points @ self.damping / (1 + kept_shares.sqrt())) @ self.damping.T)
+
+    def landmark_features(self) -> Tensor:
+        """[M, D] as they were given, to within float16's rounding."""
+        return self.landmarks.float() * self.spread + self.centre
 
     def _distances(self, points: Tensor) -> Distances:
         products, lengths, damped = points @ self.landmarks.float().T, _lengths(points), points @ self.damping
@@ -77,9 +91,6 @@ class Geometry(StatefulModule):
             points @ means.T - damped @ damped_means.T, white_lengths, _lengths(means) - _lengths(damped_means)
         )
         return Distances(plain, (2 - 2 * cosines).clamp(min=0), to_classes)
-
-    def _standardise(self, features: Tensor) -> Tensor:
-        return (features - self.centre) / self.spread
 
 
 def _lengths(vectors: Tensor) -> Tensor:

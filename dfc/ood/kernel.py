@@ -28,6 +28,11 @@ def squared_distances(products: Tensor, lengths: Tensor, landmark_lengths: Tenso
     return (lengths[:, None] - 2 * products + landmark_lengths).clamp(min=0)
 
 
+def distances_between(points: Tensor, others: Tensor) -> Tensor:
+    """[N, M] squared."""
+    return squared_distances(points @ others.T, points.square().sum(dim=1), others.square().sum(dim=1))
+
+
 def decay_for(distances: Tensor) -> Tensor:
     """γ in exp(−γ d²), from the landmarks' squared distances to each other."""
     return _SHARPNESS / distances.mean().clamp(min=1e-12)

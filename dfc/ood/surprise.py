@@ -30,6 +30,11 @@ class Surprise(StatefulModule):
         excess = (scores - self.knots[-1]).clamp(min=0).sum() / (scores > self.knots[-1]).sum().clamp(min=1)
         self.tail_scale = excess.clamp(min=1e-6 * (1 + self.knots[-1].abs().item()))
 
+    @property
+    def usual_score(self) -> Tensor:
+        """One that about half of the in-distribution images pass."""
+        return self.knots[_KNOTS // 2]
+
     def forward(self, scores: Tensor) -> Tensor:
         # A sum of ramps rather than a sorted search, which ONNX lacks.
         scores = scores.double()

@@ -11,7 +11,8 @@ from dfc.features import inputs
 from dfc.features.encoder import Encoders, choose_device
 from dfc.guard import storage
 from dfc.guard.from_run import SAVED
-from dfc.guard.outputs import label_to_file, score_to_files
+from dfc.guard.monitor import Monitor
+from dfc.guard.outputs import label_to_file, score_to_file
 from dfc.models.own import encoder_of
 from dfc.networks.blueprint import blueprint_of
 from dfc.networks.classifier import as_classifier
@@ -36,7 +37,9 @@ def predict(
     run = RunFolder.holding(checkpoint)
     if run is not None and checkpoint.absolute() == run.best_checkpoint and storage.holds_guard(run.guard):
         guard = storage.load(run.guard, None if blueprint_of(as_classifier(model)) else model)
-        return score_to_files(guard, sources, out, names=names)
+        monitor = Monitor(guard)
+        score_to_file(monitor, sources, out, names=names)
+        return [monitor.summary]
 
     reason = SAVED if run is None else run.record().get("guard", SAVED)
     reason = "A guard belongs to best.ckpt of a run with OOD evaluation." if reason == SAVED else reason

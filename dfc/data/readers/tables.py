@@ -16,6 +16,7 @@ from dfc.data.readers.records import Record, read_records, read_text
 from dfc.data.readers.split_names import SPLIT_NAMES
 from dfc.data.readers.table_files import locate_files
 from dfc.errors import DfcError
+from dfc.sheets import from_cell
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def read_csv(table: Path, image_root: Path | None = None, group_column: str | No
             raise DfcError(f"{place}: more cells than the header has. Quote names that hold a separator.")
         if [_plain(cell) for cell in cells] == columns:
             continue  # the header again, where tables were joined
-        row = _Row(place, *(_cell(cells, at) for at in (file, label, split, group)))
+        row = _Row(place, *(from_cell(_cell(cells, at)) for at in (file, label, split, group)))
         if class_columns:
             row = row._replace(label="|".join(name for at, name in class_columns.items() if _TICKS[cells[at]]))
         rows.append(row)

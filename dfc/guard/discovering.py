@@ -1,0 +1,115 @@
+"""A batch judged together: which of its images are new, and which of those belong together."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dfc.data.readers.listing import as_text
+from dfc.errors import DfcError
+from dfc.guard.contents import TOO_OLD, Contents
+from dfc.guard.known import Known
+from dfc.guard.monitor import Monitor
+from dfc.guard.scoring import Judged, judge_inputs
+from dfc.guard.verdicts import KINDS
+from dfc.ood import kernel
+from dfc.ood.conformal import discoveries
+from dfc.ood.discovery import NO_GROUP, batch_p_values
+from dfc.ood.precision import full_precision
+from dfc.progress import progress_bar
+
+log = logging.getLogger(__name__)
+
+COLUMNS = ("path", "verdict", "label", "p_value", "group")
+
+
+@dataclass(frozen=True)
+class Discovery:
+    """The verdicts are the batch's: an alarm is a discovery."""
+
+    judged: list[Judged]
+    scenes: list[int | None]  # for each image; None if it is unreadable
+    groups: list[int]  # for each image, from 1, or NO_GROUP
+    summary: list[str]
+
+    def table(self) -> pd.DataFrame:
+        """A row for each image, in order. A row of an array has its position for a path."""
+        rows = []
+        for place, (one, group) in enumerate(zip(self.judged, self.groups, strict=True)):
+            verdict = one.verdict
+            path = str(place) if verdict.path is None else as_text(verdict.path)
+            rows.append((path, verdict.verdict, verdict.label, verdict.p_value, group or None))
+        return pd.DataFrame(rows, columns=list(COLUMNS)).astype({"p_value": float, "group": "Int64"})
+
+
+def discover(guard: Contents, inputs: Any, rate: float) -> Discovery:
+    """On average, at most `rate` of the scenes that are found are of known classes."""
+    if not 0 < rate < 1:
+        raise DfcError(f"The false discovery rate is a share between 0 and 1, such as 0.1, not {rate}.")
+    monitor, judged, scenes = Monitor(guard), [], []
+    with progress_bar("Reading", None) as bar:
+        for one in judge_inputs(guard, inputs, guard.false_alarm_rate):
+            judged.append(one)
+            scenes.append(monitor.note(one))
+            bar.update()
+    readable = [row for row, scene in enumerate(scenes) if scene is not None]
+    groups = [NO_GROUP] * len(judged)
+    if not readable:
+        return Discovery(judged, scenes, groups, ["Nothing was judged: there is no readable image.", *monitor.faults()])
+
+    _, firsts, scene_of = np.unique([scenes[row] for row in readable], return_index=True, return_inverse=True)
+    shown = [judged[readable[first]] for first in firsts]
+    known = monitor.known
+    features = torch.stack([one.spaces[known.space] for one in shown])
+    with full_precision(features.device):
+        p, is_tested, calibration_images = _p_values(known, features, shown)
+        is_found, scene_groups = torch.zeros_like(is_tested), torch.full((len(shown),), NO_GROUP)
+        is_found[is_tested] = discoveries(p[is_tested], calibration_images, rate)
+        scene_groups[is_found] = known.groups(features[is_found])
+    for row, scene in zip(readable, scene_of, strict=True):
+        kind = KINDS[1 + judged[row].is_foreign] if is_found[scene] else KINDS[0]
+        judged[row] = judged[row]._replace(verdict=replace(judged[row].verdict, verdict=kind, p_value=p[scene].item()))
+        groups[row] = int(scene_groups[scene])
+    return Discovery(judged, scenes, groups, _summary(judged, groups, monitor, rate, calibration_images))
+
+
+def _p_values(known: Known, features: Tensor, shown: list[Judged]) -> tuple[Tensor, Tensor, int]:
+    """Of each scene; whether it was tested; and how many calibration images it was ranked among."""
+    is_tested = torch.ones(len(shown), dtype=torch.bool)
+    if known.calibration is None:
+        log.warning(f"{TOO_OLD} to judge a batch together. They are judged one by one; a new guard finds more.")
+        p = torch.tensor([one.verdict.p_value for one in shown], dtype=torch.float64)
+        return p, is_tested, len(known.guard.judge.calibration)
+    # A calibration image that came again would make its own twin look like a new class.
+    bursts, calibrating = known.bursts(), known.points(known.calibration)
+    is_tested = ~torch.cat([bursts.repeat(known.points(rows), calibrating) for rows in features.split(kernel.CHUNK)])
+    p = torch.ones(len(shown), dtype=torch.float64)
+    p[is_tested] = batch_p_values(known.geometry, *known.examples[:2], known.calibration, features[is_tested])
+    return p, is_tested, len(known.calibration)
+
+
+def _summary(judged: list[Judged], groups: list[int], monitor: Monitor, rate: float, calibrating: int) -> list[str]:
+    found, scored = sum(one.verdict.is_alarm for one in judged), monitor.scored
+    if not found:
+        lines = [f"Nothing new stands out among {scored:,} image(s), at a false discovery rate of {100 * rate:g}%."]
+        fewest = int(np.ceil((monitor.scenes + 2) / (rate * (calibrating + 1) + 1)))
+        if fewest >= monitor.scenes:
+            lines.append("So few images, or calibration images, can hardly show anything: use `dfc guard score`.")
+        elif fewest > 1:
+            lines.append(
+                f"With {calibrating:,} calibration images, fewer than about {fewest:,} new ones cannot show in a "
+                "batch of this size. `dfc guard score` flags single images."
+            )
+    else:
+        sizes = np.bincount(groups)[1:]
+        grouped = f"{len(sizes):,} candidate class(es), of {', '.join(f'{size:,}' for size in sizes[:8])}"
+        grouped += " and fewer images" if len(sizes) > 8 else " images"
+        lines = [
+            f"{found:,} of {scored:,} images are new to the guard: {grouped if len(sizes) else 'they form no group'}.",
+            f"On average, at most {100 * rate:g}% of what is found is of a known class after all.",
+        ]
+    return [*lines, *monitor.repeats(), *monitor.whole_shift(), *monitor.faults()]

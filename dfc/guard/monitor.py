@@ -1,0 +1,187 @@
+"""What a stream's verdicts add up to, and whether its source has changed."""
+
+import logging
+import random
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dfc.data.readers.listing import as_text
+from dfc.guard.contents import TOO_OLD, Contents
+from dfc.guard.known import Known
+from dfc.guard.scoring import Judged, is_one_input, judge_inputs
+from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
+from dfc.ood.bursts import Bursts
+from dfc.ood.conformal import chance_of_alarms
+from dfc.ood.precision import full_precision
+from dfc.ood.shift import FEWEST_IMAGES, LEVEL, Sample, Shift, level_of_test, measure_shift
+
+log = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
+_WINDOW, _STEP = 80, 20  # scenes: the running test looks at so many of the latest, after every step
+_MOST_SAMPLED = 512  # scenes that stand for the whole stream
+_MOST_FAULTS = 10
+
+
+class _Scene(NamedTuple):
+    position: int  # of its first frame
+    features: Tensor
+    label: int
+
+
+class Monitor:
+    """Gives a guard's verdicts, and watches them for drift in bounded memory. Use `Guard.monitor`, on one thread.
+
+    On images from the calibrated source, the chance that `drift_at` is ever set is at most 1%, however many come.
+    """
+
+    drift_at: int | None = None  # how many images had come when the running test first found most of the latest changed
+
+    def __init__(self, guard: Contents, rate: float | None = None) -> None:
+        self.known, self.rate = Known(guard), guard.rate(rate)
+        self.counts: Counter[str] = Counter()
+        self.scenes = self._scene_alarms = 0
+        self._unreadable: dict[str, str] = {}
+        self._places = {name: place for place, name in enumerate(guard.classes)}
+        self._latest: deque[_Scene] = deque(maxlen=_WINDOW)
+        self._sample: list[_Scene] = []
+        self._draws = random.Random(0)
+        self._drift_path: str | None = None
+
+    def __call__(self, images: Any) -> Any:
+        """As calling the guard."""
+        verdicts = list(self.stream(images))
+        return verdicts[0] if is_one_input(self.known.guard, images) else verdicts
+
+    def stream(self, images: Any) -> Iterator[Verdict]:
+        """As `Guard.stream`."""
+        for one in judge_inputs(self.known.guard, images, self.rate):
+            self.note(one)
+            yield one.verdict
+
+    @property
+    def has_shifted(self) -> bool:
+        """Whether most of all the images so far differ from the calibration images."""
+        shift = self._shift_of(sorted(self._sample, key=lambda scene: scene.position))
+        return shift is not None and shift.is_whole()
+
+    @property
+    def summary(self) -> str:
+        """The lines that close `dfc guard score`."""
+        counts = ", ".join(f"{self.counts[kind]:,} {kind}" for kind in (*KINDS, UNREADABLE))
+        lines = [f"{self.counts.total():,} images: {counts}.", *self.faults(), *self.repeats()]
+        return "\n".join([*lines, *self._findings()] if self.scored else lines)
+
+    @property
+    def scored(self) -> int:
+        """The readable images so far."""
+        return self.counts.total() - self.counts[UNREADABLE]
+
+    @property
+    def alarms(self) -> int:
+        """Of both kinds."""
+        return sum(self.counts[kind] for kind in KINDS[1:])
+
+    def note(self, one: Judged) -> int | None:
+        """Count the next image, and return the number of its scene if it is readable."""
+        verdict = one.verdict
+        self.counts[verdict.verdict] += 1
+        if verdict.reason is not None:
+            if len(self._unreadable) < _MOST_FAULTS:
+                self._unreadable[as_text(verdict.path or f"image {self.counts.total():,}")] = verdict.reason
+            return None
+        features = one.spaces[self.known.space]
+        with full_precision(_CPU):
+            (number,) = self._bursts.number(self.known.points(features[None]))
+        if number == self.scenes:
+            self.scenes += 1
+            self._scene_alarms += verdict.is_alarm
+            self._keep(_Scene(self.counts.total(), features.clone(), self._places.get(verdict.label or "", 0)))
+            if self.drift_at is None and self.scenes % _STEP == 0:
+                self._test_latest(verdict.path)
+        return number
+
+    def faults(self) -> list[str]:
+        """The first few unreadable files."""
+        return [f"  unreadable: {path}: {reason}" for path, reason in self._unreadable.items()]
+
+    def repeats(self) -> list[str]:
+        """A line, if some frames repeat a scene."""
+        if self.scenes == self.scored:
+            return []
+        return [f"They show {self.scenes:,} distinct scene(s), and the statistics count each once."]
+
+    def whole_shift(self) -> list[str]:
+        """A line, if the whole batch has shifted."""
+        if not self.has_shifted:
+            return []
+        return [
+            "The whole batch has shifted: most of its images differ from the calibration images in the same way, as "
+            "under blur, other light or another camera, or if most are of a new class. If they are of known classes "
+            "and the change is to stay, run `dfc guard calibrate` on them."
+        ]
+
+    def _findings(self) -> list[str]:
+        chance = chance_of_alarms(self._scene_alarms, self.scenes, len(self.known.guard.judge.calibration), self.rate)
+        finding = "more than chance explains" if chance < LEVEL else "no more than chance explains"
+        lines = [
+            f"{self.alarms:,} alarms ({self.alarms / self.scored:.1%}) at a false-alarm rate of {100 * self.rate:g}%: "
+            f"{finding} (p {'< 1e-09' if chance < 1e-9 else f'= {chance:.2g}'})."
+        ]
+        if shifted := self.whole_shift():
+            return lines + shifted
+        if self.drift_at is not None:
+            lines.append(f"{self._drift()} Score the images from about there on their own to learn more.")
+        elif chance >= LEVEL:
+            return lines
+        elif self.known.calibration is None:
+            lines.append(f"{TOO_OLD} to tell a few foreign images from a shift of all. Fit it again for that.")
+        elif self.scenes < FEWEST_IMAGES:
+            lines.append(f"Telling a few foreign images from a shift of all needs {FEWEST_IMAGES} scenes or more.")
+        else:
+            lines.append(
+                "No change is common to most images, so the extra alarms point to some foreign ones. "
+                "`dfc guard discover` groups them."
+            )
+        return lines
+
+    def _keep(self, scene: _Scene) -> None:
+        self._latest.append(scene)
+        if len(self._sample) < _MOST_SAMPLED:
+            self._sample.append(scene)
+        elif (slot := self._draws.randrange(self.scenes)) < _MOST_SAMPLED:  # reservoir sampling
+            self._sample[slot] = scene
+
+    def _test_latest(self, path: str | None) -> None:
+        shift = self._shift_of(self._latest)
+        if shift is not None and shift.is_whole(level_of_test(self.scenes // _STEP)):
+            self.drift_at, self._drift_path = self.counts.total(), path
+            log.warning(self._drift())
+
+    def _drift(self) -> str:
+        place = "" if self._drift_path is None else f" ({as_text(self._drift_path)})"
+        return f"By image {self.drift_at:,}{place}, most of the latest images differed from the calibration images."
+
+    def _shift_of(self, scenes: Iterable[_Scene]) -> Shift | None:
+        scenes = list(scenes)
+        if self.known.calibration is None or len(scenes) < FEWEST_IMAGES:
+            return None
+        with full_precision(_CPU):
+            points = self.known.geometry.directions(torch.stack([scene.features for scene in scenes]))
+            return measure_shift(self._calibration, Sample(points, torch.tensor([scene.label for scene in scenes])))
+
+    @cached_property
+    def _bursts(self) -> Bursts:
+        return self.known.bursts()
+
+    @cached_property
+    def _calibration(self) -> Sample:
+        guard = self.known.guard
+        images = guard.remembered().calibration
+        labels = guard.judge.examine(images).logits.argmax(dim=1)
+        return Sample(self.known.geometry.directions(images.space(self.known.space)), labels)

@@ -1,0 +1,77 @@
+"""Which frames of a stream show a scene that it has shown already, judged from their features.
+
+Frames of one scene are one draw, and a test that counted them all would find what is not there.
+"""
+
+import torch
+from torch import Tensor
+
+from dfc.ood import kernel
+
+_WIDTH = 512  # a random projection this wide keeps squared distances to about 6%
+_MOST_KNOWN, _REMEMBERED = 1024, 4096
+_NEIGHBOUR = 5
+_LAXEST_RATIO = 0.45
+_CLOSE_CALLS = 0.05  # the share of distinct images whose nearest neighbour sets the ratio
+
+
+class Bursts:
+    """A frame repeats a scene if it is far nearer to it than to its fifth nearest known image.
+
+    How much nearer is read from images that are known to be distinct, since in few dimensions they come close by
+    chance. It remembers the last 4,096 scenes, and the last frame, so that a slow pan is one scene too.
+    """
+
+    def __init__(self, known: Tensor, distinct: Tensor) -> None:
+        """Both hold one point for each scene, and share no scene."""
+        self._projection = None
+        if known.shape[1] > _WIDTH:
+            self._projection = torch.randn(known.shape[1], _WIDTH, generator=torch.Generator().manual_seed(0))
+        self._known = self._project(known[kernel.choose_landmarks(torch.zeros(len(known)), _MOST_KNOWN)])
+        nearest, spacings = self._neighbours(self._project(distinct))
+        close_call = (nearest / spacings.clamp(min=1e-12)).quantile(_CLOSE_CALLS).item()
+        self._ratio = min(_LAXEST_RATIO, close_call**2)  # squared, which makes a chance match rare
+        self._usual_spacing = spacings.median()
+        self._points, self._lengths = torch.zeros(_REMEMBERED, self._known.shape[1]), torch.zeros(_REMEMBERED)
+        self._numbers = [0] * _REMEMBERED
+        self._last: tuple[Tensor, int] | None = None
+        self.scenes = 0
+
+    def number(self, points: Tensor) -> list[int]:
+        """The scene of each of the next frames. New scenes count up from 0."""
+        points = self._project(points)
+        return [self._place(point, reach) for point, reach in zip(points, self._reach(points), strict=True)]
+
+    def repeat(self, points: Tensor, others: Tensor) -> Tensor:
+        """[N] whether each shows the scene of one of the `others`. Nothing is remembered."""
+        points, others = self._project(points), self._project(others)
+        nearest = [kernel.distances_between(chunk, others).amin(dim=1) for chunk in points.split(kernel.CHUNK)]
+        return torch.cat(nearest) <= self._reach(points)
+
+    def _place(self, point: Tensor, reach: Tensor) -> int:
+        held, length = min(self.scenes, _REMEMBERED), point.square().sum()
+        distances = self._lengths[:held] - 2 * (self._points[:held] @ point) + length
+        if self._last is not None and (point - self._last[0]).square().sum() <= reach:
+            number = self._last[1]
+        elif held and distances.min() <= reach:
+            number = self._numbers[int(distances.argmin())]
+        else:
+            number, slot = self.scenes, self.scenes % _REMEMBERED
+            self._points[slot], self._lengths[slot], self._numbers[slot] = point, length, number
+            self.scenes += 1
+        self._last = point, number
+        return number
+
+    def _reach(self, points: Tensor) -> Tensor:
+        # Capped, or images that are all far from the known ones would pass for one scene.
+        reach = self._ratio * self._neighbours(points)[1].minimum(self._usual_spacing)
+        return reach.maximum(1e-5 * points.square().sum(dim=1))  # copies, whatever the rounding
+
+    def _neighbours(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        count = min(_NEIGHBOUR, len(self._known))
+        chunks = (kernel.distances_between(chunk, self._known) for chunk in points.split(kernel.CHUNK))
+        distances = torch.cat([chunk.topk(count, largest=False).values for chunk in chunks])
+        return distances[:, 0], distances[:, -1]
+
+    def _project(self, points: Tensor) -> Tensor:
+        return points if self._projection is None else points @ self._projection

@@ -1,0 +1,1 @@
+"""Looking at images: the audit of a folder, and the one page that shows it, alarms and discoveries."""
