@@ -59,7 +59,12 @@ def test_the_guard(finished_run):
     }
     with safe_open(finished_run / f"guard/guard-{description['tensors_sha256'][:12]}.safetensors", "pt") as file:
         names = set(file.keys())
-    assert {name.split(".")[0] for name in names} == {"domain", "classifier", "judge", "gallery", "rehearsal"}
+    assert {name.split(".")[0] for name in names} == {"domain", "classifier", "judge", "gallery", "rehearsal", "memory"}
+    spaces = ("domain", "layers", "features", "logits")
+    assert named("memory.", names) == {
+        *("fitted_classes", "landmark_labels", "landmark_scenes", "calibration.labels"),
+        *(f"calibration.{space}.{name}" for space in spaces for name in ("centre", "scale", "values")),
+    }
     assert description["rehearsal"].keys() == {"names", "alone", "learnt_from", "uncovered"}
     assert named("rehearsal.", names) == {"classes", "is_known", "is_right", "is_foreign", "p_values"}
     layered = named("judge.fused.part_modules.0.detector.", names)

@@ -99,6 +99,9 @@ def flags_of(command, monkeypatch):
         "guard fit images --out=new --overwrite",
         "guard evaluate run images",
         "guard score run images/class0",
+        "guard discover run images/class0",
+        "guard update run images --out=new --overwrite",
+        "data audit images",
         "guard calibrate run images --out=new --overwrite",
         "guard export run --false-alarm-rate=0.001",
         "data check images",
@@ -113,7 +116,7 @@ def test_the_other_commands(program, finished_run, capsys, monkeypatch, line):
     shutil.copytree(finished_run, "run")
     command = line.split()
     flags = flags_of(command, monkeypatch)
-    if line.startswith("guard fit"):
+    if line.startswith(("guard fit", "data audit")):
         command += [f"--{name.replace('_', '-')}={value}" for name, value in program.filter.items()]
     assert not faults(command, flags, capsys)
 

@@ -106,8 +106,8 @@ def _summary(judged: list[Judged], groups: list[int], monitor: Monitor, rate: fl
             )
     else:
         sizes = np.bincount(groups)[1:]
-        grouped = f"{len(sizes):,} candidate class(es), of {', '.join(f'{size:,}' for size in sizes[:8])}"
-        grouped += " and fewer images" if len(sizes) > 8 else " images"
+        listed = ", ".join(f"{size:,}" for size in sizes[:8]) + (", ..." if len(sizes) > 8 else "")
+        grouped = f"they form {len(sizes):,} candidate class(es), with {listed} images"
         lines = [
             f"{found:,} of {scored:,} images are new to the guard: {grouped if len(sizes) else 'they form no group'}.",
             f"On average, at most {100 * rate:g}% of what is found is of a known class after all.",

@@ -89,9 +89,10 @@ def _name_suspects(sets: dict[str, ImageSet], features: dict[str, Features], cla
     copies = torch.from_numpy(np.unique(digests, return_inverse=True)[1])
     if len(copies.unique()) < suspects.FEWEST_IMAGES:
         return
-    space = frozen_space(features["train"].offers)
+    spaces = (frozen_space(features["train"].offers), "domain")
+    richest, last = (torch.cat([features[one.name].space(space) for one in labelled]) for space in spaces)
     with full_precision(labels.device):
-        found = suspects.find_suspects(torch.cat([features[one.name].space(space) for one in labelled]), labels, copies)
+        found = suspects.find_suspects(richest, last, labels, copies)
     lines = [f"  {names[row]} is unlike the other images" for row in found.foreign[:_MOST_SUSPECTS]]
     for row in found.mislabelled[:_MOST_SUSPECTS]:
         lines.append(f"  {names[row]} looks like {classes[found.likelier[row]]}, not {classes[labels[row]]}")

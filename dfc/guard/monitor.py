@@ -32,6 +32,7 @@ class _Scene(NamedTuple):
     position: int  # of its first frame
     features: Tensor
     label: int
+    score: float
 
 
 class Monitor:
@@ -66,9 +67,9 @@ class Monitor:
 
     @property
     def has_shifted(self) -> bool:
-        """Whether most of all the images so far differ from the calibration images."""
+        """Whether most of all the images so far differ from the calibration images, enough to move the scores."""
         shift = self._shift_of(sorted(self._sample, key=lambda scene: scene.position))
-        return shift is not None and shift.is_whole()
+        return shift is not None and shift.is_whole() and (shift.is_felt or self._chance_of_alarms() < LEVEL)
 
     @property
     def summary(self) -> str:
@@ -91,9 +92,9 @@ class Monitor:
         """Count the next image, and return the number of its scene if it is readable."""
         verdict = one.verdict
         self.counts[verdict.verdict] += 1
-        if verdict.reason is not None:
+        if verdict.score is None:
             if len(self._unreadable) < _MOST_FAULTS:
-                self._unreadable[as_text(verdict.path or f"image {self.counts.total():,}")] = verdict.reason
+                self._unreadable[as_text(verdict.path or f"image {self.counts.total():,}")] = str(verdict.reason)
             return None
         features = one.spaces[self.known.space]
         with full_precision(_CPU):
@@ -101,7 +102,8 @@ class Monitor:
         if number == self.scenes:
             self.scenes += 1
             self._scene_alarms += verdict.is_alarm
-            self._keep(_Scene(self.counts.total(), features.clone(), self._places.get(verdict.label or "", 0)))
+            label = self._places.get(verdict.label or "", 0)
+            self._keep(_Scene(self.counts.total(), features.clone(), label, verdict.score))
             if self.drift_at is None and self.scenes % _STEP == 0:
                 self._test_latest(verdict.path)
         return number
@@ -126,8 +128,11 @@ class Monitor:
             "and the change is to stay, run `dfc guard calibrate` on them."
         ]
 
+    def _chance_of_alarms(self) -> float:
+        return chance_of_alarms(self._scene_alarms, self.scenes, len(self.known.guard.judge.calibration), self.rate)
+
     def _findings(self) -> list[str]:
-        chance = chance_of_alarms(self._scene_alarms, self.scenes, len(self.known.guard.judge.calibration), self.rate)
+        chance = self._chance_of_alarms()
         finding = "more than chance explains" if chance < LEVEL else "no more than chance explains"
         lines = [
             f"{self.alarms:,} alarms ({self.alarms / self.scored:.1%}) at a false-alarm rate of {100 * self.rate:g}%: "
@@ -159,7 +164,7 @@ class Monitor:
 
     def _test_latest(self, path: str | None) -> None:
         shift = self._shift_of(self._latest)
-        if shift is not None and shift.is_whole(level_of_test(self.scenes // _STEP)):
+        if shift is not None and shift.is_whole(level_of_test(self.scenes // _STEP)) and shift.is_felt:
             self.drift_at, self._drift_path = self.counts.total(), path
             log.warning(self._drift())
 
@@ -173,7 +178,8 @@ class Monitor:
             return None
         with full_precision(_CPU):
             points = self.known.geometry.directions(torch.stack([scene.features for scene in scenes]))
-            return measure_shift(self._calibration, Sample(points, torch.tensor([scene.label for scene in scenes])))
+            labels, scores = torch.tensor([one.label for one in scenes]), torch.tensor([one.score for one in scenes])
+            return measure_shift(self._calibration, Sample(points, labels, scores))
 
     @cached_property
     def _bursts(self) -> Bursts:
@@ -183,5 +189,5 @@ class Monitor:
     def _calibration(self) -> Sample:
         guard = self.known.guard
         images = guard.remembered().calibration
-        labels = guard.judge.examine(images).logits.argmax(dim=1)
-        return Sample(self.known.geometry.directions(images.space(self.known.space)), labels)
+        finding, points = guard.judge.examine(images), self.known.geometry.directions(images.space(self.known.space))
+        return Sample(points, finding.logits.argmax(dim=1), finding.scores)

@@ -24,6 +24,7 @@ from dfc.progress import progress_bar
 log = logging.getLogger(__name__)
 
 _FOLDS = 5
+_FAVOUR, _MOST_SHORTFALL = 0.25, 8  # for 30 images beside 150, half as much again, which costs the old classes little
 _MOST_OF_A_CLASS = 100  # scenes that its own ranks rest on, unless the rate needs more
 
 
@@ -41,11 +42,11 @@ def relearn(guard: Contents, examples: Examples, taught: Features, taught_scenes
         folds = _folds(required(taught.labels, "labels"))
         for fold in range(_FOLDS):
             if len(own := torch.nonzero(folds == fold)[:, 0]):
-                judge.layered.learn(*examples.take(_keeping_every_class(examples, taught_scenes[own]))[:2])
+                _learn(judge, examples.take(_keeping_every_class(examples, taught_scenes[own])), memory.fitted_classes)
                 findings.append(judge.examine(taught[own]))
                 tried.append(required(taught.labels, "labels")[own])
             bar.update()
-        judge.layered.learn(*examples[:2])
+        _learn(judge, examples, memory.fitted_classes)
         bar.update()
 
     calibration = memory.calibration
@@ -64,6 +65,14 @@ def relearn(guard: Contents, examples: Examples, taught: Features, taught_scenes
         rehearsal = rehearse(judge, calibration, None, guard.classes or [NO_CLASS])
         rehearsal = replace(rehearsal, learnt_from=sizes[: len(guard.classes)], uncovered=guard.rehearsal.uncovered)
     return replace(guard, memory=memory.after_update(judge, examples), rehearsal=rehearsal)
+
+
+def _learn(judge: LayeredJudge, examples: Examples, fitted_classes: int) -> None:
+    """A kernel's outputs for a small class are small too, so those of a taught one are raised."""
+    judge.layered.learn(examples.features, examples.labels)
+    sizes = examples.labels[examples.first_of_each_scene()].bincount(minlength=int(examples.labels.max()) + 1)
+    shortfalls = (sizes[:fitted_classes].median() / sizes[fitted_classes:].clamp(min=1)).clamp(1, _MOST_SHORTFALL)
+    judge.layered.weights[:, :, fitted_classes:] *= shortfalls**_FAVOUR
 
 
 def _distinct(taught: Features, scenes: Tensor, most: int) -> Tensor:

@@ -10,6 +10,7 @@ FEWEST_IMAGES = 20
 LEVEL = 0.01  # the most that chance may explain
 
 _MOST_OF_A_BATCH = 0.6
+_FELT_RISE = 0.25
 
 
 class Sample(NamedTuple):
@@ -17,6 +18,7 @@ class Sample(NamedTuple):
 
     points: Tensor  # [N, D]
     labels: Tensor  # [N] predicted. Images are compared within a label, so another mix of classes is no shift.
+    scores: Tensor  # [N] the guard's
 
 
 class Shift(NamedTuple):
@@ -24,10 +26,16 @@ class Shift(NamedTuple):
 
     share: float  # of its images, at least; f for a batch of which a share f has moved out of reach
     chance: float  # an upper bound on the probability of as much, for images from the calibrated source
+    rise: float  # as `share`, for the guard's scores
 
     def is_whole(self, level: float = LEVEL) -> bool:
         """Whether it is neither chance nor the work of a few images."""
         return self.chance <= level and self.share >= _MOST_OF_A_BATCH
+
+    @property
+    def is_felt(self) -> bool:
+        """The features show even a grey level of noise, which need not trouble anyone while the scores stay put."""
+        return self.rise >= _FELT_RISE
 
 
 def measure_shift(calibration: Sample, batch: Sample) -> Shift:
@@ -40,11 +48,15 @@ def measure_shift(calibration: Sample, batch: Sample) -> Shift:
     shares, deviations = [], []
     for learning, tested in ((0, 1), (1, 0)):
         direction = _direction(calibration_halves[learning], batch_halves[learning])
-        share, deviation = _rank_sum(calibration_halves[tested], batch_halves[tested], direction)
+        usual, new = (
+            part._replace(scores=part.points @ direction) for part in (calibration_halves[tested], batch_halves[tested])
+        )
+        share, deviation = _rank_sum(usual, new)
         shares.append(share)
         deviations.append(deviation)
     # A rank sum's tails are lighter than the Gaussian's of its variance, and so are those of a mean of two.
-    return Shift(sum(shares) / 2, math.exp(-(max(0, sum(deviations) / 2) ** 2) / 2))
+    chance = math.exp(-(max(0, sum(deviations) / 2) ** 2) / 2)
+    return Shift(sum(shares) / 2, chance, _rank_sum(calibration, batch)[0])
 
 
 def level_of_test(number: int) -> float:
@@ -61,12 +73,11 @@ def _direction(calibration: Sample, batch: Sample) -> Tensor:
     return direction
 
 
-def _rank_sum(calibration: Sample, batch: Sample, direction: Tensor) -> tuple[float, float]:
-    """2 · AUROC − 1 within labels, and the same in standard deviations (van Elteren's test)."""
-    usual_places, new_places = calibration.points @ direction, batch.points @ direction
+def _rank_sum(calibration: Sample, batch: Sample) -> tuple[float, float]:
+    """2 · AUROC − 1 of the scores within labels, and the same in standard deviations (van Elteren's test)."""
     excess = most = variance = 0.0
     for label in batch.labels.unique():
-        usual, new = usual_places[calibration.labels == label], new_places[batch.labels == label]
+        usual, new = calibration.scores[calibration.labels == label], batch.scores[batch.labels == label]
         pairs, ranks = len(usual) * len(new), len(usual) + len(new) + 1
         excess += (new[:, None] - usual).sign().sum().item() / ranks
         most += pairs / ranks

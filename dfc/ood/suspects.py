@@ -8,11 +8,13 @@ from torch import Tensor
 from dfc.ood import kernel
 from dfc.ood.geometry import Geometry
 from dfc.ood.held_out import held_out_outputs
+from dfc.ood.neighbours import kth_distances
 
 FEWEST_IMAGES = 20
 FEWEST_OF_A_CLASS = 5  # below which the others of its class say too little about an image's label
 
-_FOREIGN_REMOTENESS = 3.0
+_FOREIGN_REMOTENESS = 2.3
+_NEIGHBOUR = 30  # so that fewer images of one kind of junk cannot vouch for each other
 _DOUBTFUL_MARGIN = 0.25
 _RIDGE = 0.3  # far more than a guard's, since some of the labels are wrong
 _ORDINARY_SHARE = 0.9  # of each class, which alone set the scale: junk would otherwise vouch for itself
@@ -22,7 +24,7 @@ _MOST_MEASURED = 1024  # images that a geometry is fitted on
 class Suspects(NamedTuple):
     """Each tensor has one entry for each image."""
 
-    remoteness: Tensor  # the squared distance to the nearest class, in multiples of a typical image's
+    remoteness: Tensor  # from the nearest class and from its neighbours, in multiples of a typical image's
     margins: Tensor  # by how much another class's output beats the label's: about 1 at most, and below 0 if none does
     likelier: Tensor  # that other class
 
@@ -37,29 +39,33 @@ class Suspects(NamedTuple):
         return _worst_above(self.margins.where(self.remoteness <= _FOREIGN_REMOTENESS, 0), _DOUBTFUL_MARGIN)
 
 
-def find_suspects(features: Tensor, labels: Tensor, scenes: Tensor) -> Suspects:
-    """`labels` count from 0 with no gap. Images that share a number in `scenes` cannot vouch for each other."""
+def find_suspects(features: Tensor, outputs: Tensor, labels: Tensor, scenes: Tensor) -> Suspects:
+    """`features` are a frozen network's richest, and `outputs` its last. `labels` count from 0 with no gap.
+
+    Images that share a number in `scenes` cannot vouch for each other.
+    """
     _, scene_of = scenes.unique(return_inverse=True)
     firsts = torch.full((int(scene_of.max()) + 1,), len(labels))
     firsts.scatter_reduce_(0, scene_of, torch.arange(len(labels)), "amin")
     ordinary = firsts[_are_ordinary(features, labels, firsts)]
-    geometry = _fitted(features, labels, ordinary)
+    fitted = firsts[kernel.choose_landmarks(labels[firsts], kernel.MOST_LANDMARKS)]
 
-    distances = features.new_empty(len(labels))
+    to_classes = features.new_empty(len(labels))
     half = torch.zeros_like(firsts)
     half[labels[firsts].argsort(stable=True)] = torch.arange(len(firsts)) % 2
     for own in (0, 1):  # an image that helped to fit a geometry lies too near in it
         rows = torch.nonzero(half[scene_of] == own)[:, 0]
         other_half = _fitted(features, labels, ordinary[half[scene_of[ordinary]] != own])
-        distances[rows] = _to_nearest_class(other_half, features, rows)
-    remoteness = distances / distances[firsts].median().clamp(min=1e-12)
+        to_classes[rows] = _to_nearest_class(other_half, features, rows)
+    (to_neighbours,) = kth_distances(outputs[fitted], outputs, [min(_NEIGHBOUR, len(fitted) // 4)])
+    product = to_classes * to_neighbours
+    remoteness = (product / product[firsts].median().clamp(min=1e-12)).sqrt()
 
-    fitted = firsts[kernel.choose_landmarks(labels[firsts], kernel.MOST_LANDMARKS)]
-    outputs = held_out_outputs(geometry, features, labels, fitted, _RIDGE)[firsts[scene_of]]
-    best_other, likelier = outputs.scatter(1, labels[:, None], -1).max(dim=1)
-    margins = best_other - outputs.gather(1, labels[:, None])[:, 0]
-    is_judged = labels[firsts].bincount(minlength=outputs.shape[1])[labels] >= FEWEST_OF_A_CLASS
-    return Suspects(remoteness, margins.where(is_judged, 0), likelier)
+    votes = held_out_outputs(_fitted(features, labels, ordinary), features, labels, fitted, _RIDGE)[firsts[scene_of]]
+    best_other, likelier = votes.scatter(1, labels[:, None], -1).max(dim=1)
+    margins = best_other - votes.gather(1, labels[:, None])[:, 0]
+    is_judged = labels[firsts].bincount(minlength=votes.shape[1])[labels] >= FEWEST_OF_A_CLASS
+    return Suspects(remoteness, margins.where(is_judged & (votes.shape[1] > 1), 0), likelier)
 
 
 def _are_ordinary(features: Tensor, labels: Tensor, rows: Tensor) -> Tensor:

@@ -182,12 +182,12 @@ def _card(guard: Contents, alarm: _Alarm, *, is_batch: bool) -> Card:
 def _reason(verdict: Verdict, calibration_images: int, *, is_batch: bool) -> str:
     if verdict.verdict == KINDS[2]:
         return "It is unlike everything that the guard knows. Check the camera, or where the file came from."
-    likeness = f"It is most like “{verdict.label}”, but"
+    likeness = f"Its likeliest class is “{verdict.label}”, but"
     if is_batch:
-        return f"{likeness} stands apart from the known images. If you can name it, mark it."
+        return f"{likeness} it stands apart from the known images. If you can name it, mark it."
     assert verdict.p_value is not None
     if verdict.p_value * (calibration_images + 1) < 1.5:
-        rarity = f"is more unusual than all {calibration_images:,} calibration images"
+        rarity = f"it is more unusual than all {calibration_images:,} calibration images"
         return f"{likeness} {rarity}. If you can name it, mark it."
     return (
         f"{likeness} only about 1 in {1 / verdict.p_value:,.0f} known images is so unusual. If it is “{verdict.label}” "

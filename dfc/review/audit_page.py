@@ -21,7 +21,7 @@ _HEADINGS = {  # in the order of the page
     "unreadable": ("Files that could not be used", "They are left out wherever dfc reads these images."),
 }
 _TERMS = {
-    "Remote": "The squared distance to the nearest class, as the frozen network sees the images.",
+    "Remote": "Far from every class and from its nearest images, as the frozen network sees them.",
     "Nearest known": "The other images that are most like it, or its copies, with their labels.",
 }
 

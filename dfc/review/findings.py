@@ -17,14 +17,15 @@ from dfc.features.sets import ImageSet
 from dfc.ood import suspects
 from dfc.ood.detectors.fused import frozen_space
 from dfc.ood.precision import full_precision
+from dfc.ood.record import Features
 
 COLUMNS = ("path", "label", "issue", "score", "detail")
 ISSUES = {  # in the order of the table
-    "wrong_label": "look like another class than their label",
-    "foreign": "are unlike all the others",
-    "near_duplicate": "repeat another image",
-    "conflicting_labels": "are copies of each other under different labels",
-    "unreadable": "could not be used",
+    "wrong_label": "Images that look like another class than their label",
+    "foreign": "Images that are unlike all the others",
+    "near_duplicate": "Repeats of another image",
+    "conflicting_labels": "Copies under different labels",
+    "unreadable": "Files that could not be used",
 }
 
 
@@ -62,7 +63,7 @@ class Audit:
     def summary(self) -> list[str]:
         """What is wrong, in plain words."""
         counts, images = Counter(one.issue for one in self.findings), f"{len(self.found.images):,} readable image(s)"
-        lines = [f"  {counts[issue]:,} {meaning} ({issue})." for issue, meaning in ISSUES.items() if counts[issue]]
+        lines = [f"  {meaning}: {counts[issue]:,}" for issue, meaning in ISSUES.items() if counts[issue]]
         heading = (
             f"{len(self.findings):,} finding(s) among {images}:" if lines else f"Nothing was found among {images}."
         )
@@ -79,7 +80,7 @@ def audit_collection(found: Collection, encoder: DomainEncoder, device: torch.de
             f"Wrong labels and foreign images can be told only among {suspects.FEWEST_IMAGES} distinct images."
         )
     else:
-        findings += _suspects(found, features.space(frozen_space(features.offers)), scenes)
+        findings += _suspects(found, features, scenes)
         sizes = Counter(found.labels[np.unique(scenes)])
         if small := [name for name in found.classes if sizes[name] < suspects.FEWEST_OF_A_CLASS]:
             named = ", ".join(small[:5]) + (", ..." if len(small) > 5 else "")
@@ -89,10 +90,11 @@ def audit_collection(found: Collection, encoder: DomainEncoder, device: torch.de
     return Audit(found, findings, features.space("domain"), scenes, notes)
 
 
-def _suspects(found: Collection, features: Tensor, scenes: np.ndarray) -> list[Finding]:
+def _suspects(found: Collection, features: Features, scenes: np.ndarray) -> list[Finding]:
     classes, labels = np.unique(found.labels, return_inverse=True)
-    with full_precision(features.device):
-        measured = suspects.find_suspects(features, torch.from_numpy(labels), torch.from_numpy(scenes))
+    richest, last = features.space(frozen_space(features.offers)), features.space("domain")
+    with full_precision(last.device):
+        measured = suspects.find_suspects(richest, last, torch.from_numpy(labels), torch.from_numpy(scenes))
     findings = []
     for row in measured.foreign.tolist():
         times = measured.remoteness[row].item()

@@ -38,7 +38,7 @@ function showMarks() {
   for (const section of document.querySelectorAll("section")) {
     const whole = markOf(section.querySelector(".whole"));
     for (const field of section.querySelectorAll("article .class")) {
-      field.placeholder = whole === null ? "left out with its group" : whole || "a known or new class";
+      field.placeholder = whole === null ? "left out" : whole || "known or new";
     }
   }
   const marks = [...allMarks().values()];

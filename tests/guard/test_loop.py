@@ -1,0 +1,206 @@
+"""Discovering new classes, learning them and noticing drift."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from dfc import DfcError, Guard
+from tests.support import dfc, picture, save, write_classes
+
+WIDTH = 24
+
+
+@pytest.fixture
+def draw():
+    random = np.random.default_rng(0)
+    return lambda labels: 6 * np.eye(WIDTH)[np.asarray(labels)] + random.normal(size=(len(labels), WIDTH))
+
+
+@pytest.fixture
+def of_rows(draw):
+    return Guard.fit_features(draw(cycle(900)), cycle(900))
+
+
+@pytest.fixture
+def of_images(program):
+    Guard.fit(write_classes("known", each=70), device="cpu", thumbnails=True, **program.filter).save("guard")
+
+
+@pytest.fixture
+def said(monkeypatch):
+    lines = []
+    monkeypatch.setattr(logging.Logger, "warning", lambda _, message: lines.append(message))
+    return lines
+
+
+def cycle(count):
+    return np.arange(count) % 3
+
+
+def alarms(guard, rows):
+    return np.mean([verdict.is_alarm for verdict in guard(rows)])
+
+
+def write_class(folder, label, count, seed):
+    random = np.random.default_rng(seed)
+    return [save(Path(folder, f"{label}_{number:03}.png"), picture(label, random)) for number in range(count)]
+
+
+def test_discover_then_update_without_the_old_images(of_images, capsys):
+    write_classes("batch", each=25, seed=1)
+    write_class("batch/new", 4, 30, seed=2)
+    Path("batch/zero.png").touch()
+    dfc("guard", "discover", "guard", "batch", "--out=found")
+    found = pd.read_csv("found/discover.csv")
+    assert list(found) == ["path", "verdict", "label", "p_value", "group"] and found["verdict"].iloc[-1] == "unreadable"
+    is_new = found["path"].str.contains("/new/")
+    assert (found["group"][is_new] == 1).all() and (found["verdict"][:75] != "known").sum() <= 8
+    assert "candidate class" in capsys.readouterr().out
+    in_python = Guard.load("guard").discover("batch")
+    np.testing.assert_allclose(in_python["p_value"], found["p_value"])
+
+    shutil.rmtree("known")
+    found[is_new].assign(label="cyan")[["path", "label"]].to_csv("labels.csv", index=False)
+    dfc("guard", "update", "guard", "labels.csv", "--out=taught")
+    assert "It also holds for cyan" in capsys.readouterr().out
+    taught = Guard.load("taught")
+    later = pd.DataFrame(taught(write_class("later", 4, 60, seed=3)))
+    assert (
+        taught.classes == ["class0", "class1", "class2", "cyan"] and Guard.load("guard").classes == taught.classes[:3]
+    )
+    assert (later["label"] == "cyan").all() and (later["verdict"] == "known").mean() > 0.8
+    assert alarms(taught, write_classes("old", each=40, seed=4)) < 0.15
+
+
+def test_a_runs_guard_learns_a_class_that_its_classifier_lacks(finished_run, shared):
+    write_class("new/class4", 4, 30, seed=5)
+    before = Guard.load(finished_run)
+    before.update("new").save("taught")
+    taught, old = Guard.load("taught"), write_classes("old", classes=4, each=15, seed=6)
+    later = pd.DataFrame(taught(shared / "shapes/class4"))
+    assert alarms(before, shared / "shapes/class4") > 0.9 > 0.2 > alarms(taught, shared / "shapes/class4")
+    assert (later["label"] == "class4").mean() > 0.9 and alarms(taught, shared / "noise") > 0.8
+    assert [verdict.label for verdict in taught(old)] == [verdict.label for verdict in before(old)]
+    write_class("more/class5", 5, 25, seed=7)
+    assert "It also holds for class4, class5" in taught.update("more").report_card
+
+
+def test_the_rate_holds_for_old_and_taught_classes_on_average(draw):
+    old, new = [], []
+    for seed in range(25):
+        guard = Guard.fit_features(draw(cycle(300)), cycle(300), false_alarm_rate=0.1, seed=seed)
+        guard = guard.update(draw([5] * 20), [5] * 20).update(draw([6] * 10 + [0] * 5), [6] * 10 + [0] * 5)
+        old.append(alarms(guard, draw(cycle(300))))
+        new.append(alarms(guard, draw([5] * 200)))
+    assert 0.04 < np.mean(old) < 0.115 and np.mean(new) < 0.115
+    assert alarms(guard, draw([9] * 200)) > 0.5
+
+
+def test_what_an_update_cannot_promise_it_says(of_rows, draw):
+    few = of_rows.update(draw([5] * 6), ["rare"] * 6)
+    assert "cannot be promised for rare: that needs 19" in few.report_card
+    assert "It also holds for rare" in few.update(draw([5] * 13), ["rare"] * 13).report_card
+    one_patient = of_rows.update(draw([5] * 30), ["rare"] * 30, groups=[1] * 30)
+    assert "cannot be promised for rare" in one_patient.report_card
+    assert "as far as the images given to `calibrate`" in few.calibrate(draw(cycle(90))).report_card
+    with pytest.raises(DfcError, match="give `labels`"):
+        of_rows.update(draw([5]))
+
+
+def test_an_update_never_learns_calibration_images_and_corrects_labels(draw, said):
+    rows, labels = draw(cycle(300)), cycle(300)
+    rows[:12], labels[:12] = draw([5] * 12), 0
+    guard = Guard.fit_features(rows, labels, per_class=True, false_alarm_rate=0.1)
+    assert {verdict.label for verdict in guard(draw([5] * 20))} == {"0"}
+    labels[:12] = 5
+    again = guard.update(rows, labels)
+    assert any(f"{guard.calibration_images} of these images calibrate the guard" in line for line in said)
+    assert {verdict.label for verdict in again(draw([5] * 20))} == {"5"} and alarms(again, draw(cycle(600))) < 0.2
+    assert "and for each class" in again.report_card
+    site = draw(cycle(60))
+    with pytest.raises(DfcError, match="rests on these very images"):
+        guard.calibrate(site).update(site, cycle(60))
+
+
+def test_a_domain_filter_learns_examples(draw):
+    guard = Guard.fit_features(draw([0] * 200))
+    taught = guard.update(draw([5] * 60))
+    assert taught.classes == [] and alarms(guard, draw([5] * 99)) > 0.9 > 0.3 > alarms(taught, draw([5] * 99))
+    assert (guard.discover(draw([5] * 30 + [0] * 70))["group"][:30] == 1).mean() > 0.8
+
+
+def test_features_of_any_size_are_remembered(draw):
+    for scale, offset in ((1e7, 0), (1e-6, 0), (1, 3000)):
+        guard = Guard.fit_features(scale * draw(cycle(300)) + offset, cycle(300))
+        found = guard.discover(scale * draw([5] * 30 + [*cycle(70)]) + offset)["verdict"] != "known"
+        assert found[:30].mean() > 0.9 and found[30:].mean() < 0.2
+
+
+def test_bursts_and_repeated_calibration_images_are_no_discovery(draw):
+    rows = draw(cycle(600))
+    guard = Guard.fit_features(rows, cycle(600))
+    bursts = np.repeat(draw(cycle(60)), 8, axis=0) + np.random.default_rng(1).normal(0, 0.05, (480, WIDTH))
+    assert set(guard.discover(bursts)["verdict"]) == set(guard.discover(rows)["verdict"]) == {"known"}
+
+
+def test_empty_batches_and_batches_of_one(of_images, refused, capsys):
+    guard, (one,) = Guard.load("guard"), write_class("one", 4, 1, seed=0)
+    assert guard.discover([]).empty and guard.monitor().summary.startswith("0 images")
+    dfc("guard", "discover", "guard", one)
+    assert "use `dfc guard score`" in capsys.readouterr().out and len(pd.read_csv("discovery/discover.csv")) == 1
+    Path("empty").mkdir()
+    assert "no images" in refused("guard", "discover", "guard", "empty")
+    assert "no images" in refused("guard", "update", "guard", "empty", "--out=new")
+    assert "between 0 and 1" in refused("guard", "discover", "guard", one, "--false-discovery-rate=10")
+    Path("empty/zero.png").touch()
+    dfc("guard", "discover", "guard", "empty")
+    assert "no readable image" in capsys.readouterr().out
+    write_class("single/cyan", 4, 1, seed=0)
+    assert "cannot be promised for cyan" in guard.update("single").report_card
+
+
+def test_a_few_foreign_rows_are_told_from_a_shift_of_all(of_rows, draw):
+    def summary_of(rows):
+        monitor = of_rows.monitor()
+        assert monitor(rows) == of_rows(rows)
+        return monitor.summary
+
+    foreign = summary_of(np.random.default_rng(0).permutation(draw([5] * 60 + [*cycle(240)])))
+    assert "some foreign ones" in foreign and "calibrate" not in foreign
+    assert "run `dfc guard calibrate`" in summary_of(draw(cycle(300)) + 0.8)
+    assert summary_of(draw([1] * 300)).endswith(").") and "calibrat" not in summary_of(draw([1] * 300))
+    site = of_rows.calibrate(draw(cycle(200)) + 0.8).monitor()
+    site(draw(cycle(300)) + 0.8)
+    assert not site.has_shifted and site.drift_at is None
+
+
+def test_the_running_test_is_quiet_on_a_long_stream_and_then_notices(of_rows, draw, said):
+    monitor = of_rows.monitor()
+    monitor(draw(np.repeat(cycle(12), 500)))  # long runs of one class
+    assert monitor.drift_at is None
+    for row in draw(cycle(150)) + 0.8:
+        monitor(row)
+    assert 6000 < monitor.drift_at <= 6120 and not monitor.has_shifted
+    assert f"By image {monitor.drift_at:,}" in said[-1] and f"By image {monitor.drift_at:,}" in monitor.summary
+
+
+def test_bursts_set_off_neither_test(of_rows, draw):
+    random, outcomes = np.random.default_rng(1), []
+    for _ in range(12):
+        monitor = of_rows.monitor()
+        monitor(np.repeat(draw(cycle(24)), 25, axis=0) + random.normal(0, 0.1, (600, WIDTH)))
+        assert "24 distinct scene" in monitor.summary and monitor.drift_at is None and not monitor.has_shifted
+        outcomes.append("no more than chance" in monitor.summary)
+    assert sum(outcomes) >= 11
+
+
+def test_score_advises_calibrating_after_blur(of_images, capsys):
+    for file in write_classes("soft", each=20, seed=1).rglob("*.png"):
+        Image.open(file).resize((8, 8)).resize((32, 32)).save(file)
+    dfc("guard", "score", "guard", "soft")
+    assert "The whole batch has shifted" in capsys.readouterr().out
