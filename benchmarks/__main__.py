@@ -13,7 +13,7 @@ from dfc.features.cache import FeatureCache
 
 GROUPS = (
     *("evaluation", "cached_evaluation", "evaluating_again", "detectors", "memory", "scaling", "landmarks"),
-    *("inputs", "training", "guard"),
+    *("review", "inputs", "training", "guard"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Needs EuroSAT and OOD sets in DFC_DATA.")

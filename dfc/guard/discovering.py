@@ -17,8 +17,8 @@ from dfc.guard.monitor import Monitor
 from dfc.guard.scoring import Judged, judge_inputs
 from dfc.guard.verdicts import KINDS
 from dfc.ood import kernel
-from dfc.ood.conformal import discoveries
-from dfc.ood.discovery import NO_GROUP, batch_p_values
+from dfc.ood.conformal import discoveries, p_values
+from dfc.ood.discovery import NO_GROUP, batch_scores
 from dfc.ood.precision import full_precision
 from dfc.progress import progress_bar
 
@@ -87,8 +87,12 @@ def _p_values(known: Known, features: Tensor, shown: list[Judged]) -> tuple[Tens
     # A calibration image that came again would make its own twin look like a new class.
     bursts, calibrating = known.bursts(), known.points(known.calibration)
     is_tested = ~torch.cat([bursts.repeat(known.points(rows), calibrating) for rows in features.split(kernel.CHUNK)])
+    usual = known.guard.judge.examine(known.guard.remembered().calibration).scores
+    alone = torch.cat([usual, torch.tensor([one.verdict.score for one in shown], dtype=usual.dtype)[is_tested]])
+    pool = torch.cat([known.calibration, features[is_tested]])
+    scores = batch_scores(known.geometry, known.examples.features, known.examples.labels, pool, alone)
     p = torch.ones(len(shown), dtype=torch.float64)
-    p[is_tested] = batch_p_values(known.geometry, *known.examples[:2], known.calibration, features[is_tested])
+    p[is_tested] = p_values(scores[: len(usual)], scores[len(usual) :])
     return p, is_tested, len(known.calibration)
 
 
@@ -112,4 +116,6 @@ def _summary(judged: list[Judged], groups: list[int], monitor: Monitor, rate: fl
             f"{found:,} of {scored:,} images are new to the guard: {grouped if len(sizes) else 'they form no group'}.",
             f"On average, at most {100 * rate:g}% of what is found is of a known class after all.",
         ]
+    if passed := sum(one.is_foreign and not one.verdict.is_alarm for one in judged if monitor.known.guard.classes):
+        lines.append(f"{passed:,} image(s) marked `known` are far from all known ones. `dfc guard score` judges each.")
     return [*lines, *monitor.repeats(), *monitor.whole_shift(), *monitor.faults()]

@@ -5,33 +5,33 @@ from scipy.cluster import hierarchy
 from torch import Tensor
 
 from dfc.ood import kernel
-from dfc.ood.conformal import p_values
 from dfc.ood.geometry import Geometry
 from dfc.ood.held_out import held_out_outputs
 
 NO_GROUP = 0
 
 _RIDGE = 1.0
-_MOST_KNOWN, _MOST_POOLED, _MOST_CLUSTERED = 2048, 2048, 2048
+_WEIGHT_ALONE = 0.3  # an image with no like in its batch gets no output for the pool, however strange it is
+_MOST_KNOWN, _MOST_CLUSTERED = 2048, 2048
 _SMALLEST_GROUP = 5
 _GROUP_WIDTH = 0.4  # on the way from the mean distance within a known class to that between two
 
 
-def batch_p_values(geometry: Geometry, known: Tensor, labels: Tensor, calibration: Tensor, batch: Tensor) -> Tensor:
-    """[len(batch)], after AdaDetect (Marandon et al., arXiv 2208.06685).
+def batch_scores(geometry: Geometry, known: Tensor, labels: Tensor, pool: Tensor, alone: Tensor) -> Tensor:
+    """[len(pool)], after AdaDetect (Marandon et al., arXiv 2208.06685).
 
-    The calibration images and the batch are pooled under a label of their own, beside the `known` images' classes. An
-    image's score is its held-out output for the pool, less its best class's. Nothing here tells the pool's two sides
-    apart, so ranks among the calibration scores are valid p-values.
+    The `pool`, of calibration images and a batch, gets a label of its own beside the `known` images' classes. An
+    image's score is its held-out output for the pool less its best class's, plus some of its score `alone`. Nothing
+    here tells the pool's two sides apart, so ranks among the calibration images' scores are valid p-values.
     """
     rows = kernel.choose_landmarks(labels, _MOST_KNOWN)
     classes, labels = labels[rows].unique(return_inverse=True)
-    pooled = len(calibration) + len(batch)
-    drawn = torch.randperm(pooled, generator=torch.Generator().manual_seed(0))[:_MOST_POOLED]
+    # No more than the known ones, or the pool's label would win everywhere.
+    drawn = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))[: len(rows)]
     outputs = held_out_outputs(
         geometry,
-        torch.cat([known[rows], calibration, batch]),
-        torch.cat([labels, torch.full((pooled,), len(classes))]),
+        torch.cat([known[rows], pool]),
+        torch.cat([labels, torch.full((len(pool),), len(classes))]),
         torch.cat([torch.arange(len(rows)), len(rows) + drawn]),
         _RIDGE,
     )
@@ -39,8 +39,8 @@ def batch_p_values(geometry: Geometry, known: Tensor, labels: Tensor, calibratio
     scores = outputs[:, -1] - best
     # A batch that is rich in one known class raises that class's scores, and its known images' just as much.
     usual = torch.stack([scores[: len(rows)][labels == label].median() for label in range(len(classes))])
-    _, calibration_scores, batch_scores = (scores - usual[likeliest]).split([len(rows), len(calibration), len(batch)])
-    return p_values(calibration_scores, batch_scores)
+    of_known, of_pool = (scores - usual[likeliest]).split([len(rows), len(pool)])
+    return of_pool / of_known.std(correction=0).clamp(min=1e-6) + _WEIGHT_ALONE * alone
 
 
 def candidate_groups(known: Tensor, labels: Tensor, found: Tensor) -> Tensor:

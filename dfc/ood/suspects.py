@@ -59,13 +59,21 @@ def find_suspects(features: Tensor, outputs: Tensor, labels: Tensor, scenes: Ten
         to_classes[rows] = _to_nearest_class(other_half, features, rows)
     (to_neighbours,) = kth_distances(outputs[fitted], outputs, [min(_NEIGHBOUR, len(fitted) // 4)])
     product = to_classes * to_neighbours
-    remoteness = (product / product[firsts].median().clamp(min=1e-12)).sqrt()
+    remoteness = (product / _typical(product[firsts], labels[firsts], int(labels.max()) + 1)[labels]).sqrt()
 
     votes = held_out_outputs(_fitted(features, labels, ordinary), features, labels, fitted, _RIDGE)[firsts[scene_of]]
     best_other, likelier = votes.scatter(1, labels[:, None], -1).max(dim=1)
     margins = best_other - votes.gather(1, labels[:, None])[:, 0]
     is_judged = labels[firsts].bincount(minlength=votes.shape[1])[labels] >= FEWEST_OF_A_CLASS
     return Suspects(remoteness, margins.where(is_judged & (votes.shape[1] > 1), 0), likelier)
+
+
+def _typical(values: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """[classes] the median of all, or a class's own if that is higher: a varied class is not foreign as a whole."""
+    typical = values.median().clamp(min=1e-12).repeat(classes)
+    for label in torch.nonzero(labels.bincount() >= FEWEST_OF_A_CLASS)[:, 0]:
+        typical[label] = typical[label].maximum(values[labels == label].median())
+    return typical
 
 
 def _are_ordinary(features: Tensor, labels: Tensor, rows: Tensor) -> Tensor:

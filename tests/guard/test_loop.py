@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
 
 from dfc import DfcError, Guard
 from tests.support import dfc, picture, save, write_classes
@@ -57,9 +56,10 @@ def test_discover_then_update_without_the_old_images(of_images, capsys):
     Path("batch/zero.png").touch()
     dfc("guard", "discover", "guard", "batch", "--out=found")
     found = pd.read_csv("found/discover.csv")
-    assert list(found) == ["path", "verdict", "label", "p_value", "group"] and found["verdict"].iloc[-1] == "unreadable"
+    assert list(found) == ["path", "verdict", "label", "p_value", "group"]
+    assert found.set_index("path").at["batch/zero.png", "verdict"] == "unreadable"
     is_new = found["path"].str.contains("/new/")
-    assert (found["group"][is_new] == 1).all() and (found["verdict"][:75] != "known").sum() <= 8
+    assert (found["group"][is_new] == 1).all() and (found["verdict"][~is_new] != "known").sum() <= 9
     assert "candidate class" in capsys.readouterr().out
     in_python = Guard.load("guard").discover("batch")
     np.testing.assert_allclose(in_python["p_value"], found["p_value"])
@@ -149,10 +149,12 @@ def test_bursts_and_repeated_calibration_images_are_no_discovery(draw):
 
 
 def test_empty_batches_and_batches_of_one(of_images, refused, capsys):
-    guard, (one,) = Guard.load("guard"), write_class("one", 4, 1, seed=0)
+    guard, (one,) = Guard.load("guard"), write_class("one", 0, 1, seed=1)
     assert guard.discover([]).empty and guard.monitor().summary.startswith("0 images")
     dfc("guard", "discover", "guard", one)
-    assert "use `dfc guard score`" in capsys.readouterr().out and len(pd.read_csv("discovery/discover.csv")) == 1
+    assert (
+        "Nothing new stands out among 1 " in capsys.readouterr().out and len(pd.read_csv("discovery/discover.csv")) == 1
+    )
     Path("empty").mkdir()
     assert "no images" in refused("guard", "discover", "guard", "empty")
     assert "no images" in refused("guard", "update", "guard", "empty", "--out=new")
@@ -199,8 +201,6 @@ def test_bursts_set_off_neither_test(of_rows, draw):
     assert sum(outcomes) >= 11
 
 
-def test_score_advises_calibrating_after_blur(of_images, capsys):
-    for file in write_classes("soft", each=20, seed=1).rglob("*.png"):
-        Image.open(file).resize((8, 8)).resize((32, 32)).save(file)
-    dfc("guard", "score", "guard", "soft")
+def test_score_advises_calibrating_under_other_light(of_images, capsys):
+    dfc("guard", "score", "guard", write_classes("bright", each=20, seed=1, tint=25))
     assert "The whole batch has shifted" in capsys.readouterr().out

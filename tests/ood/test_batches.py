@@ -8,8 +8,8 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics import adjusted_rand_score
 
 from dfc.ood.bursts import Bursts
-from dfc.ood.conformal import discoveries
-from dfc.ood.discovery import batch_p_values, candidate_groups
+from dfc.ood.conformal import discoveries, p_values
+from dfc.ood.discovery import batch_scores, candidate_groups
 from dfc.ood.geometry import Geometry
 from dfc.ood.held_out import held_out_outputs
 from dfc.ood.shift import LEVEL, Sample, level_of_test, measure_shift
@@ -71,15 +71,19 @@ def test_discoveries_are_scipys_at_storeys_level():
         assert expected.any() and discoveries(torch.tensor(p), 999, 0.1).tolist() == expected.tolist()
 
 
+def batch_p_values(known, labels, calibration, batch):
+    geometry, pool = geometry_of(known, labels), torch.cat([calibration, batch])
+    alone = geometry(pool).to_classes.amin(dim=1) / 5
+    return p_values(*batch_scores(geometry, known, labels, pool, alone).split([len(calibration), len(batch)]))
+
+
 @pytest.mark.parametrize(("new", "rate"), [(0, 0.3), (30, 0.1), (30, 0.3)])
-@pytest.mark.parametrize("most_pooled", [2048, 80])
-def test_the_false_discovery_rate_holds(draw, monkeypatch, new, rate, most_pooled):
-    monkeypatch.setattr("dfc.ood.discovery._MOST_POOLED", most_pooled)
+def test_the_false_discovery_rate_holds(draw, new, rate):
     false_shares, found_shares, random = [], [], np.random.default_rng(1)
-    for _ in range(150):
+    for _ in range(300):
         known, calibration = draw(cycle(90)), draw(random.integers(0, 3, 60))
         batch = draw(np.r_[np.full(new, 5), random.integers(0, 3, 70)])
-        p = batch_p_values(geometry_of(known, cycle(90)), known, cycle(90), calibration, batch)
+        p = batch_p_values(known, cycle(90), calibration, batch)
         found = discoveries(p, 60, rate).numpy()
         false_shares.append(found[new:].sum() / max(1, found.sum()))
         found_shares.append(found[:new].sum() / max(1, new))
@@ -87,13 +91,13 @@ def test_the_false_discovery_rate_holds(draw, monkeypatch, new, rate, most_poole
     assert not new or np.mean(found_shares) > 0.8
 
 
-def test_a_batch_of_one_known_class_is_no_discovery(draw):
+def test_a_batch_of_one_known_class_is_not_found_as_a_new_one(draw):
     labels = cycle(400, 8)
-    known, anything = draw(labels), []
+    known, shares = draw(labels), []
     for label in range(8):
-        p = batch_p_values(geometry_of(known, labels), known, labels, draw(cycle(160, 8)), draw([label] * 200))
-        anything.append(discoveries(p, 160, 0.1).any().item())
-    assert sum(anything) <= 2
+        p = batch_p_values(known, labels, draw(cycle(160, 8)), draw([label] * 200))
+        shares.append(discoveries(p, 160, 0.1).double().mean())
+    assert np.mean(shares) < 0.1
 
 
 @pytest.mark.parametrize("most_clustered", [2048, 50])

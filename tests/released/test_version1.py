@@ -37,9 +37,21 @@ def assert_scores_as_released(run, tolerance=2e-3):
 def test_a_guard_gives_its_verdicts_and_again_after_saving(name):
     Guard.load(name, device="cpu").save("again")
     for folder in (name, "again"):
-        verdicts = store.verdicts(Guard.load(folder, device="cpu"))
-        for now, then in zip(verdicts, json.loads(Path("verdicts.json").read_text())[name], strict=True):
-            assert now[:2] == then[:2] and now[2:] == pytest.approx(then[2:], rel=2e-3, abs=2e-3)
+        guard = Guard.load(folder, device="cpu")
+        # Some of these images calibrated it, and the processor's last bit decides whether one ranks above itself.
+        one_rank = 1.001 / (guard.calibration_images + 1)
+        for now, then in zip(store.verdicts(guard), json.loads(Path("verdicts.json").read_text())[name], strict=True):
+            assert now[:2] == then[:2] and now[2] == pytest.approx(then[2], rel=2e-3, abs=2e-3)
+            assert now[3] == pytest.approx(then[3], abs=one_rank)
+
+
+def test_a_guard_discovers_image_by_image_and_says_why_it_cannot_learn(refused, shared, capsys):
+    dfc("guard", "discover", "guard", shared / "noise")
+    dfc("guard", "score", "guard", shared / "noise", "--html")
+    found, scored = pd.read_csv("discovery/discover.csv"), pd.read_csv("verdicts.csv")
+    assert found["p_value"].median() == scored["p_value"].median() and (found["verdict"] != "known").mean() > 0.5
+    assert "to tell a few foreign images from a shift" in capsys.readouterr().out
+    assert "format version 1" in refused("guard", "update", "guard", shared / "shapes", "--out=new")
 
 
 def test_a_checkpoint_loads_and_is_tested(program):

@@ -140,7 +140,7 @@ def test_ten_thousand_images(guard, browser):
     browser.find("#save")[0].click()
     assert "nothing to save" in browser.find("#status")[0].text
 
-    dfc("guard", "discover", "guard", "batch")
+    dfc("guard", "discover", "guard", "batch/new", *sorted(Path("batch/class0").iterdir())[:500])
     assert "more are not shown" in browser.open("discovery/index.html")
     browser.find(".whole .class")[0].send_keys("cyan")
     browser.find("#save")[0].click()
