@@ -14,7 +14,7 @@ from dfc.errors import DfcError
 from dfc.guard.contents import TOO_OLD, Contents
 from dfc.guard.known import Known
 from dfc.guard.monitor import Monitor
-from dfc.guard.scoring import Judged, judge_inputs
+from dfc.guard.scoring import Judged
 from dfc.guard.verdicts import KINDS
 from dfc.ood import kernel
 from dfc.ood.conformal import discoveries, p_values
@@ -32,7 +32,6 @@ class Discovery:
     """The verdicts are the batch's: an alarm is a discovery."""
 
     judged: list[Judged]
-    scenes: list[int | None]  # for each image; None if it is unreadable
     groups: list[int]  # for each image, from 1, or NO_GROUP
     summary: list[str]
 
@@ -50,18 +49,19 @@ def discover(guard: Contents, inputs: Any, rate: float) -> Discovery:
     """On average, at most `rate` of the scenes that are found are of known classes."""
     if not 0 < rate < 1:
         raise DfcError(f"The false discovery rate is a share between 0 and 1, such as 0.1, not {rate}.")
-    monitor, judged, scenes = Monitor(guard), [], []
+    monitor, judged = Monitor(guard), []
     with progress_bar("Reading", None) as bar:
-        for one in judge_inputs(guard, inputs, guard.false_alarm_rate):
+        for one in monitor.watch(inputs):
             judged.append(one)
-            scenes.append(monitor.note(one))
             bar.update()
-    readable = [row for row, scene in enumerate(scenes) if scene is not None]
+    readable = [row for row, one in enumerate(judged) if one.scene is not None]
     groups = [NO_GROUP] * len(judged)
     if not readable:
-        return Discovery(judged, scenes, groups, ["Nothing was judged: there is no readable image.", *monitor.faults()])
+        return Discovery(judged, groups, ["Nothing was judged: there is no readable image.", *monitor.faults()])
 
-    _, firsts, scene_of = np.unique([scenes[row] for row in readable], return_index=True, return_inverse=True)
+    _, firsts, scene_of = np.unique(
+        np.array([judged[row].scene for row in readable]), return_index=True, return_inverse=True
+    )
     shown = [judged[readable[first]] for first in firsts]
     known = monitor.known
     features = torch.stack([one.spaces[known.space] for one in shown])
@@ -74,7 +74,7 @@ def discover(guard: Contents, inputs: Any, rate: float) -> Discovery:
         kind = KINDS[1 + judged[row].is_foreign] if is_found[scene] else KINDS[0]
         judged[row] = judged[row]._replace(verdict=replace(judged[row].verdict, verdict=kind, p_value=p[scene].item()))
         groups[row] = int(scene_groups[scene])
-    return Discovery(judged, scenes, groups, _summary(judged, groups, monitor, rate, calibration_images))
+    return Discovery(judged, groups, _summary(judged, groups, monitor, rate, calibration_images))
 
 
 def _p_values(known: Known, features: Tensor, shown: list[Judged]) -> tuple[Tensor, Tensor, int]:

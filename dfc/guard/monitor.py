@@ -13,7 +13,7 @@ from torch import Tensor
 from dfc.data.readers.listing import as_text
 from dfc.guard.contents import TOO_OLD, Contents
 from dfc.guard.known import Known
-from dfc.guard.scoring import Judged, is_one_input, judge_inputs
+from dfc.guard.scoring import Judged, is_one_input, judge_batches
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
 from dfc.ood.bursts import Bursts
 from dfc.ood.conformal import chance_of_alarms
@@ -47,6 +47,7 @@ class Monitor:
         self.known, self.rate = Known(guard), guard.rate(rate)
         self.counts: Counter[str] = Counter()
         self.scenes = self._scene_alarms = 0
+        self._newest_scene = -1
         self._unreadable: dict[str, str] = {}
         self._places = {name: place for place, name in enumerate(guard.classes)}
         self._latest: deque[_Scene] = deque(maxlen=_WINDOW)
@@ -61,9 +62,7 @@ class Monitor:
 
     def stream(self, images: Any) -> Iterator[Verdict]:
         """As `Guard.stream`."""
-        for one in judge_inputs(self.known.guard, images, self.rate):
-            self.note(one)
-            yield one.verdict
+        return (one.verdict for one in self.watch(images))
 
     @property
     def has_shifted(self) -> bool:
@@ -88,25 +87,17 @@ class Monitor:
         """Of both kinds."""
         return sum(self.counts[kind] for kind in KINDS[1:])
 
-    def note(self, one: Judged) -> int | None:
-        """Count the next image, and return the number of its scene if it is readable."""
-        verdict = one.verdict
-        self.counts[verdict.verdict] += 1
-        if verdict.score is None:
-            if len(self._unreadable) < _MOST_FAULTS:
-                self._unreadable[as_text(verdict.path or f"image {self.counts.total():,}")] = str(verdict.reason)
-            return None
-        features = one.spaces[self.known.space]
-        with full_precision(_CPU):
-            (number,) = self._bursts.number(self.known.points(features[None]))
-        if number == self.scenes:
-            self.scenes += 1
-            self._scene_alarms += verdict.is_alarm
-            label = self._places.get(verdict.label or "", 0)
-            self._keep(_Scene(self.counts.total(), features.clone(), label, verdict.score))
-            if self.drift_at is None and self.scenes % _STEP == 0:
-                self._test_latest(verdict.path)
-        return number
+    def watch(self, images: Any) -> Iterator[Judged]:
+        """The verdicts with their features and scenes. Each is counted as it is taken."""
+        for batch in judge_batches(self.known.guard, images, self.rate):
+            numbers: Iterator[int] = iter([])
+            if readable := [one.spaces[self.known.space] for one in batch if one.spaces]:
+                with full_precision(_CPU):
+                    numbers = iter(self._bursts.number(self.known.points(torch.stack(readable))))
+            for one in batch:
+                placed = one._replace(scene=next(numbers)) if one.spaces else one
+                self._note(placed)
+                yield placed
 
     def faults(self) -> list[str]:
         """The first few unreadable files."""
@@ -127,6 +118,21 @@ class Monitor:
             "under blur, other light or another camera, or if most are of a new class. If they are of known classes "
             "and the change is to stay, run `dfc guard calibrate` on them."
         ]
+
+    def _note(self, one: Judged) -> None:
+        verdict = one.verdict
+        self.counts[verdict.verdict] += 1
+        if one.scene is None or verdict.score is None:
+            if len(self._unreadable) < _MOST_FAULTS:
+                self._unreadable[as_text(verdict.path or f"image {self.counts.total():,}")] = str(verdict.reason)
+        elif one.scene > self._newest_scene:
+            self._newest_scene = one.scene
+            self.scenes += 1
+            self._scene_alarms += verdict.is_alarm
+            features, label = one.spaces[self.known.space].clone(), self._places.get(verdict.label or "", 0)
+            self._keep(_Scene(self.counts.total(), features, label, verdict.score))
+            if self.drift_at is None and self.scenes % _STEP == 0:
+                self._test_latest(verdict.path)
 
     def _chance_of_alarms(self) -> float:
         return chance_of_alarms(self._scene_alarms, self.scenes, len(self.known.guard.judge.calibration), self.rate)

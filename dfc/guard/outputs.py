@@ -14,7 +14,7 @@ from dfc.features.encoder import Encoders
 from dfc.features.streaming import stream_features
 from dfc.files import refuse_foreign, replacing
 from dfc.guard.monitor import Monitor
-from dfc.guard.scoring import Judged, judge_inputs
+from dfc.guard.scoring import Judged
 from dfc.guard.verdicts import UNREADABLE, Verdict
 from dfc.progress import progress_bar
 from dfc.sheets import as_cell
@@ -28,22 +28,19 @@ def score_to_file(
     out: Path,
     *,
     names: Iterable[str] | None = None,
-    watcher: Callable[[Judged, int | None], None] | None = None,
+    watcher: Callable[[Judged], None] | None = None,
 ) -> None:
-    """`names` stand for the paths of images that are no files. `watcher` is shown each image, with its scene."""
-    guard = monitor.known.guard
-    guard.image_encoders()
-
-    judged = judge_inputs(guard, images, monitor.rate)
+    """`names` stand for the paths of images that are no files. `watcher` is shown each image."""
+    monitor.known.guard.image_encoders()
+    judged = monitor.watch(images)
     if names is not None:
         named = zip(names, judged, strict=True)
         judged = (one._replace(verdict=replace(one.verdict, path=name)) for name, one in named)
 
     def noted() -> Iterator[Verdict]:
         for one in judged:
-            scene = monitor.note(one)
             if watcher is not None:
-                watcher(one, scene)
+                watcher(one)
             yield one.verdict
 
     write_verdicts(noted(), out)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.features.inputs import is_single
-from dfc.features.streaming import stream_features
+from dfc.features.streaming import Frame, stream_features
 from dfc.guard.contents import Contents
 from dfc.guard.from_arrays import as_matrix
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
@@ -26,17 +27,26 @@ class Judged(NamedTuple):
     spaces: Mapping[str, Tensor] = {}  # each [width]; none for an unreadable image
     is_foreign: bool = False  # whether an alarm would be `out_of_domain`
     thumbnail: np.ndarray | None = None
+    scene: int | None = None  # from a monitor, for a readable image
 
 
 def judge_inputs(
     contents: Contents, inputs: Any, rate: float, thumbnail: Preprocessing | None = None
 ) -> Iterator[Judged]:
     """In order. The guard's kind decides what `inputs` are: a 2-D array is a grey image, or rows of features."""
+    return chain.from_iterable(judge_batches(contents, inputs, rate, thumbnail))
+
+
+def judge_batches(
+    contents: Contents, inputs: Any, rate: float, thumbnail: Preprocessing | None = None
+) -> Iterator[list[Judged]]:
+    """The same, as many at a time as were judged together."""
     if contents.encoders is None:
         matrix = as_matrix(inputs, width=contents.gallery.features.shape[1])
-        batches = (_judge(contents, Features.of({"domain": rows}), rate) for rows in matrix.split(_ROWS))
-        return (judged for batch in batches for judged in batch)
-    return _judge_images(contents, inputs, rate, thumbnail)
+        return (_judge(contents, Features.of({"domain": rows}), rate) for rows in matrix.split(_ROWS))
+    more_views = {} if thumbnail is None else {"thumbnail": thumbnail}
+    batches = stream_features(contents.encoders, inputs, contents.device, more_views)
+    return (list(_judge_frames(contents, frames, features, rate)) for frames, features in batches)
 
 
 def is_one_input(contents: Contents, inputs: Any) -> bool:
@@ -46,18 +56,14 @@ def is_one_input(contents: Contents, inputs: Any) -> bool:
     return is_single(inputs)
 
 
-def _judge_images(contents: Contents, images: Any, rate: float, thumbnail: Preprocessing | None) -> Iterator[Judged]:
-    more_views = {} if thumbnail is None else {"thumbnail": thumbnail}
-    for frames, features in stream_features(contents.image_encoders(), images, contents.device, more_views):
-        readable = iter([] if features is None else _judge(contents, features, rate))
-        for frame in frames:
-            if frame.fault is not None:
-                yield Judged(Verdict(UNREADABLE, path=frame.path, reason=frame.fault))
-            else:
-                one = next(readable)
-                yield one._replace(
-                    verdict=replace(one.verdict, path=frame.path), thumbnail=frame.views.get("thumbnail")
-                )
+def _judge_frames(contents: Contents, frames: list[Frame], features: Features | None, rate: float) -> Iterator[Judged]:
+    readable = iter([] if features is None else _judge(contents, features, rate))
+    for frame in frames:
+        if frame.fault is not None:
+            yield Judged(Verdict(UNREADABLE, path=frame.path, reason=frame.fault))
+        else:
+            one = next(readable)
+            yield one._replace(verdict=replace(one.verdict, path=frame.path), thumbnail=frame.views.get("thumbnail"))
 
 
 def _judge(contents: Contents, features: Features, rate: float) -> list[Judged]:

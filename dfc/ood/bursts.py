@@ -3,13 +3,14 @@
 Frames of one scene are one draw, and a test that counted them all would find what is not there.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dfc.ood import kernel
 
 _WIDTH = 512  # a random projection this wide keeps squared distances to about 6%
-_MOST_KNOWN, _REMEMBERED = 1024, 4096
+_MOST_KNOWN, _REMEMBERED, _CHUNK = 1024, 4096, 256
 _NEIGHBOUR = 5
 _LAXEST_RATIO = 0.45
 _CLOSE_CALLS = 0.05  # the share of distinct images whose nearest neighbour sets the ratio
@@ -32,15 +33,14 @@ class Bursts:
         close_call = (nearest / spacings.clamp(min=1e-12)).quantile(_CLOSE_CALLS).item()
         self._ratio = min(_LAXEST_RATIO, close_call**2)  # squared, which makes a chance match rare
         self._usual_spacing = spacings.median()
-        self._points, self._lengths = torch.zeros(_REMEMBERED, self._known.shape[1]), torch.zeros(_REMEMBERED)
-        self._numbers = [0] * _REMEMBERED
+        self._points = self._known[:0]  # of the remembered scenes
+        self._numbers: list[int] = []
         self._last: tuple[Tensor, int] | None = None
         self.scenes = 0
 
     def number(self, points: Tensor) -> list[int]:
         """The scene of each of the next frames. New scenes count up from 0."""
-        points = self._project(points)
-        return [self._place(point, reach) for point, reach in zip(points, self._reach(points), strict=True)]
+        return [number for chunk in points.split(_CHUNK) for number in self._place(self._project(chunk))]
 
     def repeat(self, points: Tensor, others: Tensor) -> Tensor:
         """[N] whether each shows the scene of one of the `others`. Nothing is remembered."""
@@ -48,19 +48,24 @@ class Bursts:
         nearest = [kernel.distances_between(chunk, others).amin(dim=1) for chunk in points.split(kernel.CHUNK)]
         return torch.cat(nearest) <= self._reach(points)
 
-    def _place(self, point: Tensor, reach: Tensor) -> int:
-        held, length = min(self.scenes, _REMEMBERED), point.square().sum()
-        distances = self._lengths[:held] - 2 * (self._points[:held] @ point) + length
-        if self._last is not None and (point - self._last[0]).square().sum() <= reach:
-            number = self._last[1]
-        elif held and distances.min() <= reach:
-            number = self._numbers[int(distances.argmin())]
-        else:
-            number, slot = self.scenes, self.scenes % _REMEMBERED
-            self._points[slot], self._lengths[slot], self._numbers[slot] = point, length, number
-            self.scenes += 1
-        self._last = point, number
-        return number
+    def _place(self, points: Tensor) -> list[int]:
+        candidates, held = torch.cat([self._points, points]), len(self._numbers)
+        distances, reaches = kernel.distances_between(points, candidates).numpy(), self._reach(points).tolist()
+        is_scene, numbers = np.arange(len(candidates)) < held, list(self._numbers)
+        for row, (point, reach) in enumerate(zip(points, reaches, strict=True)):
+            to_scenes = np.where(is_scene, distances[row], np.inf)
+            if self._last is not None and (point - self._last[0]).square().sum() <= reach:
+                numbers.append(self._last[1])
+            elif to_scenes.min() <= reach:
+                numbers.append(numbers[to_scenes.argmin()])
+            else:
+                numbers.append(self.scenes)
+                is_scene[held + row] = True
+                self.scenes += 1
+            self._last = point, numbers[-1]
+        kept = np.flatnonzero(is_scene)[-_REMEMBERED:]
+        self._points, self._numbers = candidates[kept], np.array(numbers)[kept].tolist()
+        return numbers[held:]
 
     def _reach(self, points: Tensor) -> Tensor:
         # Capped, or images that are all far from the known ones would pass for one scene.

@@ -65,12 +65,11 @@ def level_of_test(number: int) -> float:
 
 
 def _direction(calibration: Sample, batch: Sample) -> Tensor:
-    direction = torch.zeros(batch.points.shape[1])
-    for label in batch.labels.unique():
-        usual, new = calibration.points[calibration.labels == label], batch.points[batch.labels == label]
-        if len(usual):
-            direction += (new.mean(dim=0) - usual.mean(dim=0)) * len(new) * len(usual) / (len(new) + len(usual))
-    return direction
+    """The sum, over labels, of the step between the two sets' means, weighed by how well that step is known."""
+    labels = int(torch.cat([calibration.labels, batch.labels]).max()) + 1
+    usual, new = (part.labels.bincount(minlength=labels) for part in (calibration, batch))
+    both = (usual + new).clamp(min=1)
+    return (usual / both)[batch.labels] @ batch.points - (new / both)[calibration.labels] @ calibration.points
 
 
 def _rank_sum(calibration: Sample, batch: Sample) -> tuple[float, float]:

@@ -60,8 +60,8 @@ class _Strongest:
         self.by_scene: dict[int, _Alarm] = {}
         self._scores: list[tuple[float, int]] = []  # a heap
 
-    def note(self, one: Judged, scene: int | None) -> None:
-        if scene is None or one.verdict.score is None or not one.verdict.is_alarm:
+    def note(self, one: Judged) -> None:
+        if (scene := one.scene) is None or one.verdict.score is None or not one.verdict.is_alarm:
             return
         if scene not in self.by_scene:  # copied, since a row keeps its whole batch alive
             self.by_scene[scene] = _Alarm(one._replace(spaces={name: row.clone() for name, row in one.spaces.items()}))
@@ -105,7 +105,7 @@ def discover_to_folder(guard: Contents, place: Path, images: Sequence[Path], out
     write_file(out / DISCOVERIES, table.to_csv(index=False, lineterminator="\n"))
 
     alarms, groups = [], []
-    for rows in positions_by_key(found.scenes).values():
+    for rows in positions_by_key(one.scene for one in found.judged).values():
         if found.judged[rows[0]].verdict.is_alarm:
             alarms.append(_Alarm(found.judged[rows[0]]))
             groups.append(found.groups[rows[0]])
