@@ -49,7 +49,7 @@ def discover(guard: Contents, inputs: Any, rate: float) -> Discovery:
     """On average, at most `rate` of the scenes that are found are of known classes."""
     if not 0 < rate < 1:
         raise DfcError(f"The false discovery rate is a share between 0 and 1, such as 0.1, not {rate}.")
-    monitor, judged = Monitor(guard), []
+    monitor, judged = Monitor(guard, is_stream=False), []
     with progress_bar("Reading", None) as bar:
         for one in monitor.watch(inputs):
             judged.append(one)

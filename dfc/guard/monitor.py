@@ -43,7 +43,9 @@ class Monitor:
 
     drift_at: int | None = None  # how many images had come when the running test first found most of the latest changed
 
-    def __init__(self, guard: Contents, rate: float | None = None) -> None:
+    def __init__(self, guard: Contents, rate: float | None = None, *, is_stream: bool = True) -> None:
+        """The order of the images means nothing, and there is no running test, unless it `is_stream`."""
+        self._is_stream = is_stream
         self.known, self.rate = Known(guard), guard.rate(rate)
         self.counts: Counter[str] = Counter()
         self.scenes = self._scene_alarms = 0
@@ -131,7 +133,7 @@ class Monitor:
             self._scene_alarms += verdict.is_alarm
             features, label = one.spaces[self.known.space].clone(), self._places.get(verdict.label or "", 0)
             self._keep(_Scene(self.counts.total(), features, label, verdict.score))
-            if self.drift_at is None and self.scenes % _STEP == 0:
+            if self._is_stream and self.drift_at is None and self.scenes % _STEP == 0:
                 self._test_latest(verdict.path)
 
     def _chance_of_alarms(self) -> float:
@@ -146,20 +148,21 @@ class Monitor:
         ]
         if shifted := self.whole_shift():
             return lines + shifted
+        if chance < LEVEL:
+            lines.append(self._cause_of_alarms())
         if self.drift_at is not None:
-            lines.append(f"{self._drift()} Score the images from about there on their own to learn more.")
-        elif chance >= LEVEL:
-            return lines
-        elif self.known.calibration is None:
-            lines.append(f"{TOO_OLD} to tell a few foreign images from a shift of all. Fit it again for that.")
-        elif self.scenes < FEWEST_IMAGES:
-            lines.append(f"Telling a few foreign images from a shift of all needs {FEWEST_IMAGES} scenes or more.")
-        else:
-            lines.append(
-                "No change is common to most images, so the extra alarms point to some foreign ones. "
-                "`dfc guard discover` groups them."
-            )
+            lines.append(f"{self._drift()} To learn more, score that stretch on its own.")
         return lines
+
+    def _cause_of_alarms(self) -> str:
+        if self.known.calibration is None:
+            return f"{TOO_OLD} to tell a few foreign images from a shift of all. Fit it again for that."
+        if self.scenes < FEWEST_IMAGES:
+            return f"Telling a few foreign images from a shift of all needs {FEWEST_IMAGES} scenes or more."
+        return (
+            "No change is common to most images, so the extra alarms point to some foreign ones. "
+            "`dfc guard discover` looks for new classes among them."
+        )
 
     def _keep(self, scene: _Scene) -> None:
         self._latest.append(scene)

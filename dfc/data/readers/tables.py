@@ -64,7 +64,7 @@ def read_csv(table: Path, image_root: Path | None = None, group_column: str | No
         )
     if group_column and group is None:
         raise DfcError(f"{table} has no column {group_column!r} to group by; its columns are {header}.")
-    if (columns[file], label is not None and columns[label]) != ("file", "label"):
+    if (columns[file], label is not None and columns[label]) not in (("file", "label"), ("path", "label")):
         source = f"the columns {list(class_columns.values())}" if label is None else repr(header[label])
         log.info(f"{table}: the files are read from {header[file]!r} and the labels from {source}.")
 
