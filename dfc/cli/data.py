@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
     audit = commands.add_parser("audit", help="find wrong labels, foreign images, copies and unreadable files")
     audit.add_argument("path", type=Path, help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
     audit.add_argument("--out", type=Path, default=Path("audit"), help="a folder for the findings (default: audit)")
-    audit.add_argument("--image-root", help="where the paths in a CSV or list start (default: its folder)")
+    add_reading_options(audit)
     audit.add_argument("--device", help="default: cuda if there is one, else cpu")
     add_filter_options(audit)
     audit.set_defaults(run=_audit)

@@ -15,7 +15,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         flags = [word.partition("=")[0] for word in message.removeprefix(_UNKNOWN).split() if word.startswith("-")]
         if message.startswith(_UNKNOWN) and flags:
-            raise UsageError(f"There is no option {flags[0]}.{suggestion(flags[0], set(_flags_of(self)))}")
+            raise UsageError(f"There is no option {flags[0]}.{suggestion(flags[0], set(_flags_of(self)) - {flags[0]})}")
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 

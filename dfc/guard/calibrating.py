@@ -1,6 +1,7 @@
 """Renewing a guard's promise on other images."""
 
 import logging
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from dfc.ood.record import Features
 log = logging.getLogger(__name__)
 
 _ROWS = 256  # compared with the gallery at a time
+_FEWEST_OF_A_CLASS = 5
 _MOSTLY_ALARMS = 0.25  # and at least five times the rate
 
 
@@ -39,11 +41,14 @@ def calibrated(contents: Contents, inputs: Any, rate: float) -> Contents:
         )
     if contents.judge.promised_classes:
         log.warning("These images have no labels, so the new guard's rate holds over all classes, and not for each.")
+    labels = Counter(one.verdict.label for one in chosen)
+    if rare := [name for name in contents.taught if labels[name] < _FEWEST_OF_A_CLASS]:
+        log.warning(f"Hardly any of these images look like the taught {', '.join(rare[:5])}, whose alarms will rise.")
     judge = contents.judge.calibrated_on(torch.tensor([one.verdict.score for one in chosen], dtype=torch.float64))
     memory = contents.memory
     if memory is not None:
         spaces = {name: torch.stack([one.spaces[name] for one in chosen]) for name in chosen[0].spaces}
-        memory = memory.calibrated_on(contents.layered_judge(), Features.of(spaces), rate)
+        memory = memory.calibrated_on(replace(contents, judge=judge).layered_judge(), Features.of(spaces), rate)
     return replace(contents, judge=judge, false_alarm_rate=rate, rehearsal=None, memory=memory)
 
 

@@ -70,7 +70,7 @@ def _false_alarms(guard: Contents) -> str:
     promise = f"False alarms: at most {100 * rate:g}% on average"
     if guard.rehearsal is not None and guard.rehearsal.uncovered:
         promise += f", or {rate + guard.rehearsal.uncovered:.1%} counting the classes too small to calibrate on"
-    fitted = guard.classes[: len(guard.classes) - len(_taught(guard))]
+    fitted = guard.classes[: len(guard.classes) - len(guard.taught)]
     if not (promised := [place for place in guard.judge.promised_classes if place < len(fitted)]):
         return (
             f"{promise}. With {images:,} calibration images, this guard's own rate is likely {low:.1%} to {high:.1%}."
@@ -80,18 +80,14 @@ def _false_alarms(guard: Contents) -> str:
     return f"{promise}, and for each class{but}. Over all classes, this guard's own rate is likely below {high:.1%}."
 
 
-def _taught(guard: Contents) -> list[str]:
-    return [] if guard.memory is None else guard.classes[guard.memory.fitted_classes :]
-
-
 def _of_taught(guard: Contents) -> list[str]:
     promised, lines = {guard.classes[place] for place in guard.judge.promised_classes}, []
-    if held := [name for name in _taught(guard) if name in promised]:
+    if held := [name for name in guard.taught if name in promised]:
         lines.append(
             f"  It also holds for {_some(held)}, by cross-validation, if the taught images were a fair sample."
         )
-    others = [name for name in _taught(guard) if name not in promised]
-    if others and guard.remembered().is_calibrated_since_update:
+    others = [name for name in guard.taught if name not in promised]
+    if others and not guard.uncalibrated:
         lines.append(f"  It covers {_some(others)} as far as the images given to `calibrate` did.")
     elif others:
         lines.append(

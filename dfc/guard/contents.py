@@ -12,6 +12,7 @@ from dfc.guard.judge import Judge
 from dfc.guard.layered_judge import LayeredJudge
 from dfc.guard.memory import Memory
 from dfc.guard.trial import Trial
+from dfc.ood.conformal import check_enough, images_needed
 
 TOO_OLD = "This guard is of format version 1, and keeps too little of its images"
 
@@ -30,10 +31,26 @@ class Contents:
     rehearsal: Trial | None = None  # what its report card rests on
     memory: Memory | None = None  # None for a guard of version 1
 
+    @property
+    def taught(self) -> list[str]:
+        """The classes that `update` added."""
+        return [] if self.memory is None else self.classes[self.memory.fitted_classes :]
+
+    @property
+    def uncalibrated(self) -> list[str]:
+        """The taught classes, unless it was calibrated since: none of its calibration images shows them."""
+        return [] if self.memory is None or self.memory.is_calibrated_since_update else self.taught
+
     def rate(self, asked: float | None = None) -> float:
         """The rate to score at, which the calibration images must be enough for."""
         rate = self.false_alarm_rate if asked is None else asked
-        self.judge.check_rate(rate)
+        if short := [self.classes[place] for place in self.judge.classes_short_of(rate)]:
+            remedy = "add images with `dfc guard update`" if set(short) <= set(self.taught) else "fit at this one"
+            raise DfcError(
+                f"A false-alarm rate of {rate:g} for each class that it is promised for needs {images_needed(rate):,} "
+                f"calibration images of each, and {short[0]!r} has fewer. Raise the rate, or {remedy}."
+            )
+        check_enough(len(self.judge.calibration), rate)
         return rate
 
     def image_encoders(self) -> Encoders:

@@ -15,7 +15,7 @@ from dfc.guard.contents import TOO_OLD, Contents
 from dfc.guard.known import Known
 from dfc.guard.monitor import Monitor
 from dfc.guard.scoring import Judged
-from dfc.guard.verdicts import KINDS
+from dfc.guard.verdicts import KINDS, Verdict
 from dfc.ood import kernel
 from dfc.ood.conformal import discoveries, p_values
 from dfc.ood.discovery import NO_GROUP, batch_scores
@@ -70,11 +70,16 @@ def discover(guard: Contents, inputs: Any, rate: float) -> Discovery:
         is_found, scene_groups = torch.zeros_like(is_tested), torch.full((len(shown),), NO_GROUP)
         is_found[is_tested] = discoveries(p[is_tested], calibration_images, rate)
         scene_groups[is_found] = known.groups(features[is_found])
+    passed = [judged[row].verdict for row, scene in zip(readable, scene_of, strict=True) if not is_found[scene]]
     for row, scene in zip(readable, scene_of, strict=True):
         kind = KINDS[1 + judged[row].is_foreign] if is_found[scene] else KINDS[0]
         judged[row] = judged[row]._replace(verdict=replace(judged[row].verdict, verdict=kind, p_value=p[scene].item()))
         groups[row] = int(scene_groups[scene])
-    return Discovery(judged, groups, _summary(judged, groups, monitor, rate, calibration_images))
+    findings = [
+        *_summary(judged, groups, monitor, rate, calibration_images),
+        *_doubts(guard, passed, bool(is_found.any())),
+    ]
+    return Discovery(judged, groups, [*findings, *monitor.repeats(), *monitor.whole_shift(), *monitor.faults()])
 
 
 def _p_values(known: Known, features: Tensor, shown: list[Judged]) -> tuple[Tensor, Tensor, int]:
@@ -87,6 +92,7 @@ def _p_values(known: Known, features: Tensor, shown: list[Judged]) -> tuple[Tens
     # A calibration image that came again would make its own twin look like a new class.
     bursts, calibrating = known.bursts(), known.points(known.calibration)
     is_tested = ~torch.cat([bursts.repeat(known.points(rows), calibrating) for rows in features.split(kernel.CHUNK)])
+    is_tested &= ~torch.tensor([known.is_beyond_calibration(one.verdict) for one in shown])
     usual = known.guard.judge.examine(known.guard.remembered().calibration).scores
     alone = torch.cat([usual, torch.tensor([one.verdict.score for one in shown], dtype=usual.dtype)[is_tested]])
     pool = torch.cat([known.calibration, features[is_tested]])
@@ -116,6 +122,17 @@ def _summary(judged: list[Judged], groups: list[int], monitor: Monitor, rate: fl
             f"{found:,} of {scored:,} images are new to the guard: {grouped if len(sizes) else 'they form no group'}.",
             f"On average, at most {100 * rate:g}% of what is found is of a known class after all.",
         ]
-    if passed := sum(one.is_foreign and not one.verdict.is_alarm for one in judged if monitor.known.guard.classes):
-        lines.append(f"{passed:,} image(s) marked `known` are far from all known ones. `dfc guard score` judges each.")
-    return [*lines, *monitor.repeats(), *monitor.whole_shift(), *monitor.faults()]
+    return lines
+
+
+def _doubts(guard: Contents, passed: list[Verdict], has_found: bool) -> list[str]:
+    """`passed` are the ordinary verdicts on the images that were not found."""
+    lines, alarms = [], [verdict.verdict for verdict in passed if verdict.is_alarm]
+    if (guard.classes and KINDS[2] in alarms) or len(alarms) > 2 * guard.false_alarm_rate * len(passed):
+        lines.append(f"{len(alarms):,} image(s) that are `known` here raise an alarm singly: see `dfc guard score`.")
+    if has_found and guard.uncalibrated:
+        lines.append(
+            f"That bound does not cover the taught {', '.join(guard.uncalibrated[:5])}, whose odder images may be "
+            "found again, until the guard is calibrated on images that include them."
+        )
+    return lines

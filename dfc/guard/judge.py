@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from dfc.ood.conformal import check_enough, p_values
+from dfc.ood.conformal import p_values
 from dfc.ood.detector import StatefulModule
 from dfc.ood.detectors.fused import Fused
 from dfc.ood.record import Features
@@ -63,9 +63,9 @@ class Judge(StatefulModule):
         """[N] p-values."""
         return p_values(self.calibration, finding.scores)
 
-    def check_rate(self, rate: float) -> None:
-        """Refuse a rate that its calibration images are too few for."""
-        check_enough(len(self.calibration), rate)
+    def classes_short_of(self, rate: float) -> list[int]:
+        """Those of the promised classes whose own calibration images are too few for the rate."""
+        return []
 
     def calibrated_on(self, scores: Tensor) -> Self:
         """A copy that ranks among these scores, of images with no labels."""

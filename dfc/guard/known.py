@@ -8,6 +8,7 @@ from torch import Tensor
 from dfc.guard.contents import Contents
 from dfc.guard.layered_judge import LayeredJudge
 from dfc.guard.memory import Examples
+from dfc.guard.verdicts import Verdict
 from dfc.ood import kernel
 from dfc.ood.bursts import Bursts
 from dfc.ood.discovery import candidate_groups
@@ -47,6 +48,10 @@ class Known:
         geometry = Geometry()
         geometry.fit(self.examples.features, self.examples.labels, torch.arange(len(self.examples.labels)))
         return geometry
+
+    def is_beyond_calibration(self, verdict: Verdict) -> bool:
+        """Whether it is an accepted image of a taught class, which would stand out from the calibration images."""
+        return not verdict.is_alarm and verdict.label in self.guard.uncalibrated
 
     def comparable(self, features: Tensor) -> Tensor:
         """Features of its `space`, in the form of its `examples`."""

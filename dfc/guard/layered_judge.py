@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dfc.errors import DfcError
 from dfc.guard.judge import Finding, Judge
 from dfc.guard.per_class import ClassRanks
 from dfc.ood.conformal import images_needed
@@ -96,13 +95,8 @@ class LayeredJudge(Judge):
         judge.class_ranks = ClassRanks()
         return judge
 
-    def check_rate(self, rate: float) -> None:
-        super().check_rate(rate)
-        if rate < self.lowest_rate:
-            raise DfcError(
-                f"A false-alarm rate of {rate:g} for each class needs {images_needed(rate):,} calibration images of "
-                f"each, and one has {self.class_ranks.fewest:,}. Raise the rate, or fit the guard at this one."
-            )
+    def classes_short_of(self, rate: float) -> list[int]:
+        return self.class_ranks.classes[self.class_ranks.counts < images_needed(rate)].tolist()
 
     def examine(self, batch: Features) -> Finding:
         evidence = self.layered.evidence(batch.space(self.space))

@@ -87,7 +87,9 @@ class Memory:
 
     def calibrated_on(self, judge: LayeredJudge, calibration: Features, rate: float) -> Self:
         """With these calibration images in the place of its own."""
-        rows = fixed_sample(len(calibration), max(_MOST_CALIBRATING, images_needed(rate)))
+        # Twice what each promised class needs, since the sample must take no notice of classes.
+        needed = images_needed(rate) * max(1, 2 * len(judge.promised_classes))
+        rows = fixed_sample(len(calibration), max(_MOST_CALIBRATING, needed))
         mark = {"is_calibrated_since_update": torch.tensor(True)} if self.is_updated else {}
         return replace(self, state=self._with("calibration", judge, calibration[rows]).state | mark)
 

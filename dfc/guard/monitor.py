@@ -3,7 +3,7 @@
 import logging
 import random
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ _CPU = torch.device("cpu")
 _WINDOW, _STEP = 80, 20  # scenes: the running test looks at so many of the latest, after every step
 _MOST_SAMPLED = 512  # scenes that stand for the whole stream
 _MOST_FAULTS = 10
+_LONG_RUN = 50
 
 
 class _Scene(NamedTuple):
@@ -33,6 +34,7 @@ class _Scene(NamedTuple):
     features: Tensor
     label: int
     score: float
+    is_comparable: bool  # with the calibration images
 
 
 class Monitor:
@@ -50,6 +52,7 @@ class Monitor:
         self.counts: Counter[str] = Counter()
         self.scenes = self._scene_alarms = 0
         self._newest_scene = -1
+        self._run, self._longest_run = 0, (0, 0)  # of alarms; the longest with its last image
         self._unreadable: dict[str, str] = {}
         self._places = {name: place for place, name in enumerate(guard.classes)}
         self._latest: deque[_Scene] = deque(maxlen=_WINDOW)
@@ -124,6 +127,9 @@ class Monitor:
     def _note(self, one: Judged) -> None:
         verdict = one.verdict
         self.counts[verdict.verdict] += 1
+        self._run = self._run + 1 if verdict.is_alarm else 0
+        if self._run > self._longest_run[0]:
+            self._longest_run = self._run, self.counts.total()
         if one.scene is None or verdict.score is None:
             if len(self._unreadable) < _MOST_FAULTS:
                 self._unreadable[as_text(verdict.path or f"image {self.counts.total():,}")] = str(verdict.reason)
@@ -132,7 +138,8 @@ class Monitor:
             self.scenes += 1
             self._scene_alarms += verdict.is_alarm
             features, label = one.spaces[self.known.space].clone(), self._places.get(verdict.label or "", 0)
-            self._keep(_Scene(self.counts.total(), features, label, verdict.score))
+            is_comparable = not self.known.is_beyond_calibration(verdict)
+            self._keep(_Scene(self.counts.total(), features, label, verdict.score, is_comparable))
             if self._is_stream and self.drift_at is None and self.scenes % _STEP == 0:
                 self._test_latest(verdict.path)
 
@@ -142,10 +149,16 @@ class Monitor:
     def _findings(self) -> list[str]:
         chance = self._chance_of_alarms()
         finding = "more than chance explains" if chance < LEVEL else "no more than chance explains"
+        in_scenes = "" if self.scenes == self.scored else f", in {self._scene_alarms:,} of the scenes,"
         lines = [
-            f"{self.alarms:,} alarms ({self.alarms / self.scored:.1%}) at a false-alarm rate of {100 * self.rate:g}%: "
-            f"{finding} (p {'< 1e-09' if chance < 1e-9 else f'= {chance:.2g}'})."
+            f"{self.alarms:,} alarms ({self.alarms / self.scored:.1%}){in_scenes} at a false-alarm rate of "
+            f"{100 * self.rate:g}%: {finding} (p {'< 1e-09' if chance < 1e-9 else f'= {chance:.2g}'})."
         ]
+        length, last = self._longest_run
+        if length >= _LONG_RUN and self.scenes < self.scored:  # which the statistics may take for one unlucky scene
+            lines.append(
+                f"Images {last - length + 1:,} to {last:,} were all alarms. Look at them: the camera may have failed."
+            )
         if shifted := self.whole_shift():
             return lines + shifted
         if chance < LEVEL:
@@ -181,14 +194,15 @@ class Monitor:
         place = "" if self._drift_path is None else f" ({as_text(self._drift_path)})"
         return f"By image {self.drift_at:,}{place}, most of the latest images differed from the calibration images."
 
-    def _shift_of(self, scenes: Iterable[_Scene]) -> Shift | None:
-        scenes = list(scenes)
+    def _shift_of(self, seen: Collection[_Scene]) -> Shift | None:
+        scenes = [scene for scene in seen if scene.is_comparable]
         if self.known.calibration is None or len(scenes) < FEWEST_IMAGES:
             return None
         with full_precision(_CPU):
             points = self.known.geometry.directions(torch.stack([scene.features for scene in scenes]))
             labels, scores = torch.tensor([one.label for one in scenes]), torch.tensor([one.score for one in scenes])
-            return measure_shift(self._calibration, Sample(points, labels, scores))
+            shift = measure_shift(self._calibration, Sample(points, labels, scores))
+        return shift._replace(share=shift.share * len(scenes) / len(seen))
 
     @cached_property
     def _bursts(self) -> Bursts:

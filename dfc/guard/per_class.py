@@ -7,6 +7,7 @@ from torch.nn import functional
 from dfc.guard.judge import Finding
 from dfc.ood.detector import StatefulModule
 
+_PENALTY, _MOST_PENALTY = 3, 6
 _ROWS = 256  # compared with all the calibration images at a time
 
 
@@ -52,5 +53,9 @@ class ClassRanks(StatefulModule):
 
 
 def _as_each_class(finding: Finding) -> Tensor:
-    """[N, C] the score plus the log-odds against each class, so that a lax class shelters only its own like."""
-    return finding.scores[:, None] + (finding.logits.amax(dim=1, keepdim=True) - finding.logits).double()
+    """[N, C] the score plus a penalty for the log-odds against each class, so that a lax one shelters only its like.
+
+    The penalty is capped, or one plainly mislabelled calibration image would make its class lax.
+    """
+    odds = finding.logits.amax(dim=1, keepdim=True) - finding.logits
+    return finding.scores[:, None] + (_PENALTY * odds).clamp(max=_MOST_PENALTY).double()

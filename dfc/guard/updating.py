@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dfc.data.collection import Collection, describe_skipped
+from dfc.data.collection import Collection, describe_skipped, fixed_sample
 from dfc.data.readers.class_names import warn_of_odd_classes
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.splits.scenes import group_near_duplicates, scene_numbers
@@ -30,6 +30,7 @@ from dfc.ood.record import Features, required
 
 log = logging.getLogger(__name__)
 
+_STILL_ALARMS = 0.25
 _SAME = 1e-5  # a squared distance, over the squared length, that only float16's rounding explains
 
 
@@ -57,9 +58,13 @@ def updated(guard: Contents, given: Any, labels: Any, groups: Any, **reading: An
             )
         examples = old.take(~is_replaced).followed_by(new)
         if emptied := sorted(set(range(len(classes))) - set(examples.labels.tolist())):
-            raise DfcError(f"These labels leave no image of {[classes[place] for place in emptied]}. Fit a new guard.")
+            raise DfcError(
+                f"These labels leave no image of {[classes[place] for place in emptied]}. To rename a taught class, "
+                "update the guard from before it was taught; for any other, fit a new guard."
+            )
         grown = replace(guard, judge=copy.deepcopy(guard.judge), classes=classes)
         grown = relearn(grown, examples, *_taught(known, features, scenes))
+        _check_accepted(grown, features)
     added = Gallery.of(members, features.space("domain"), classes, thumbnails=guard.gallery.thumbnails is not None)
     return replace(grown, gallery=guard.gallery.updated_by(added))
 
@@ -86,6 +91,14 @@ def _read(
             "This guard is a domain filter, with no classes. It learns to accept these images, not their labels."
         )
     return found, features
+
+
+def _check_accepted(guard: Contents, learnt: Features) -> None:
+    sample = learnt[fixed_sample(len(learnt), kernel.CHUNK)]
+    share = (guard.judge(sample, guard.false_alarm_rate).kinds > 0).double().mean().item()
+    if share > max(_STILL_ALARMS, 2 * guard.false_alarm_rate):
+        cause = " Its trained network still finds them strange: train again with them, or teach them as a new class."
+        log.warning(f"{share:.0%} of these very images are still alarms.{cause if len(guard.judge.terms) > 1 else ''}")
 
 
 def _not_calibrating(known: Known, features: Features) -> np.ndarray:

@@ -13,6 +13,7 @@ _WIDTH = 512  # a random projection this wide keeps squared distances to about 6
 _MOST_KNOWN, _REMEMBERED, _CHUNK = 1024, 4096, 256
 _NEIGHBOUR = 5
 _LAXEST_RATIO = 0.45
+_LONGEST_PAN = 4  # in reaches
 _CLOSE_CALLS = 0.05  # the share of distinct images whose nearest neighbour sets the ratio
 
 
@@ -20,7 +21,8 @@ class Bursts:
     """A frame repeats a scene if it is far nearer to it than to its fifth nearest known image.
 
     How much nearer is read from images that are known to be distinct, since in few dimensions they come close by
-    chance. It remembers the last 4,096 scenes, and the last frame, so that a slow pan is one scene too.
+    chance. It remembers the last 4,096 scenes, and the last frame, so that a slow pan is one scene too
+    until it has come as far as a distinct image would.
     """
 
     def __init__(self, known: Tensor, distinct: Tensor) -> None:
@@ -54,7 +56,8 @@ class Bursts:
         is_scene, numbers = np.arange(len(candidates)) < held, list(self._numbers)
         for row, (point, reach) in enumerate(zip(points, reaches, strict=True)):
             to_scenes = np.where(is_scene, distances[row], np.inf)
-            if self._last is not None and (point - self._last[0]).square().sum() <= reach:
+            is_near_a_scene = to_scenes.min() <= _LONGEST_PAN * reach
+            if is_near_a_scene and self._last is not None and (point - self._last[0]).square().sum() <= reach:
                 numbers.append(self._last[1])
             elif to_scenes.min() <= reach:
                 numbers.append(numbers[to_scenes.argmin()])
@@ -70,7 +73,7 @@ class Bursts:
     def _reach(self, points: Tensor) -> Tensor:
         # Capped, or images that are all far from the known ones would pass for one scene.
         reach = self._ratio * self._neighbours(points)[1].minimum(self._usual_spacing)
-        return reach.maximum(1e-5 * points.square().sum(dim=1))  # copies, whatever the rounding
+        return reach.maximum(1e-5 * points.square().sum(dim=1)).nan_to_num(posinf=0)  # copies, whatever the rounding
 
     def _neighbours(self, points: Tensor) -> tuple[Tensor, Tensor]:
         count = min(_NEIGHBOUR, len(self._known))

@@ -24,6 +24,8 @@ def audit(
     out: str | Path | None = None,
     *,
     image_root: str | Path | None = None,
+    group_column: str | None = None,
+    group_pattern: str | None = None,
     whole_images: bool | None = None,
     filter_model: str = dinov2.NAME,
     filter_weights: str | None = None,
@@ -33,7 +35,7 @@ def audit(
     """Wrong labels, foreign images, copies and unreadable files, in any form of images that `Guard.fit` takes.
 
     There is a row for each finding, worst first within each `issue`. The folder `out` gets them too, and a page.
-    `attrs["summary"]` says what was found in words.
+    `attrs["summary"]` says what was found in words. Groups only pass into the table that the page saves.
 
         findings = dfc.audit("my_images", "audit")
         print(findings.query("issue == 'wrong_label'")[["path", "label", "detail"]])
@@ -43,7 +45,9 @@ def audit(
         check_folder(folder, audit_page.TITLE, TABLE, COLUMNS)
     chosen = choose_device(device)
     name, weights = resolve_network(str(filter_model), filter_weights, named=filter_model != dinov2.NAME)
-    found = read_user_data(path, image_root=image_root, flat_label=NO_CLASS)
+    found = read_user_data(
+        path, image_root=image_root, group_column=group_column, group_pattern=group_pattern, flat_label=NO_CLASS
+    )
     whole = shows_whole(found.images.sizes, whole_images)
     encoder = DomainEncoder.pretrained(name, filter_image_size, weights, whole=whole).to(chosen)
     result = audit_collection(found, encoder, chosen)

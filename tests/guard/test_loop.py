@@ -127,6 +127,38 @@ def test_an_update_never_learns_calibration_images_and_corrects_labels(draw, sai
         guard.calibrate(site).update(site, cycle(60))
 
 
+def test_a_batch_rich_in_a_taught_class_is_neither_new_nor_a_shift(of_rows, draw, said):
+    taught, batch = of_rows.update(draw([5] * 30), ["rare"] * 30), draw([5] * 200 + [*cycle(30)])
+    monitor = taught.monitor()
+    monitor(batch)
+    assert (taught.discover(batch)["verdict"] != "known").mean() < 0.1
+    assert not monitor.has_shifted and monitor.drift_at is None
+    with pytest.raises(DfcError, match=r"'rare' has fewer.*dfc guard update"):
+        taught(batch, false_alarm_rate=0.02)
+    taught.calibrate(draw(cycle(90)))
+    assert "look like the taught rare" in said[-1]
+
+
+def test_an_update_keeps_the_rate_for_each_of_many_classes(draw, monkeypatch):
+    monkeypatch.setattr("dfc.guard.memory._MOST_CALIBRATING", 30)
+    guard = Guard.fit_features(draw(cycle(300)), cycle(300), per_class=True).update(draw([0]), [0])
+    assert "and for each class." in guard.report_card
+
+
+def test_examples_that_a_classifier_goes_on_rejecting_are_reported(finished_run, said):
+    write_class("new/class0", 5, 30, seed=5)
+    assert alarms(Guard.load(finished_run).update("new"), "new") > 0.25 and "are still alarms" in said[-1]
+
+
+def test_a_dead_or_fading_camera_is_not_put_down_to_chance(of_rows, draw):
+    monitor = of_rows.monitor()
+    monitor(np.r_[draw(cycle(60)), np.full((100, WIDTH), 9.0), draw([0]), np.full((1, WIDTH), 1e20)])
+    assert " to 160 were all alarms" in monitor.summary
+    fading = of_rows.monitor()
+    fading(draw([0]) + np.linspace(0, 20, 2000)[:, None])
+    assert ": more than chance" in fading.summary
+
+
 def test_a_domain_filter_learns_examples(draw):
     guard = Guard.fit_features(draw([0] * 200))
     taught = guard.update(draw([5] * 60))

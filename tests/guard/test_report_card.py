@@ -152,7 +152,7 @@ def test_a_rate_for_each_class_is_stored_and_has_limits(warnings):
     assert "for each class but 2, with too few images" in guard.report_card
     guard.save("guard")
     assert Guard.load("guard")(rows) == guard(rows)
-    with pytest.raises(DfcError, match="49 calibration images of each, and one has 30"):
+    with pytest.raises(DfcError, match="49 calibration images of each, and '0' has fewer"):
         guard(rows, false_alarm_rate=0.02)
     assert (
         "each class" not in guard.calibrate(blobs(random, [30, 30], 6)[0]).report_card

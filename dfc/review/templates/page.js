@@ -20,7 +20,7 @@ function markOf(controls) {
   return controls.querySelector(".out").checked ? null : controls.querySelector(".class").value.trim();
 }
 
-// By file. An image's own mark wins over its group's.
+// By file. An image's own mark wins over its group's, and "leave out" over a class on another of its cards.
 function allMarks() {
   const marks = new Map();
   for (const section of document.querySelectorAll("section")) {
@@ -28,7 +28,7 @@ function allMarks() {
     for (const holder of [section, ...section.querySelectorAll("article")]) {
       const own = holder === section ? "" : markOf(holder.querySelector(".marks"));
       const mark = own === "" ? whole : own;
-      if (mark !== "") JSON.parse(holder.dataset.files).forEach((file) => marks.set(file, mark));
+      if (mark !== "") JSON.parse(holder.dataset.files).forEach((file) => marks.get(file) === null || marks.set(file, mark));
     }
   }
   return marks;
