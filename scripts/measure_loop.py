@@ -135,12 +135,15 @@ def update(data: Dataset) -> Iterator[Figures]:
 
 
 def drift(data: Dataset) -> Iterator[Figures]:
-    """The blurred images and the bursts are of the same 200 later images in every draw."""
+    """The blurred images and the bursts are of the same 200 later images in every draw.
+
+    A burst starts with the image itself: noise on every frame would be a true shift.
+    """
     random = np.random.RandomState(0)
     later, others = np.split(random.permutation(len(data.labels)), [200])
     blurred = {radius: data.encode(blur(data.images.open(row), radius) for row in later) for radius in (0.5, 1)}
-    frames = data.encode(shaken(data.images.open(row), random) for row in later[:60] for _ in range(6))
-    bursts = frames.unflatten(0, (60, 6))
+    frames = data.encode(shaken(data.images.open(row), random) for row in later[:60] for _ in range(5))
+    bursts = torch.cat([data.features[later[:60], None], frames.unflatten(0, (60, 5))], dim=1)
     junk = data.read(load_ood_set(JUNK[0], 300)).space("layers")
 
     for seed in SEEDS:
@@ -172,8 +175,8 @@ def drift(data: Dataset) -> Iterator[Figures]:
 
 
 def blur(image: Image.Image, radius: float) -> Image.Image:
-    """`radius` is in the network's pixels."""
-    return image.filter(ImageFilter.GaussianBlur(radius * min(image.size) / SIZE))
+    """`radius` is in the image's pixels, or in the network's if those are larger."""
+    return image.filter(ImageFilter.GaussianBlur(radius * max(1, min(image.size) / SIZE)))
 
 
 def shaken(image: Image.Image, random: np.random.RandomState) -> Image.Image:
