@@ -84,7 +84,8 @@ def _of_taught(guard: Contents) -> list[str]:
     promised, lines = {guard.classes[place] for place in guard.judge.promised_classes}, []
     if held := [name for name in guard.taught if name in promised]:
         lines.append(
-            f"  It also holds for {_some(held)}, by cross-validation, if the taught images were a fair sample."
+            f"  It also holds for {_some(held)}, if the taught images were a fair sample, except for images that get "
+            "another class's label: covering those would let unknown classes pass."
         )
     others = [name for name in guard.taught if name not in promised]
     if others and not guard.uncalibrated:

@@ -1,7 +1,7 @@
 """Fitting a judge's frozen term again, and renewing its promise for the old classes and for each taught one.
 
 Nobody knows how common a taught class will be, so it cannot simply join the calibration images. It gets ranks of its
-own, and the rate then holds for any mix. Its images are too few to set some aside, so those ranks are cross-validated.
+own, for the images that get its label. Its images are too few to set some aside, so those ranks are cross-validated.
 """
 
 import logging
@@ -53,6 +53,7 @@ def relearn(guard: Contents, examples: Examples, taught: Features, taught_scenes
     judge.calibrate(calibration, None)
     if tried:
         _report(guard.classes, _joined(findings), torch.cat(tried))
+        findings = [_sparing_mislabelled(*pair) for pair in zip(findings, tried, strict=True)]
         memory = memory.with_taught(judge, taught, taught_scenes)
     if was_per_class:
         findings.append(judge.examine(calibration))
@@ -108,6 +109,11 @@ def _settle_scales(judge: LayeredJudge, examples: Examples) -> None:
     judge.fused.surprises[0].fit(judge.layered(val))  # type: ignore[operator]
     if len(judge.terms) == 1:
         judge.settle_votes(Features.of({"domain": val.features, judge.space: val.features}, labels=val.labels))
+
+
+def _sparing_mislabelled(finding: Finding, labels: Tensor) -> Finding:
+    """An allowance wide enough for the images that get another label would let most unknown classes pass too."""
+    return finding._replace(scores=finding.scores.where(finding.logits.argmax(dim=1) == labels, -torch.inf))
 
 
 def _joined(findings: list[Finding]) -> Finding:

@@ -101,6 +101,11 @@ def test_the_rate_holds_for_old_and_taught_classes_on_average(draw):
     assert alarms(guard, draw([9] * 200)) > 0.5
 
 
+def test_a_mislabelled_example_does_not_blind_the_guard(of_rows, draw):
+    taught = of_rows.update(np.r_[draw([5] * 29), 3 * draw([0])], ["new"] * 30)
+    assert alarms(taught, draw([9] * 200)) > alarms(of_rows, draw([9] * 200)) - 0.15
+
+
 def test_what_an_update_cannot_promise_it_says(of_rows, draw):
     few = of_rows.update(draw([5] * 6), ["rare"] * 6)
     assert "cannot be promised for rare: that needs 19" in few.report_card
@@ -231,6 +236,17 @@ def test_bursts_set_off_neither_test(of_rows, draw):
         assert "24 distinct scene" in monitor.summary and monitor.drift_at is None and not monitor.has_shifted
         outcomes.append("no more than chance" in monitor.summary)
     assert sum(outcomes) >= 11
+
+
+def test_bursts_of_noisy_frames_count_once(of_images):
+    random, monitor = np.random.default_rng(0), Guard.load("guard").monitor()
+    scenes = [picture(label, random) for label in cycle(30)]
+    monitor(
+        (scene + random.normal(0, 2, scene.shape)).round().clip(0, 255).astype(np.uint8)
+        for scene in scenes
+        for _ in range(10)
+    )
+    assert 25 <= monitor.scenes <= 36 and not monitor.has_shifted and "no more than chance" in monitor.summary
 
 
 def test_score_advises_calibrating_under_other_light(of_images, capsys):
