@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 _MOST_SUSPECTS = 3  # of each kind
 
 
-def read_images(path: str | Path, *, grouped: bool, **reading: Any) -> Collection:
+def read_images(path: str | Path, *, grouped: bool, flat_label: str | None = NO_CLASS, **reading: Any) -> Collection:
     """Any given splits are pooled. With `grouped`, near-duplicates count as one group."""
-    found = read_user_data(path, flat_label=NO_CLASS, **reading)
+    found = read_user_data(path, flat_label=flat_label, **reading)
     if found.skipped:
         log.warning(describe_skipped(found.skipped))
     pooled = Collection(found.images, found.labels, groups=found.groups)

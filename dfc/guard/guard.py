@@ -102,7 +102,11 @@ class Guard:
         chosen = choose_device(device, classifier)
         name, weights = resolve_network(str(filter_model), filter_weights, named=filter_model != dinov2.NAME)
 
-        reading = {"image_root": image_root, "group_column": group_column, "group_pattern": group_pattern}
+        reading: dict[str, Any] = {
+            "image_root": image_root,
+            "group_column": group_column,
+            "group_pattern": group_pattern,
+        }
         trained_on, held_back = from_images.read_images(images, grouped=group_near_duplicates, **reading), None
         if unseen is not None:
             held_back = from_images.read_images(unseen, grouped=group_near_duplicates, **reading)

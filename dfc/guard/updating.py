@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dfc.data.collection import Collection, describe_skipped, fixed_sample
+from dfc.data.collection import Collection, fixed_sample
 from dfc.data.readers.class_names import warn_of_odd_classes
-from dfc.data.readers.user_data import read_user_data
-from dfc.data.splits.scenes import group_near_duplicates, scene_numbers
+from dfc.data.splits.scenes import scene_numbers
 from dfc.errors import DfcError
 from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
 from dfc.guard.contents import Contents
 from dfc.guard.from_arrays import as_collection, as_matrix
+from dfc.guard.from_images import read_images
 from dfc.guard.gallery import Gallery
 from dfc.guard.known import Known
 from dfc.guard.memory import Examples
@@ -81,10 +81,7 @@ def _read(
         encoders = guard.image_encoders()
         if labels is not None or groups is not None or not isinstance(given, str | Path):
             raise DfcError("Give one path to labelled images, such as a folder that holds a folder for each class.")
-        found = read_user_data(given, flat_label=None if guard.classes else NO_CLASS, **reading)
-        if found.skipped:
-            log.warning(describe_skipped(found.skipped))
-        found = group_near_duplicates(Collection(found.images, found.labels, groups=found.groups))
+        found = read_images(given, grouped=True, flat_label=None if guard.classes else NO_CLASS, **reading)
         features = read_features(encoders, ImageSet.of("the new images", found.images), guard.device)
     if not guard.classes and found.classes != [NO_CLASS]:
         log.warning(

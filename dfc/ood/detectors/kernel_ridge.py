@@ -39,8 +39,7 @@ class KernelRidge(Detector):
         return -torch.cat(outputs).amax(dim=1)
 
     def _distances(self, features: Tensor) -> Tensor:
-        centred, landmarks = features - self.centre, self.landmarks
-        return kernel.squared_distances(centred @ landmarks.T, centred.square().sum(1), landmarks.square().sum(1))
+        return kernel.distances_between(features - self.centre, self.landmarks)
 
     def _kernel(self, distances: Tensor) -> Tensor:
         return (-self.decay * distances).exp()
