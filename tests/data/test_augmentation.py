@@ -79,3 +79,17 @@ def test_the_crop_equals_pillows(size):
     box = torch.tensor([[4, 8, 30, 28]]) / 40
     ours = resized_crop(torch.tensor(tile).permute(2, 0, 1)[None], box, torch.tensor([False]), size)
     assert np.abs(255 * ours[0].permute(1, 2, 0).numpy() - np.asarray(expected)).max() <= 1.01
+
+
+@pytest.mark.parametrize("name", ["flip_crop", "supcon", "domainbed"])
+def test_a_device_other_than_cuda_is_waited_for(name, monkeypatch):
+    """Apple's GPUs would read the draws after they were freed. `meta` stands for them."""
+    waits, to = [], torch.Tensor.to
+
+    def recording(tensor, *arguments, non_blocking=False, **options):
+        waits.append(not non_blocking)
+        return to(tensor, *arguments, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", recording)
+    AUGMENTATIONS[name](torch.empty(8, 3, 16, 16, dtype=torch.uint8, device="meta"), torch.ones(8), 16)
+    assert len(waits) >= 3 and all(waits)

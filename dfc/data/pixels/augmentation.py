@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from dfc.data.pixels import colour
 from dfc.data.pixels.preprocessing import Preprocessing
+from dfc.devices import sent_to
 
 AugmentationName = Literal["flip_crop", "supcon", "domainbed", "none"]
 
@@ -50,7 +51,7 @@ class FlipCrop(Augmentation):
     def __call__(self, images: Tensor, aspects: Tensor, size: int) -> Tensor:
         count = len(images)
         flipped, top, left = (
-            torch.randint(choices, (count,)).to(images.device, non_blocking=True)
+            sent_to(torch.randint(choices, (count,)), images.device)
             for choices in (2, 2 * _PADDING + 1, 2 * _PADDING + 1)
         )
         padded = functional.pad(torch.stack([images, images.flip(-1)]), [_PADDING] * 4)
@@ -106,9 +107,9 @@ def draw_boxes(aspects: Tensor, min_area: float) -> Tensor:
 def resized_crop(images: Tensor, boxes: Tensor, flipped: Tensor, size: int, out: Tensor | None = None) -> Tensor:
     """Pillow's antialiased bilinear resize of each image's box, as two matrix products."""
     side = images.shape[-1]
-    boxes = boxes.to(images.device, non_blocking=True) * side
+    boxes = sent_to(boxes, images.device) * side
     centres = (torch.arange(size, device=images.device) + 0.5) / size
-    mirrored = torch.where(flipped.to(images.device, non_blocking=True)[:, None], 1 - centres, centres)
+    mirrored = torch.where(sent_to(flipped, images.device)[:, None], 1 - centres, centres)
 
     def weights(start: Tensor, extent: Tensor, positions: Tensor) -> Tensor:
         source = (start[:, None] + extent[:, None] * positions)[..., None]  # [B, size, 1]

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from dfc.devices import sent_to
+
 _LUMA = (0.2989, 0.587, 0.114)  # ITU-R 601, as in torchvision
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
@@ -16,14 +18,14 @@ def jitter_(images: Tensor, order: Tensor, amounts: Tensor) -> None:
         for operation, adjust in enumerate((_brightness, _contrast, _saturation, _hue)):
             chosen = torch.nonzero(step == operation)[:, 0]
             if len(chosen):
-                amount = amounts[chosen, operation].to(images.device, non_blocking=True).view(-1, 1, 1, 1)
-                chosen = chosen.to(images.device, non_blocking=True)
+                amount = sent_to(amounts[chosen, operation], images.device).view(-1, 1, 1, 1)
+                chosen = sent_to(chosen, images.device)
                 images.index_copy_(0, chosen, adjust(images.index_select(0, chosen), amount))
 
 
 def greyscale_(images: Tensor, chosen: Tensor) -> None:
     """In place, for the images that `chosen` marks."""
-    chosen = torch.nonzero(chosen)[:, 0].to(images.device, non_blocking=True)
+    chosen = sent_to(torch.nonzero(chosen)[:, 0], images.device)
     images.index_copy_(0, chosen, _grey(images.index_select(0, chosen)).expand(-1, 3, -1, -1))
 
 
