@@ -13,9 +13,11 @@ from pathlib import Path
 from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
 from dfc.experiments.earlier_runs import with_earlier_runs
-from dfc.experiments.grid import Grid
+from dfc.experiments.grid import Grid, Job
 from dfc.experiments.launch import Ending, plan_slots, run_here, visible_gpus
 from dfc.extras import require
+
+_STOPPED = 130  # as a shell reports Ctrl-C
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -27,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--grid", help="domain_bench, domainbed or a grid file; an axis given below replaces the file's")
+    add("--grid", help="a name in configs/sweep/, such as domain_bench, or a file; an axis given below replaces its")
     add(
         "-c", "--config", action="append", default=[], help="for every job; without --datasets the first is the dataset"
     )
@@ -59,7 +61,21 @@ def main(argv: list[str]) -> int:
     grid.config += args.config
     grid.flags += flags
 
-    jobs = with_earlier_runs(grid.jobs(args.out))
+    fits = with_earlier_runs(grid.jobs(args.out))
+    status = _carry_out(fits, args)
+    if not grid.tests or status == _STOPPED:
+        return status
+    trained = [job for job in fits if args.dry_run or job.is_done]
+    if len(trained) < len(fits):
+        print(f"# {len(fits) - len(trained)} runs are not trained yet. The same command tests them once they are.")
+    tests = [test for job in trained for test in grid.tests_of(job)]
+    if tests:
+        print("# The grid's tests of the trained checkpoints")
+        status = max(status, _carry_out(tests, args))
+    return status
+
+
+def _carry_out(jobs: list[Job], args: argparse.Namespace) -> int:
     pending = [job for job in jobs if not job.is_done]
     print(f"# {len(jobs)} jobs: {len(jobs) - len(pending)} already finished, {len(pending)} to run", flush=True)
     if again := sum(job.run.finished for job in pending):
@@ -91,7 +107,7 @@ def _watch(endings: Generator[Ending, None, None], total: int) -> int:
                 print(f"[{len(ended)}/{total}] {ending.state}: {ending.job.folder.name}", ending.cause, flush=True)
     except KeyboardInterrupt:
         print("Stopped the sweep and its jobs. The same command resumes it.", file=sys.stderr)
-        return 130
+        return _STOPPED
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

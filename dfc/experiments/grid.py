@@ -1,4 +1,4 @@
-"""A grid of datasets, methods, target domains and seeds, spelled out as `fit` commands."""
+"""A grid of datasets, methods, target domains, variants and seeds, spelled out as `fit` commands."""
 
 import functools
 import hashlib
@@ -17,11 +17,17 @@ from dfc.runs.folder import RunFolder
 from dfc.runs.settings import Settings
 
 FIT = (sys.executable, "-m", "dfc", "fit")
+TEST = (sys.executable, "-m", "dfc", "test")
+_LISTS = {  # what a grid file's lists hold, where that is not strings
+    "seeds": (int, "whole numbers"),
+    "variants": (dict, "settings, such as {model.lr: 0.01}"),
+    "tests": (dict, "settings, such as {model.inference_mask: soft}"),
+}
 
 
 @dataclass(frozen=True)
 class Job:
-    """One `fit` into a named folder."""
+    """One `fit`, or one `test`, into a named folder."""
 
     folder: Path
     seed: int
@@ -53,9 +59,10 @@ class Job:
 
 @dataclass
 class Grid:
-    """Each job layers its dataset, its method, every file in `config`, then `flags`.
+    """Each job layers its dataset, its method, every file in `config`, `flags`, then its variant.
 
-    Without `datasets`, the first file in `config` is the dataset.
+    Without `datasets`, the first file in `config` is the dataset. Each of `tests` has every trained checkpoint tested
+    once more, with those settings.
     """
 
     datasets: list[str] = field(default_factory=list)
@@ -64,6 +71,8 @@ class Grid:
     targets: list[str] | dict[str, list[str]] = field(default_factory=list)  # for every dataset, or by dataset
     config: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
+    variants: list[dict[str, Any]] = field(default_factory=list)  # {} is the method as it is
+    tests: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def read(cls, name: str) -> "Grid":
@@ -73,7 +82,7 @@ class Grid:
         for key, value in content.items():
             if key not in known:
                 raise DfcError(f"{path} is not a grid: {key!r} is none of {', '.join(known)}.")
-            kind, noun = (int, "whole numbers") if key == "seeds" else (str, "strings (quote any numbers)")
+            kind, noun = _LISTS.get(key, (str, "strings (quote any numbers)"))
             for items in value.values() if key == "targets" and isinstance(value, dict) else [value]:
                 if not isinstance(items, list) or any(type(item) is not kind for item in items):
                     raise DfcError(f"In {path}, {key} must be a list of {noun}, not {items!r}.")
@@ -101,26 +110,38 @@ class Grid:
             files = [dataset, *method, *layers]
             contents = [read(path) for path in files]
             roots = ["runs", *filter(None, (content.get("trainer.default_root_dir") for content in contents))]
-            for target in self._targets_of(dataset) or [""]:
-                folder = (root or Path(roots[-1])).expanduser() / f"{self._name(files, contents, target)}-seed{seed}"
-                jobs.append(Job(folder, seed, self._arguments(files, contents, target)))
+            parent = (root or Path(roots[-1])).expanduser()
+            for target, variant in itertools.product(self._targets_of(dataset) or [""], self.variants or [{}]):
+                folder = parent / f"{self._name(files, contents, target, variant)}-seed{seed}"
+                jobs.append(Job(folder, seed, self._arguments(files, contents, target, variant)))
         return list({job.folder: job for job in jobs}.values())
+
+    def tests_of(self, fit: Job) -> list[Job]:
+        """The jobs that can run once `fit` is done."""
+        jobs = []
+        for settings in self.tests:
+            arguments = (*fit.arguments, *_as_flags(settings))
+            folder = fit.folder.with_name(f"{fit.folder.name}-test-{_digest(arguments)}")
+            jobs.append(Job(folder, fit.seed, (*arguments, "--ckpt_path", str(fit.run.best_checkpoint)), program=TEST))
+        return jobs
 
     def _targets_of(self, dataset: Path) -> list[str]:
         return self.targets.get(dataset.stem, []) if isinstance(self.targets, dict) else self.targets
 
-    def _name(self, files: list[Path], contents: list[dict[str, Any]], target: str) -> str:
+    def _name(self, files: list[Path], contents: list[dict[str, Any]], target: str, variant: dict[str, Any]) -> str:
         """It holds all that the job is given, so other settings never pass for this job's result."""
-        given = json.dumps([contents, self.flags, target], sort_keys=True, default=str)
-        words = "-".join(filter(None, [*(path.stem for path in files), target]))
+        changes = [f"{str(key).rpartition('.')[2]}_{value}" for key, value in flatten(variant).items()]
+        words = "-".join(filter(None, [*(path.stem for path in files), target, *changes]))
         label = re.sub(r"[^\w-]+", "_", words, flags=re.ASCII).lstrip("-")[:120]
-        return f"{label}-{hashlib.sha256(given.encode()).hexdigest()[:8]}"
+        return f"{label}-{_digest([contents, [*self.flags, *_as_flags(variant)], target])}"
 
-    def _arguments(self, files: list[Path], contents: list[dict[str, Any]], target: str) -> tuple[str, ...]:
+    def _arguments(
+        self, files: list[Path], contents: list[dict[str, Any]], target: str, variant: dict[str, Any]
+    ) -> tuple[str, ...]:
         arguments = [word for path in files for word in ("--config", str(path))]
         if not any("ood.save_guard" in content for content in contents):
             arguments += ["--ood.save_guard", "false"]  # before the flags, which may ask for guards
-        return (*arguments, *self.flags, *(("--data.target_domain", target) if target else ()))
+        return (*arguments, *self.flags, *_as_flags(variant), *(("--data.target_domain", target) if target else ()))
 
     def _check(self) -> None:
         if not self.datasets and not self.config:
@@ -136,9 +157,21 @@ class Grid:
         owned = {"--seed_everything": "Use --seeds.", "--run_name": "Each job gets a name of its own."}
         if self.targets:
             owned["--data.target_domain"] = "Use --targets."
-        for word, flag in itertools.product(self.flags, owned):
+        varied = [word for settings in (*self.variants, *self.tests) for word in _as_flags(settings)]
+        for word, flag in itertools.product([*self.flags, *varied], owned):
             if word.partition("=")[0] in (flag, flag.partition("_")[0]):  # fit reads --seed as --seed_everything
                 raise DfcError(f"The sweep sets {flag} itself. {owned[flag]}")
+
+
+def _as_flags(settings: dict[str, Any]) -> list[str]:
+    words = []
+    for key, value in flatten(settings).items():
+        words += [f"--{key.lstrip('-')}", value if isinstance(value, str) else json.dumps(value, default=str)]
+    return words
+
+
+def _digest(given: object) -> str:
+    return hashlib.sha256(json.dumps(given, sort_keys=True, default=str).encode()).hexdigest()[:8]
 
 
 def _resolve(name: str, folder: str) -> Path:

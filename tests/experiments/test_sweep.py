@@ -27,6 +27,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(grid, "FIT", STAND_IN)
+    monkeypatch.setattr(grid, "TEST", (*STAND_IN, "test"))
 
 
 def run(line):
@@ -35,7 +36,7 @@ def run(line):
 
 def listed(line, capsys):
     assert run(f"{line} --dry-run") == 0
-    return [shlex.split(command) for command in capsys.readouterr().out.splitlines()[1:]]
+    return [shlex.split(command) for command in capsys.readouterr().out.splitlines() if not command.startswith("#")]
 
 
 def values(command, flag):
@@ -108,12 +109,42 @@ def test_a_job_is_named_by_what_it_is_given():
     assert folder().name != plain.name and folder().parent == Path("elsewhere")
 
 
-@pytest.mark.parametrize(("name", "count"), [("domain_bench", 165), ("domainbed", 198)])
+SHIPPED = {
+    **{"domain_bench": 165, "percentiles": 165, "teacher": 80, "domainbed": 198, "mask_kinds": 24, "seed_spread": 90},
+    **{"single_source": 24, "single_source_domain_net": 36, "purification": 24, "loss_terms": 96},
+}
+
+
+@pytest.mark.parametrize(("name", "count"), SHIPPED.items())
 def test_shipped_grids(name, count):
     shipped = Grid.read(name)
     for stem in [*shipped.datasets, *(f"method/{method}" for method in shipped.methods)]:
         Path(f"configs/{stem}.yaml").write_text("{}")
     assert len(shipped.jobs()) == count
+
+
+def test_variants_follow_the_flags_and_share_the_plain_run(capsys):
+    Path("grid.yaml").write_text("variants: [{}, {model.lr: 0, data: {source_domains: [p, q]}, model.weights: null}]")
+    line = "--datasets a --seeds 0 --model.lr 3"
+    plain, varied = listed(f"--grid grid.yaml {line}", capsys)
+    assert [plain] == listed(line, capsys)
+    assert values(varied, "--model.lr") == ["3", "0"] and values(varied, "--model.weights") == ["null"]
+    assert values(varied, "--data.source_domains") == ['["p", "q"]']
+    assert values(varied, "--run_name")[0].startswith("a-lr_0-")
+
+
+def test_a_grids_tests_wait_for_their_training_and_run_once(capsys):
+    Path("grid.yaml").write_text("datasets: [a]\nseeds: [0, 1]\ntests: [{model.inference_mask: soft}]")
+    line = "--grid grid.yaml --act fail --on 0"
+    assert len(listed(line, capsys)) == 4
+    assert run(line) == 1 and "1 runs are not trained yet" in capsys.readouterr().out
+    failed, trained, [tested] = calls()
+    assert len(failed) == len(trained) == 1 and tested["argv"][0] == "test"
+    assert values(tested["argv"], "--model.inference_mask") == ["soft"]
+    [name] = values(trained[0]["argv"], "--run_name")
+    assert values(tested["argv"], "--ckpt_path") == [f"runs/{name}/checkpoints/best.ckpt"]
+    assert [run(line) for _ in range(3)] == [1, 0, 0]  # seed 0's test fails once too
+    assert list(map(len, calls())) == [2, 2, 1, 1]
 
 
 def test_an_axis_on_the_command_line_replaces_the_grids(capsys):
@@ -137,6 +168,8 @@ def test_an_axis_on_the_command_line_replaces_the_grids(capsys):
         ("stray --datasets a", "belongs to no flag"),
         ("--grid configs/a.yaml", "not a grid"),
         ("--grid bad.yaml", "seeds must be a list"),
+        ("--grid variants.yaml", "variants must be a list of settings"),
+        ("--grid seeded.yaml", "Use --seeds"),
         ("--grid targets.yaml", "'aa', which is no dataset. Did you mean a"),
         ("--datasets a --jobs 0", "at least 1"),
         ("--datasets a --gpus-per-job 2", "visible GPUs is 0"),
@@ -148,6 +181,8 @@ def test_an_axis_on_the_command_line_replaces_the_grids(capsys):
 )
 def test_bad_input(line, message):
     Path("bad.yaml").write_text("seeds: 5")
+    Path("variants.yaml").write_text("variants: [--model.lr]")
+    Path("seeded.yaml").write_text("datasets: [a]\nvariants: [{seed_everything: 1}]")
     Path("targets.yaml").write_text("datasets: [a, b]\ntargets: {aa: [p], b: [q]}")
     with pytest.raises(DfcError, match=message):
         run(line)
