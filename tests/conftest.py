@@ -1,6 +1,7 @@
 import os
 import shutil
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import lightning  # noqa: F401 - its log handler must not bind to one test's captured stream
@@ -9,6 +10,7 @@ import timm
 import torch
 from safetensors.torch import save_file
 
+from tests.fake_cuda import fake_cuda
 from tests.support import Program, write_classes, write_noise
 
 
@@ -19,9 +21,20 @@ def pytest_configure():
         torch.set_num_threads(1)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.slow)
+            if item.get_closest_marker("hardware"):
+                item.add_marker(pytest.mark.skip("no CUDA device, and a faked one will not do"))
+
+
+@pytest.fixture(autouse=True)
+def _device(request):
+    is_faked = request.node.get_closest_marker("gpu") and not torch.cuda.is_available()
+    with fake_cuda() if is_faked else nullcontext():
+        yield
 
 
 def isolate(patch, folder):

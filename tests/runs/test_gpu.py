@@ -42,6 +42,7 @@ def test_each_method_learns_and_scores_as_on_the_cpu(program, monkeypatch, metho
     pd.testing.assert_frame_equal(ours, theirs, rtol=5e-3, atol=2e-3)
 
 
+@pytest.mark.hardware
 def test_compiled_training_saves_a_plain_checkpoint(program):
     run = program.fit(*ON_GPU, "--model.compile=true", "--trainer.precision=bf16-mixed", "--trainer.max_epochs=4")
     assert table(program.test(run, "--trainer.accelerator=cpu"), "accuracy")["accuracy"].min() > 70
@@ -56,6 +57,7 @@ def test_a_run_resumes(program, refused, monkeypatch):
     assert list(table(Path("runs/r"), "metrics")["epoch"].unique()) == [0, 1, 2]
 
 
+@pytest.mark.hardware
 @pytest.mark.parametrize("method", ["supcon", "insure"])
 def test_nccl_on_every_gpu(program, method):
     flags = program.flags("--config=configs/ddp.yaml", "--trainer.accelerator=gpu", "--run_name=r", method=method)
