@@ -10,8 +10,6 @@ from dfc.ood.suite import DEFAULT_NAMES, Suite
 
 
 def memory() -> Iterator[Line]:
-    import faiss  # noqa: F401 - the library's own size is not the evaluation's
-
     head = Head(torch.randn(8, 2048) / 50, torch.zeros(8))
 
     def record(count: int) -> Features:

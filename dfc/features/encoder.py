@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Self, cast
+from typing import Literal, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,15 @@ from dfc.errors import DfcError
 from dfc.features.cache import FeatureCache
 from dfc.networks.backbone import Backbone
 from dfc.networks.classifier import Classifier
-from dfc.networks.layers import has_layers, read_layers
+from dfc.networks.layers import has_layers, read_layers, read_patches
 from dfc.networks.weights import find_weights
 from dfc.ood.record import Features, Head, Spaces
+from dfc.products import use_fast_products
 
 log = logging.getLogger(__name__)
 
 Device = str | torch.device | None
+Precision = Literal["float32", "float16"]
 
 
 class Encoder(nn.Module):
@@ -54,24 +56,42 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Spaces:
         raise NotImplementedError
 
+    def patches(self, images: Tensor) -> Tensor:
+        """[N, rows, columns, width] after the last block, if it offers `layers`."""
+        raise NotImplementedError
+
 
 class DomainEncoder(Encoder):
     """The frozen network behind the domain filter. With its cache, it sees each image once, ever."""
 
     network: Backbone
 
+    def __init__(self, network: Backbone, preprocessing: Preprocessing, precision: Precision = "float32") -> None:
+        super().__init__(network, preprocessing)
+        self.precision = precision
+        use_fast_products(network)
+
     @classmethod
-    def pretrained(cls, name: str, image_size: int, weights: str | None = None, *, whole: bool = False) -> Self:
+    def pretrained(
+        cls,
+        name: str,
+        image_size: int,
+        weights: str | None = None,
+        *,
+        whole: bool = False,
+        precision: Precision = "float32",
+    ) -> Self:
         """With the publisher's preprocessing or, if `whole`, with no crop."""
         file = find_weights(name, weights)
         with torch.random.fork_rng(devices=[]):  # construction draws numbers that training would miss
             network = Backbone(name, image_size, file).eval().requires_grad_(False)
         published = network.preprocessing
-        encoder = cls(network, replace(published, fit="squash", crop_fraction=1.0) if whole else published)
+        encoder = cls(network, replace(published, fit="squash", crop_fraction=1.0) if whole else published, precision)
         # From the file, since the network's resampled position embedding may differ by machine in its last bit.
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
-        identity = f"{name} {json.dumps(network.architecture, sort_keys=True)} {digest} {encoder.preprocessing} float32"
+        architecture = json.dumps(network.architecture, sort_keys=True)
+        identity = f"{name} {architecture} {digest} {encoder.preprocessing} {precision}"
         if "layers" not in encoder.offers:
             log.info(f"{name} is read at its output alone. A timm ViT is read at several depths, and catches more.")
         identity += f" {sorted(encoder.offers)}"
@@ -83,6 +103,15 @@ class DomainEncoder(Encoder):
         return {"domain", "layers"} if has_layers(self.network.model) else {"domain"}
 
     def forward(self, images: Tensor) -> Spaces:
+        if self.precision == "float32":
+            return self._read(images)
+        with torch.autocast(images.device.type, torch.float16):
+            return {name: values.float() for name, values in self._read(images).items()}
+
+    def patches(self, images: Tensor) -> Tensor:
+        return read_patches(self.network.model, self.network.normalise(images))  # type: ignore[arg-type]
+
+    def _read(self, images: Tensor) -> Spaces:
         if "layers" not in self.offers:
             return {"domain": self.network(images)}
         domain, layers = read_layers(self.network.model, self.network.normalise(images))  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dfc.ood import kernel
+from dfc.products import product
 
 _WIDTH = 512  # a random projection this wide keeps squared distances to about 6%
 _MOST_KNOWN, _REMEMBERED, _CHUNK = 1024, 4096, 256
@@ -30,6 +31,7 @@ class Bursts:
         self._projection = None
         if known.shape[1] > _WIDTH:
             self._projection = torch.randn(known.shape[1], _WIDTH, generator=torch.Generator().manual_seed(0))
+            self._projection = self._projection.T.contiguous()
         self._known = self._project(known[kernel.choose_landmarks(torch.zeros(len(known)), _MOST_KNOWN)])
         nearest, spacings = self._neighbours(self._project(distinct))
         close_call = (nearest / spacings.clamp(min=1e-12)).quantile(_CLOSE_CALLS).item()
@@ -82,4 +84,4 @@ class Bursts:
         return distances[:, 0], distances[:, -1]
 
     def _project(self, points: Tensor) -> Tensor:
-        return points if self._projection is None else points @ self._projection
+        return points if self._projection is None else product(points, self._projection.T)

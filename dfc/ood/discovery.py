@@ -7,6 +7,7 @@ from torch import Tensor
 from dfc.ood import kernel
 from dfc.ood.geometry import Geometry
 from dfc.ood.held_out import held_out_outputs
+from dfc.products import product
 
 NO_GROUP = 0
 
@@ -57,7 +58,7 @@ def candidate_groups(known: Tensor, labels: Tensor, found: Tensor) -> Tensor:
     clusters = torch.empty(len(found), dtype=torch.long)
     clusters[rows] = torch.from_numpy(hierarchy.fcluster(tree, width, "distance")).long()
     for others in kernel.other_rows(len(found), rows):
-        clusters[others] = clusters[rows[(found[others] @ found[rows].T).argmax(dim=1)]]
+        clusters[others] = clusters[rows[product(found[others], found[rows].T).argmax(dim=1)]]
     sizes = clusters.bincount()
     numbers = 1 + sizes.argsort(descending=True, stable=True).argsort()
     return numbers.where(sizes >= _SMALLEST_GROUP, NO_GROUP)[clusters]

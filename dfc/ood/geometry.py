@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from dfc.ood import kernel
 from dfc.ood.detector import StatefulModule
+from dfc.products import product
 
 _DIRECTIONS = 128
 _SPARE_DIRECTIONS, _POWER_STEPS = 32, 2  # of the range finder (Halko et al. 2011)
@@ -36,6 +37,7 @@ class Geometry(StatefulModule):
     landmark_lengths: Tensor  # [M] squared
     damped_landmarks: Tensor  # [M, directions]
     class_means: Tensor  # [C, D] standardised
+    _widened: tuple[Tensor, Tensor] | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -62,7 +64,7 @@ class Geometry(StatefulModule):
 
     def among_landmarks(self) -> Distances:
         """With N = M."""
-        return self._distances(self.landmarks.float())
+        return self._distances(self._wide_landmarks())
 
     def standardise(self, features: Tensor) -> Tensor:
         """[N, D] points whose distances are the plain ones."""
@@ -77,13 +79,22 @@ class Geometry(StatefulModule):
         """[M, D] as they were given, to within float16's rounding."""
         return self.landmarks.float() * self.spread + self.centre
 
+    def _wide_landmarks(self) -> Tensor:
+        """In float32, and kept: widening them takes longer than judging one image."""
+        if torch.compiler.is_exporting():
+            return self.landmarks.float()
+        if self._widened is None or self._widened[0] is not self.landmarks:
+            self._widened = self.landmarks, self.landmarks.float()
+        return self._widened[1]
+
     def _distances(self, points: Tensor) -> Distances:
-        products, lengths, damped = points @ self.landmarks.float().T, _lengths(points), points @ self.damping
+        products, damped = product(points, self._wide_landmarks().T), product(points, self.damping)
+        lengths = _lengths(points)
         plain = kernel.squared_distances(products, lengths, self.landmark_lengths)
 
         white_lengths = (lengths - _lengths(damped)).clamp(min=1e-12)
         white_landmark_lengths = (self.landmark_lengths - _lengths(self.damped_landmarks)).clamp(min=1e-12)
-        white_products = products - damped @ self.damped_landmarks.T
+        white_products = products - product(damped, self.damped_landmarks.T)
         cosines = white_products * white_lengths.rsqrt()[:, None] * white_landmark_lengths.rsqrt()
 
         means, damped_means = self.class_means, self.class_means @ self.damping

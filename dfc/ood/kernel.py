@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dfc.products import gram, product
+
 MOST_LANDMARKS = 4096
 CHUNK = 2048  # images whose kernel rows are held at a time
 _SHARPNESS = 2.0
@@ -30,7 +32,7 @@ def squared_distances(products: Tensor, lengths: Tensor, landmark_lengths: Tenso
 
 def distances_between(points: Tensor, others: Tensor) -> Tensor:
     """[N, M] squared."""
-    return squared_distances(points @ others.T, points.square().sum(dim=1), others.square().sum(dim=1))
+    return squared_distances(product(points, others.T), points.square().sum(dim=1), others.square().sum(dim=1))
 
 
 def decay_for(distances: Tensor) -> Tensor:
@@ -50,9 +52,9 @@ class RidgeSolver:
         """Kernel rows [N, M] of images that are no landmarks."""
         if self._normal is None:
             own = self._kernel.double()
-            self._normal = own.T @ own, own.T @ self._targets(self._labels)
+            self._normal = gram(own), own.T @ self._targets(self._labels)
         rows = rows.double()
-        self._normal[0].addmm_(rows.T, rows)
+        self._normal[0].add_(gram(rows))
         self._normal[1].addmm_(rows.T, self._targets(labels))
 
     def solve(self) -> Tensor:

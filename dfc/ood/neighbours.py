@@ -1,19 +1,23 @@
 """Exact nearest neighbours by cosine, holding neither a full distance matrix nor a normalised copy of the bank."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import torch
+from lightning_utilities.core.imports import RequirementCache
 from torch import Tensor
 from torch.nn import functional
 
 from dfc.errors import DfcError
+from dfc.products import product
 
 _QUERY_CHUNK = 4096
 _BANK_ELEMENTS = 1 << 25  # 128 MB of the bank is normalised at a time
 _SIMILARITY_ELEMENTS = 1 << 27  # 512 MB of float32 at a time in the torch search
 _FAISS_GPU_MAX_K = 2048
+_FAISS_GPU_BYTES = 1 << 28  # held outside torch's allocator by each process; faiss would take 1.5 GiB
 
 
 def unit(vectors: Tensor) -> Tensor:
@@ -48,7 +52,7 @@ def kth_distances_within(bank: Tensor, ks: Sequence[int]) -> Tensor:
 def search_with_torch(bank: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Cosines and rows of unit vectors, by matrix products."""
     step = max(1, _SIMILARITY_ELEMENTS // len(bank))
-    cosines, rows = zip(*((chunk @ bank.T).topk(k) for chunk in queries.split(step)), strict=True)
+    cosines, rows = zip(*(product(chunk, bank.T).topk(k) for chunk in queries.split(step)), strict=True)
     return torch.cat(cosines), torch.cat(rows)
 
 
@@ -91,13 +95,18 @@ def _search_in_chunks(bank: Tensor, queries: Tensor, k: int) -> Iterator[tuple[T
 
 
 def _faiss_can_search(device: torch.device, k: int) -> bool:
+    """Never on a CPU: its wheel's BLAS is slow on recent ones, and off Linux its OpenMP clashes with torch's."""
+    if device.type != "cuda" or sys.platform != "linux" or k > _FAISS_GPU_MAX_K or not RequirementCache("faiss-gpu"):
+        return False
     import faiss
 
-    return device.type == "cpu" or (device.type == "cuda" and faiss.get_num_gpus() > 0 and k <= _FAISS_GPU_MAX_K)
+    return faiss.get_num_gpus() > 0
 
 
 @cache
 def _gpu_resources() -> Any:
     import faiss
 
-    return faiss.StandardGpuResources()
+    resources = faiss.StandardGpuResources()
+    resources.setTempMemory(_FAISS_GPU_BYTES)
+    return resources

@@ -10,7 +10,6 @@ from torch import Tensor
 from dfc.data.pixels.augmentation import to_float
 from dfc.features.encoder import Encoder
 from dfc.networks.classifier import evaluating
-from dfc.networks.layers import read_patches
 from dfc.ood.neighbours import unit
 from dfc.ood.precision import full_precision
 
@@ -44,7 +43,6 @@ class HeatMaps:
         return Image.composite(Image.new("RGB", seen.size, _GLOW), seen.convert("L").convert("RGB"), mask)
 
     def _patches(self, image: Image.Image) -> Tensor:
-        network = self._encoder.network
         pixels = to_float(torch.tensor(self._encoder.preprocessing(image))[None].to(self._device))
-        with full_precision(self._device), evaluating(network):
-            return read_patches(network.model, network.normalise(pixels))[0]  # type: ignore[arg-type,operator]
+        with full_precision(self._device), evaluating(self._encoder):
+            return self._encoder.patches(pixels)[0]

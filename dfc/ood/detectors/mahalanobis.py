@@ -3,6 +3,7 @@ from torch import Tensor
 
 from dfc.ood.detector import Detector
 from dfc.ood.record import Features, required
+from dfc.products import gram, product
 
 _CHUNK = 4096  # rows held in float64 at a time
 
@@ -39,7 +40,7 @@ class Mahalanobis(Detector):
         covariance, squared_norms = means.new_zeros(width, width), []
         for features, classes in chunks:
             residuals = self.prepare(features).double() - means[classes]
-            covariance.addmm_(residuals.T, residuals, alpha=1 / len(train))
+            covariance.add_(gram(residuals), alpha=1 / len(train))
             squared_norms.append(residuals.square_().sum(dim=1))
         values, vectors = torch.linalg.eigh(self.regularise(covariance, torch.cat(squared_norms)))
         kept = values > values[-1] * width * torch.finfo(torch.float64).eps  # SciPy's pinvh cut-off
@@ -50,7 +51,7 @@ class Mahalanobis(Detector):
 
     def class_distances(self, features: Tensor) -> Tensor:
         """[N, C] in float64, where expanding the square cancels no digits that matter."""
-        whitened = ((self.prepare(features) - self.centre) @ self.whitening).double()
+        whitened = product(self.prepare(features) - self.centre, self.whitening).double()
         means = self.class_means.double()
         cross = whitened @ (2 * means).T
         return whitened.square_().sum(dim=1, keepdim=True) - cross + (means * means).sum(dim=1)

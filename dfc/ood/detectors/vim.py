@@ -5,6 +5,7 @@ from torch import Tensor
 
 from dfc.ood.detector import SweptDetector
 from dfc.ood.record import Features
+from dfc.products import gram, product
 
 _DIMENSIONS = (256, 1000)  # OpenOOD's sweep
 _CHUNK = 4096  # rows held in float64 at a time
@@ -34,7 +35,7 @@ class ViM(SweptDetector):
         scatter = features.new_zeros(width, width, dtype=torch.float64)
         for rows in features.split(_CHUNK):
             centred = (rows - self.origin).double()
-            scatter.addmm_(centred.T, centred)
+            scatter.add_(gram(centred))
         self.directions = torch.linalg.eigh(scatter).eigenvectors.flip(1).float().contiguous()
 
         rank = min(width, len(train) - 1)  # past it, the training images have no residual to set α by
@@ -56,7 +57,7 @@ class ViM(SweptDetector):
         return scores if logits is None else scores - logits.logsumexp(dim=1)
 
     def _residuals(self, features: Tensor, settings: Sequence[float]) -> Tensor:
-        coordinates = (features - self.origin) @ self.directions
+        coordinates = product(features - self.origin, self.directions)
         return torch.stack([coordinates[:, int(count) :].norm(dim=1) for count in settings])
 
 
