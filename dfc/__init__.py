@@ -8,15 +8,17 @@ from dfc.errors import DfcError
 if TYPE_CHECKING:
     from dfc import ood
     from dfc.experiments.run import Run
+    from dfc.guard.exported import ExportedGuard
     from dfc.guard.guard import Guard
     from dfc.guard.verdicts import Verdict
     from dfc.review.audit import audit
 
 __version__ = "0.1.0"
-__all__ = ["DfcError", "Guard", "Run", "Verdict", "audit", "ood"]
+__all__ = ["DfcError", "ExportedGuard", "Guard", "Run", "Verdict", "audit", "ood"]
 
 # Imported on first use, so that `dfc --help` need not wait for torch.
 _LAZY = {
+    "ExportedGuard": "dfc.guard.exported",
     "Guard": "dfc.guard.guard",
     "Run": "dfc.experiments.run",
     "Verdict": "dfc.guard.verdicts",

@@ -11,6 +11,13 @@ from dfc.errors import DfcError
 _END_BYTES = 1 << 20
 
 
+def check_exists(path: Path) -> None:
+    """Refuse a path that leads nowhere."""
+    if not path.exists():
+        link = f": it is a broken link to {path.readlink()}" if path.is_symlink() else ""
+        raise DfcError(f"{path} does not exist{link}.")
+
+
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a hidden path beside `target`, and move it into place once the block has written it whole."""

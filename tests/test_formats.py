@@ -51,12 +51,8 @@ def test_the_guard(finished_run):
     assert description.pop("format_version") == 2
     fields = "tensors_sha256 classes false_alarm_rate encoders terms gallery rehearsal checksum"
     assert description.keys() == set(fields.split())
-    assert description["encoders"]["domain"]["preprocessing"].keys() == {
-        "size",
-        "fit",
-        "crop_fraction",
-        "interpolation",
-    }
+    view = description["encoders"]["domain"]["preprocessing"]
+    assert view.keys() == {"size", "fit", "crop_fraction", "interpolation", "draft_side"}
     with safe_open(finished_run / f"guard/guard-{description['tensors_sha256'][:12]}.safetensors", "pt") as file:
         names = set(file.keys())
     assert {name.split(".")[0] for name in names} == {"domain", "classifier", "judge", "gallery", "rehearsal", "memory"}

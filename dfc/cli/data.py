@@ -8,6 +8,7 @@ from typing import Any
 
 from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
+from dfc.files import check_exists
 
 
 def main(argv: list[str]) -> int:
@@ -36,6 +37,7 @@ def main(argv: list[str]) -> int:
     add_filter_options(audit)
     audit.set_defaults(run=_audit)
     arguments = parser.parse_args(argv)
+    check_inputs(arguments)
     arguments.run(arguments)
     return 0
 
@@ -47,14 +49,22 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--group-pattern", help="the same, as a regular expression on the path")
 
 
-def add_filter_options(parser: argparse.ArgumentParser) -> None:
+def add_filter_options(parser: argparse.ArgumentParser, usual_size: str = "224") -> None:
     """The flags that choose the frozen network, and what it sees."""
     add = parser.add_argument
     add("--filter-model", help="any timm or Hugging Face model, or a run (default: facebook/dinov2-small)")
     add("--filter-weights", help="a local weights file")
-    add("--filter-image-size", type=int, help="default: 224")
+    add("--filter-image-size", type=int, help=f"default: {usual_size}")
     either = argparse.BooleanOptionalAction
     add("--whole-images", action=either, help="squash rather than crop (default: unless all are square)")
+
+
+def check_inputs(arguments: argparse.Namespace) -> None:
+    """Refuse a mistyped path now, rather than after the seconds that importing torch takes."""
+    for name in ("guard", "path", "images", "image_root", "training_images", "filter_weights"):
+        given = getattr(arguments, name, None) or []
+        for path in given if isinstance(given, list) else [given]:
+            check_exists(Path(path).expanduser())
 
 
 def given_to(function: Callable[..., object], arguments: argparse.Namespace) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import dfc
-from dfc.cli.data import add_filter_options, add_reading_options, given_to
+from dfc.cli.data import add_filter_options, add_reading_options, check_inputs, given_to
 from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
 
@@ -30,7 +30,8 @@ def main(argv: list[str]) -> int:
     for command, run in (runners | {calibrate: _calibrate, export: _export}).items():
         command.set_defaults(run=run)
         if command is not fit:
-            command.add_argument("guard", type=Path, help="a guard's folder, or a run's")
+            exported = "; or an exported .onnx file, which needs no torch" if command is score else ""
+            command.add_argument("guard", type=Path, help=f"a guard's folder, or a run's{exported}")
         if command is not export:
             command.add_argument("--device", help="default: cuda if there is one, else cpu")
     for command in (fit, evaluate, score, calibrate, export):
@@ -46,7 +47,9 @@ def main(argv: list[str]) -> int:
 
     fit.add_argument("images", help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
     add_reading_options(fit)
-    add_filter_options(fit)
+    add_filter_options(fit, usual_size="the speed's")
+    speeds = "the faster ones catch less, and need the extra `onnx` (default: exact)"
+    fit.add_argument("--speed", choices=("exact", "balanced", "fast"), help=speeds)
     fit.add_argument("--seed", type=int, help="chooses the splits (default: 0)")
     either = argparse.BooleanOptionalAction
     fit.add_argument("--group-near-duplicates", action=either, help="count a burst of frames once (default: yes)")
@@ -63,6 +66,7 @@ def main(argv: list[str]) -> int:
     add_reading_options(update)
     export.add_argument("--out", type=Path, default=Path("guard.onnx"), help="default: guard.onnx")
     arguments = parser.parse_args(argv)
+    check_inputs(arguments)
     arguments.run(arguments)
     return 0
 
@@ -75,16 +79,38 @@ def _fit(arguments: argparse.Namespace) -> None:
 def _evaluate(arguments: argparse.Namespace) -> None:
     from dfc.guard import storage, trial_page
     from dfc.guard.evaluating import trial_of
+    from dfc.guard.timing import speed_line
 
     out = arguments.out
     trial_page.check_folder(out)
     guard = storage.load(arguments.guard, device=arguments.device)
     guard = replace(guard, false_alarm_rate=guard.rate(arguments.false_alarm_rate))
     lines = trial_page.write_trial(guard, trial_of(guard, arguments.images, image_root=arguments.image_root), out)
-    print(*lines, "", f"Wrote {out / trial_page.TABLE} and {out / trial_page.PAGE}", sep="\n")
+    print(*lines, "", *speed_line(guard), f"Wrote {out / trial_page.TABLE} and {out / trial_page.PAGE}", sep="\n")
 
 
 def _score(arguments: argparse.Namespace) -> None:
+    (_score_exported if arguments.guard.is_file() else _score_and_watch)(arguments)
+
+
+def _score_exported(arguments: argparse.Namespace) -> None:
+    from dfc.features.inputs import check_paths
+    from dfc.guard.verdicts import Tally
+    from dfc.guard.verdicts_file import write_verdicts
+
+    for option in ("html", "false_alarm_rate", "training_images", "device"):
+        if getattr(arguments, option) not in (None, "cpu"):
+            raise DfcError(
+                f"--{option.replace('_', '-')} needs the guard's folder. An exported guard gives verdicts alone, on "
+                "the CPU, at the rate that it was exported with."
+            )
+    check_paths(arguments.images)
+    guard, tally = dfc.ExportedGuard(arguments.guard), Tally()
+    write_verdicts(guard.stream(arguments.images), arguments.out, tally.add)
+    print(*tally.lines(), f"Wrote {arguments.out}", sep="\n")
+
+
+def _score_and_watch(arguments: argparse.Namespace) -> None:
     from dfc.guard.monitor import Monitor
     from dfc.guard.outputs import score_to_file
     from dfc.review.alarms import score_with_page

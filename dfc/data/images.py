@@ -50,8 +50,8 @@ class Images(ABC):
         return content_hash("".join(self.digests).encode()).hexdigest()
 
     @abstractmethod
-    def open(self, index: int) -> Image.Image:
-        """The upright 8-bit RGB image at its own size."""
+    def open(self, index: int, draft_side: int | None = None) -> Image.Image:
+        """The upright 8-bit RGB image at its own size, or halved down to `draft_side`."""
 
     def path(self, index: int) -> Path | None:
         return None
@@ -66,9 +66,9 @@ class FileImages(Images):
     def path(self, index: int) -> Path:
         return self.root / self.locations[index]
 
-    def open(self, index: int) -> Image.Image:
+    def open(self, index: int, draft_side: int | None = None) -> Image.Image:
         try:
-            return read_image(self.path(index))
+            return read_image(self.path(index), draft_side)
         except UnreadableImage as error:
             raise DfcError(f"{self.path(index)} was readable when the run began but is not now: {error}") from error
 
@@ -90,8 +90,8 @@ class ArrayImages(Images):
             array=array,
         )
 
-    def open(self, index: int) -> Image.Image:
-        return to_rgb(to_8_bits(self.array[self.locations[index]], self._white))
+    def open(self, index: int, draft_side: int | None = None) -> Image.Image:
+        return to_rgb(to_8_bits(self.array[self.locations[index]], self._white), draft_side)
 
     @cached_property
     def _white(self) -> int:

@@ -16,7 +16,7 @@ from dfc.errors import DfcError
 from dfc.features.cache import FeatureCache
 from dfc.networks.backbone import Backbone
 from dfc.networks.classifier import Classifier
-from dfc.networks.layers import has_layers, read_layers, read_patches
+from dfc.networks.layers import Readout, has_layers, read_layers
 from dfc.networks.weights import find_weights
 from dfc.ood.record import Features, Head, Spaces
 from dfc.products import use_fast_products
@@ -104,17 +104,21 @@ class DomainEncoder(Encoder):
 
     def forward(self, images: Tensor) -> Spaces:
         if self.precision == "float32":
-            return self._read(images)
+            return self._spaces(images)
         with torch.autocast(images.device.type, torch.float16):
-            return {name: values.float() for name, values in self._read(images).items()}
+            return {name: values.float() for name, values in self._spaces(images).items()}
 
     def patches(self, images: Tensor) -> Tensor:
-        return read_patches(self.network.model, self.network.normalise(images))  # type: ignore[arg-type]
+        return self.readout(images).patches
 
-    def _read(self, images: Tensor) -> Spaces:
+    def readout(self, images: Tensor) -> Readout:
+        """All that one pass gives, if it offers `layers`."""
+        return read_layers(self.network.model, self.network.normalise(images))  # type: ignore[arg-type]
+
+    def _spaces(self, images: Tensor) -> Spaces:
         if "layers" not in self.offers:
             return {"domain": self.network(images)}
-        domain, layers = read_layers(self.network.model, self.network.normalise(images))  # type: ignore[arg-type]
+        domain, layers, _ = self.readout(images)
         return {"domain": domain, "layers": layers}
 
 
@@ -162,6 +166,12 @@ class Encoders(nn.Module):
     def head(self) -> Head | None:
         """The classifier's."""
         return self.roles["classifier"].head if "classifier" in self.roles else None
+
+    @property
+    def draft_side(self) -> int | None:
+        """Images are decoded once for all of them, so they must agree."""
+        (side,) = {encoder.preprocessing.draft_side for encoder in self.roles.values()}
+        return side
 
     def forward(self, images: Mapping[str, Tensor]) -> Features:
         """`images` holds each role's own view of one batch."""

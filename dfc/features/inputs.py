@@ -11,9 +11,12 @@ from PIL import Image
 from dfc.data.pixels.decoding import UnreadableImage, read_image, to_rgb
 from dfc.data.readers.listing import list_images
 from dfc.errors import DfcError
+from dfc.files import check_exists
 
 Single = str | os.PathLike[str] | Image.Image | np.ndarray
 Input = Single | Iterable[Single]
+
+NOT_FINITE = "the network's features for it are not finite (NaN)"  # why an image that opened is unreadable
 
 
 def is_single(images: Input) -> bool:
@@ -37,12 +40,12 @@ def each_image(images: Input) -> Iterator[Path | Image.Image | np.ndarray]:
         raise TypeError(f"A guard takes paths, PIL images and NumPy arrays, not {type(images).__name__}.")
 
 
-def open_image(image: Path | Image.Image | np.ndarray) -> Image.Image:
+def open_image(image: Path | Image.Image | np.ndarray, draft_side: int | None = None) -> Image.Image:
     """Upright 8-bit RGB."""
     if isinstance(image, Path):
-        return read_image(image)
+        return read_image(image, draft_side)
     try:
-        return to_rgb(image)
+        return to_rgb(image, draft_side)
     except (OSError, ValueError) as error:  # a PIL image is decoded only now
         raise UnreadableImage(str(error)) from error
 
@@ -50,8 +53,7 @@ def open_image(image: Path | Image.Image | np.ndarray) -> Image.Image:
 def check_paths(paths: list[Path]) -> None:
     """Refuse paths that are mistyped, or that lead to no image."""
     for path in paths:
-        if not path.exists():
-            raise DfcError(f"{path} does not exist.")
+        check_exists(path)
     if all(path.is_dir() and next(list_images(path), None) is None for path in paths):
         raise DfcError(f"There are no images in {', '.join(map(str, paths))}.")
 

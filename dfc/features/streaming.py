@@ -39,7 +39,7 @@ def stream_features(
 ) -> Iterator[tuple[list[Frame], Features | None]]:
     """Batches of frames, each with the features, on the CPU, of those that have no fault."""
     views = {role: encoder.preprocessing for role, encoder in encoders.roles.items()} | dict(more_views)
-    loaded = map_in_threads(partial(_load, views), inputs.each_image(images))
+    loaded = map_in_threads(partial(_load, views, encoders.draft_side), inputs.each_image(images))
     while frames := list(islice(loaded, _BATCH)):
         readable = [frame for frame in frames if frame.fault is None]
         if not readable:
@@ -48,14 +48,14 @@ def stream_features(
         features = _encode(encoders, readable, device)
         finite = features.finite_rows()
         for row in torch.nonzero(~finite)[:, 0]:
-            readable[row].fault = "the network's features for it are not finite (NaN)"
+            readable[row].fault = inputs.NOT_FINITE
         yield frames, features[finite] if finite.any() else None
 
 
-def _load(views: Mapping[str, Preprocessing], image: Any) -> Frame:
+def _load(views: Mapping[str, Preprocessing], draft_side: int | None, image: Any) -> Frame:
     path = str(image) if isinstance(image, Path) else None
     try:
-        opened = inputs.open_image(image)
+        opened = inputs.open_image(image, draft_side)
     except UnreadableImage as error:
         return Frame(path, fault=str(error))
     return Frame(path, {name: view(opened) for name, view in views.items()})

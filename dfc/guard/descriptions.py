@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.errors import DfcError
-from dfc.features.encoder import ClassifierEncoder, DomainEncoder, Encoders, weights_digest
+from dfc.features.encoder import ClassifierEncoder, DomainEncoder, Encoder, Encoders, weights_digest
+from dfc.features.int8 import Int8Encoder, Int8Network
 from dfc.networks.backbone import Backbone
 from dfc.networks.blueprint import blueprint_of, build_from
 from dfc.networks.classifier import Classifier, ForeignClassifier, as_classifier
@@ -26,7 +27,9 @@ def describe(encoders: Encoders, recipe: dict[str, Any] | None) -> tuple[dict[st
     for role, encoder in encoders.roles.items():
         network = encoder.network
         if isinstance(network, Backbone):
-            blueprint = {"name": network.name, "architecture": network.architecture}
+            blueprint: dict[str, Any] = {"name": network.name, "architecture": network.architecture}
+        elif isinstance(network, Int8Network):
+            blueprint = {"kind": "int8", "name": network.name, "blocks": network.blocks}
         else:
             blueprint = blueprint_of(network) or _describe_own(network, recipe)
         described[role] = {"network": blueprint, "preprocessing": asdict(encoder.preprocessing)}
@@ -37,11 +40,7 @@ def describe(encoders: Encoders, recipe: dict[str, Any] | None) -> tuple[dict[st
 
 def rebuild(described: dict[str, Any], states: States, module: nn.Module | None) -> Encoders:
     """`module` is the user's own network, for a guard that was fitted around it."""
-    view, blueprint = Preprocessing(**described["domain"]["preprocessing"]), described["domain"]["network"]
-    backbone = Backbone(blueprint["name"], view.size, architecture=blueprint["architecture"])
-    backbone.load_state_dict(states["domain"])
-    domain = DomainEncoder(backbone, view)
-
+    domain = _frozen(described["domain"], states["domain"])
     blueprint = described.get("classifier", {}).get("network")
     if blueprint is not None and blueprint["kind"] == "foreign":
         classifier = _adopt(blueprint, module, states.get("classifier", {}))
@@ -54,6 +53,15 @@ def rebuild(described: dict[str, Any], states: States, module: nn.Module | None)
         classifier.load_state_dict(states["classifier"])
     view = Preprocessing(**described["classifier"]["preprocessing"])
     return Encoders(domain=domain, classifier=ClassifierEncoder(classifier, view))
+
+
+def _frozen(described: dict[str, Any], state: dict[str, Tensor]) -> Encoder:
+    view, blueprint = Preprocessing(**described["preprocessing"]), described["network"]
+    if blueprint.get("kind") == "int8":
+        return Int8Encoder(Int8Network.from_state(state, blueprint["name"], blueprint["blocks"]), view)
+    backbone = Backbone(blueprint["name"], view.size, architecture=blueprint["architecture"])
+    backbone.load_state_dict(state)
+    return DomainEncoder(backbone, view)
 
 
 def _describe_own(network: nn.Module, recipe: dict[str, Any] | None) -> dict[str, Any]:

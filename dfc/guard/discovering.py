@@ -57,7 +57,7 @@ def discover(guard: Contents, inputs: Any, rate: float) -> Discovery:
     readable = [row for row, one in enumerate(judged) if one.scene is not None]
     groups = [NO_GROUP] * len(judged)
     if not readable:
-        return Discovery(judged, groups, ["Nothing was judged: there is no readable image.", *monitor.faults()])
+        return Discovery(judged, groups, ["Nothing was judged: there is no readable image.", *monitor.tally.faults()])
 
     _, firsts, scene_of = np.unique(
         np.array([judged[row].scene for row in readable]), return_index=True, return_inverse=True
@@ -79,7 +79,7 @@ def discover(guard: Contents, inputs: Any, rate: float) -> Discovery:
         *_summary(judged, groups, monitor, rate, calibration_images),
         *_doubts(guard, passed, bool(is_found.any())),
     ]
-    return Discovery(judged, groups, [*findings, *monitor.repeats(), *monitor.whole_shift(), *monitor.faults()])
+    return Discovery(judged, groups, [*findings, *monitor.repeats(), *monitor.whole_shift(), *monitor.tally.faults()])
 
 
 def _p_values(known: Known, features: Tensor, shown: list[Judged]) -> tuple[Tensor, Tensor, int]:

@@ -21,6 +21,8 @@ from dfc.guard.from_arrays import fit_on_arrays
 from dfc.guard.monitor import Monitor
 from dfc.guard.parts import deal
 from dfc.guard.scoring import is_one_input, judge_inputs
+from dfc.guard.speeds import at_speed, speed_named
+from dfc.guard.timing import speed_line
 from dfc.guard.updating import updated
 from dfc.guard.verdicts import Verdict
 from dfc.networks import dinov2
@@ -59,8 +61,8 @@ class Guard:
 
     @property
     def report_card(self) -> str:
-        """Its accuracy, its false-alarm rate with a margin, and a forecast of the unknown-class images caught."""
-        return "\n".join(report_card(self._contents))
+        """Its accuracy, its false-alarm rate, a forecast of what it will catch, and its speed, measured now."""
+        return "\n".join([*report_card(self._contents), *speed_line(self._contents)])
 
     @classmethod
     def fit(
@@ -76,7 +78,7 @@ class Guard:
         whole_images: bool | None = None,
         filter_model: str = dinov2.NAME,
         filter_weights: str | None = None,
-        filter_image_size: int = 224,
+        filter_image_size: int | None = None,
         thumbnails: bool = False,
         classifier: nn.Module | None = None,
         unseen: str | Path | None = None,
@@ -87,6 +89,7 @@ class Guard:
         std: Sequence[float] = _IMAGENET_STD,
         device: Device = None,
         per_class: bool = False,
+        speed: str = "exact",
     ) -> Self:
         """Fit on a flat folder, or on labelled images in any form that `--data.path` takes.
 
@@ -94,9 +97,11 @@ class Guard:
         To guard your own `classifier`, which maps normalised images to logits, give its `image_size`, `mean` and
         `std`, and its `classes` in the order of its outputs. If it was trained on `images`, the promise needs
         `unseen`: images of the same classes that it never trained on. With `per_class`, the rate also holds for each
-        class that has enough images, and fewer unknown ones are caught.
+        class that has enough images, and fewer unknown ones are caught. The `speed` is `exact`, `balanced` or `fast`;
+        it sets `filter_image_size` unless you do.
         """
         images_needed(false_alarm_rate)
+        pace = speed_named(speed)
         if image_size < 1 or not 0 < (1 if crop_fraction is None else crop_fraction) <= 1:
             raise DfcError("`image_size` must be at least 1, and `crop_fraction` above 0 and at most 1.")
         chosen = choose_device(device, classifier)
@@ -121,7 +126,8 @@ class Guard:
             is_squashed = whole and crop_fraction is None
             view = Preprocessing(image_size, "squash" if is_squashed else "crop", crop_fraction or 1.0)
             own = ClassifierEncoder(network, view)
-        domain = DomainEncoder.pretrained(name, filter_image_size, weights, whole=whole)
+        size = pace.image_size if filter_image_size is None else filter_image_size
+        domain = at_speed(DomainEncoder.pretrained(name, size, weights, whole=whole), pace, is_alone=own is None)
         dealt = PARTS if unseen is None else PARTS[1:]
         plan = Plan(
             classes=[],
@@ -222,7 +228,7 @@ class Guard:
         return trial_of(self._contents, images, labels).table(usable_rates(self._contents))
 
     def export(self, path: str | Path, *, false_alarm_rate: float | None = None) -> None:
-        """Write one ONNX graph, preprocessing included."""
+        """Write one ONNX graph, preprocessing included, which `ExportedGuard` scores without torch."""
         from dfc.guard.export import export_onnx
 
         export_onnx(self._contents, Path(path).expanduser(), self._contents.rate(false_alarm_rate))

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from dfc.data.readers.listing import as_text
 from dfc.guard.contents import TOO_OLD, Contents
 from dfc.guard.known import Known
 from dfc.guard.scoring import Judged, is_one_input, judge_batches
-from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
+from dfc.guard.verdicts import KINDS, UNREADABLE, Tally, Verdict
 from dfc.ood.bursts import Bursts
 from dfc.ood.conformal import chance_of_alarms
 from dfc.ood.precision import full_precision
@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 _CPU = torch.device("cpu")
 _WINDOW, _STEP = 80, 20  # scenes: the running test looks at so many of the latest, after every step
 _MOST_SAMPLED = 512  # scenes that stand for the whole stream
-_MOST_FAULTS = 10
 _LONG_RUN = 50
 
 
@@ -49,11 +48,11 @@ class Monitor:
         """The order of the images means nothing, and there is no running test, unless it `is_stream`."""
         self._is_stream = is_stream
         self.known, self.rate = Known(guard), guard.rate(rate)
-        self.counts: Counter[str] = Counter()
+        self.tally = Tally()
+        self.counts = self.tally.counts
         self.scenes = self._scene_alarms = 0
         self._newest_scene = -1
         self._run, self._longest_run = 0, (0, 0)  # of alarms; the longest with its last image
-        self._unreadable: dict[str, str] = {}
         self._places = {name: place for place, name in enumerate(guard.classes)}
         self._latest: deque[_Scene] = deque(maxlen=_WINDOW)
         self._sample: list[_Scene] = []
@@ -78,8 +77,7 @@ class Monitor:
     @property
     def summary(self) -> str:
         """The lines that close `dfc guard score`."""
-        counts = ", ".join(f"{self.counts[kind]:,} {kind}" for kind in (*KINDS, UNREADABLE))
-        lines = [f"{self.counts.total():,} images: {counts}.", *self.faults(), *self.repeats()]
+        lines = [*self.tally.lines(), *self.repeats()]
         return "\n".join([*lines, *self._findings()] if self.scored else lines)
 
     @property
@@ -104,10 +102,6 @@ class Monitor:
                 self._note(placed)
                 yield placed
 
-    def faults(self) -> list[str]:
-        """The first few unreadable files."""
-        return [f"  unreadable: {path}: {reason}" for path, reason in self._unreadable.items()]
-
     def repeats(self) -> list[str]:
         """A line, if some frames repeat a scene."""
         if self.scenes == self.scored:
@@ -126,14 +120,11 @@ class Monitor:
 
     def _note(self, one: Judged) -> None:
         verdict = one.verdict
-        self.counts[verdict.verdict] += 1
+        self.tally.add(verdict)
         self._run = self._run + 1 if verdict.is_alarm else 0
         if self._run > self._longest_run[0]:
             self._longest_run = self._run, self.counts.total()
-        if one.scene is None or verdict.score is None:
-            if len(self._unreadable) < _MOST_FAULTS:
-                self._unreadable[as_text(verdict.path or f"image {self.counts.total():,}")] = str(verdict.reason)
-        elif one.scene > self._newest_scene:
+        if one.scene is not None and verdict.score is not None and one.scene > self._newest_scene:
             self._newest_scene = one.scene
             self.scenes += 1
             self._scene_alarms += verdict.is_alarm

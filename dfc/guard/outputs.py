@@ -1,6 +1,5 @@
 """Scoring files into a CSV file, with a guard or, where a run has none, with its classifier alone."""
 
-import csv
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,18 +7,14 @@ from typing import Any
 
 import torch
 
-from dfc.data.readers.listing import as_text
 from dfc.errors import DfcError
 from dfc.features.encoder import Encoders
 from dfc.features.streaming import stream_features
-from dfc.files import refuse_foreign, replacing
 from dfc.guard.monitor import Monitor
 from dfc.guard.scoring import Judged
 from dfc.guard.verdicts import UNREADABLE, Verdict
+from dfc.guard.verdicts_file import write_verdicts
 from dfc.progress import progress_bar
-from dfc.sheets import as_cell
-
-COLUMNS = ("path", "verdict", "label", "confidence", "p_value")
 
 
 def score_to_file(
@@ -43,21 +38,12 @@ def score_to_file(
                 watcher(one)
             yield one.verdict
 
-    write_verdicts(noted(), out)
+    _write_with_progress(noted(), out)
 
 
-def write_verdicts(verdicts: Iterable[Verdict], out: Path) -> None:
-    """A CSV row for each, written as they come."""
-    refuse_foreign(out, ",".join(COLUMNS).encode(), "a table of verdicts")
-    with replacing(out) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        table = csv.writer(file)
-        table.writerow(COLUMNS)
-        with progress_bar("Scoring", None) as bar:
-            for verdict in verdicts:
-                confidence = None if verdict.confidence is None else round(verdict.confidence, 6)
-                row = (as_text(verdict.path or ""), verdict.verdict, verdict.label, confidence, verdict.p_value)
-                table.writerow(map(as_cell, row))
-                bar.update()
+def _write_with_progress(verdicts: Iterable[Verdict], out: Path) -> None:
+    with progress_bar("Scoring", None) as bar:
+        write_verdicts(verdicts, out, lambda _: bar.update())
 
 
 def label_to_file(
@@ -74,7 +60,7 @@ def label_to_file(
     verdicts = _labels(encoders.to(device), classes, images, device)
     if names is not None:
         verdicts = (replace(verdict, path=name) for name, verdict in zip(names, verdicts, strict=True))
-    write_verdicts(verdicts, out)
+    _write_with_progress(verdicts, out)
 
 
 def _labels(encoders: Encoders, classes: Sequence[str], images: Any, device: torch.device) -> Iterator[Verdict]:

@@ -1,9 +1,13 @@
 """What a guard says about an image."""
 
+from collections import Counter
 from dataclasses import dataclass
+
+from dfc.data.readers.listing import as_text
 
 KINDS = ("known", "unknown_class", "out_of_domain")
 UNREADABLE = "unreadable"
+_MOST_FAULTS = 10
 
 
 @dataclass(frozen=True)
@@ -22,3 +26,26 @@ class Verdict:
     def is_alarm(self) -> bool:
         """Whether it is `unknown_class` or `out_of_domain`."""
         return self.verdict in KINDS[1:]
+
+
+class Tally:
+    """How many verdicts of each kind there were, and why the first few unreadable images were so."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._unreadable: dict[str, str] = {}
+
+    def add(self, verdict: Verdict) -> None:
+        """Count it."""
+        self.counts[verdict.verdict] += 1
+        if verdict.verdict == UNREADABLE and len(self._unreadable) < _MOST_FAULTS:
+            self._unreadable[as_text(verdict.path or f"image {self.counts.total():,}")] = str(verdict.reason)
+
+    def faults(self) -> list[str]:
+        """A line for each of those images."""
+        return [f"  unreadable: {path}: {reason}" for path, reason in self._unreadable.items()]
+
+    def lines(self) -> list[str]:
+        """The counts, and the faults."""
+        counts = ", ".join(f"{self.counts[kind]:,} {kind}" for kind in (*KINDS, UNREADABLE))
+        return [f"{self.counts.total():,} images: {counts}.", *self.faults()]

@@ -46,7 +46,7 @@ def test_evaluate_agrees_with_scoring_each_image(fit, capsys):
     dfc(*fit(write_classes("known", each=90)))
     card = capsys.readouterr().out
     assert re.search(r"Accuracy: .*\nFalse alarms: at most 5%.*\nForecast: about \d+%.* from \d+% to \d+%", card)
-    assert Guard.load("guard").report_card in card
+    assert Guard.load("guard").report_card.partition("Speed: ")[0] + "Speed: " in card
 
     write_classes("later", each=30, seed=4, tint=4, names=["class0", "class1", "class2", nasty])
     shutil.move("later/class0/000.png", "later/class1/mislabelled.png")

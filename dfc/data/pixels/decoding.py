@@ -19,14 +19,14 @@ _JPEG_END = b"\xff\xd9"
 _WHITE_16 = 65535
 
 
-def read_image(path: Path) -> Image.Image:
-    """The file's picture, whatever its name says. Any fault raises `UnreadableImage`."""
+def read_image(path: Path, draft_side: int | None = None) -> Image.Image:
+    """The file's picture, whatever its name says, as `to_rgb` gives it. Any fault raises `UnreadableImage`."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
             raise UnreadableImage("not a regular file, but a pipe, a device or a folder")
         with path.open("rb") as file:
             tiff.check_bands(file)
-            return to_rgb(_load(file))
+            return to_rgb(_load(file, draft_side), draft_side)
     except UnreadableImage:
         raise
     except Image.DecompressionBombError:
@@ -37,8 +37,11 @@ def read_image(path: Path) -> Image.Image:
         raise UnreadableImage(getattr(error, "strerror", None) or str(error)) from error
 
 
-def to_rgb(image: Image.Image | np.ndarray) -> Image.Image:
-    """Apply the EXIF rotation, scale deep images by their full range, and lay transparency over white."""
+def to_rgb(image: Image.Image | np.ndarray, draft_side: int | None = None) -> Image.Image:
+    """Apply the EXIF rotation, scale deep images by their full range, and lay transparency over white.
+
+    With a `draft_side` it is halved for as long as both sides stay that long, which a JPEG's decoder does for free.
+    """
     if isinstance(image, np.ndarray):
         image = _from_array(image)
     _check_size(*image.size)
@@ -52,7 +55,10 @@ def to_rgb(image: Image.Image | np.ndarray) -> Image.Image:
             image = ImageOps.invert(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    halvings = 0 if draft_side is None else (min(image.size) // draft_side).bit_length() - 1
+    return image.reduce(2**halvings) if halvings > 0 else image
 
 
 def white_level(pixels: np.ndarray) -> int:
@@ -89,11 +95,18 @@ def _check_size(width: int, height: int) -> None:
         raise UnreadableImage("it has no pixels")
 
 
-def _load(file: BinaryIO) -> Image.Image:
+def _open(file: BinaryIO, draft_side: int | None) -> Image.Image:
     image = Image.open(file)
     _check_size(*image.size)
     tiff.check_pages(image)
     tiff.mend_planes(image)
+    if draft_side is not None:
+        image.draft(None, (draft_side, draft_side))
+    return image
+
+
+def _load(file: BinaryIO, draft_side: int | None) -> Image.Image:
+    image = _open(file, draft_side)
     try:
         image.load()
     except OSError:
@@ -102,7 +115,7 @@ def _load(file: BinaryIO) -> Image.Image:
         # Published datasets hold JPEGs that lack only their last bytes. Closed with an end marker they decode,
         # with mid-grey wherever data is missing; a wholly grey last tenth means that real content is lost.
         file.seek(0)
-        image = Image.open(io.BytesIO(file.read() + _JPEG_END))
+        image = _open(io.BytesIO(file.read() + _JPEG_END), draft_side)
         if (np.asarray(image)[-max(1, image.height // 10) :] == 128).all():
             raise
     return image

@@ -1,6 +1,6 @@
 """How an image of any size becomes a network's square input."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -15,6 +15,7 @@ class Preprocessing:
     fit: Literal["crop", "squash"] = "crop"  # the central square, or the whole image whatever its shape
     crop_fraction: float = 1.0  # the central square's side over the image's shorter side
     interpolation: str = "bilinear"
+    draft_side: int | None = field(default=None, repr=False)  # for `read_image`, which may then decode less
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """uint8 [3, size, size]."""

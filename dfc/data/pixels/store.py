@@ -34,7 +34,8 @@ class Pixels:
         return torch.from_numpy(np.stack(list(self._decode(indices))))
 
     def _decode(self, indices: Iterable[int]) -> Iterator[np.ndarray]:
-        return map_in_threads(lambda index: self.preprocessing(self.images.open(index)), indices)
+        view = self.preprocessing
+        return map_in_threads(lambda index: view(self.images.open(index, view.draft_side)), indices)
 
 
 class StoredPixels(Pixels):

@@ -11,6 +11,7 @@ from dfc.data.readers.class_names import warn_of_odd_classes
 from dfc.data.readers.folders import read_class_folders
 from dfc.data.readers.tables import read_csv, read_image_list
 from dfc.errors import DfcError
+from dfc.files import check_exists
 
 
 def read_user_data(
@@ -25,9 +26,7 @@ def read_user_data(
     path = Path(path).expanduser()
     root = Path(image_root).expanduser() if image_root else None
     suffix = "" if path.is_dir() else path.suffix.lower()
-    if not path.exists():
-        link = f": it is a broken link to {path.readlink()}" if path.is_symlink() else ""
-        raise DfcError(f"{path} does not exist{link}.")
+    check_exists(path)
     if not path.is_dir() and not path.is_file():
         raise DfcError(f"{path} is a pipe or a device. Give a folder or a regular file.")
     if group_column and (group_pattern or suffix not in (".csv", ".tsv")):

@@ -1,0 +1,79 @@
+"""Scoring with an exported guard. This module and all that it imports need ONNX Runtime, NumPy and Pillow alone."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dfc.data.pixels.decoding import UnreadableImage
+from dfc.data.pixels.threads import CORES, map_in_threads
+from dfc.errors import DfcError
+from dfc.features import inputs
+from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
+from dfc.networks.sessions import open_session
+
+FORMAT_VERSION = 1
+_SEAL_BYTES = 78  # the last metadata entry: `sha256`, with its 64 digits in quotes
+
+
+class ExportedGuard:
+    """Gives the verdicts of the guard that `dfc guard export` wrote to `path`, at the rate it was exported with.
+
+    guard = ExportedGuard("guard.onnx")
+    if guard("frame.jpg").is_alarm:
+        ...
+    """
+
+    def __init__(self, path: str | Path, *, threads: int = CORES) -> None:
+        if threads < 1:
+            raise DfcError(f"`threads` must be at least 1, not {threads}.")
+        try:
+            content = Path(path).expanduser().read_bytes()
+            self._session, self._threads = open_session(content, threads), threads
+            described = _described(self._session.get_modelmeta().custom_metadata_map, content)
+        except (OSError, DfcError) as error:
+            reason = f"{error.strerror}." if isinstance(error, OSError) else error
+            raise DfcError(f"Cannot use {path} as an exported guard. {reason}") from error
+        self.classes: list[str] = described["classes"]
+        self.false_alarm_rate: float = described["false_alarm_rate"]
+        self._draft_side: int | None = described.get("draft_side")
+
+    def __call__(self, images: Any) -> Any:
+        """A Verdict for one path, PIL image or array; a list of them for a folder or a batch."""
+        verdicts = list(self.stream(images))
+        return verdicts[0] if inputs.is_single(images) else verdicts
+
+    def stream(self, images: Any) -> Iterator[Verdict]:
+        """Verdicts in order, for any number of images, in bounded memory."""
+        each = inputs.each_image(images)
+        if self._threads == 1 or inputs.is_single(images):
+            return map(self._judge, each)
+        return map_in_threads(self._judge, each, chunk=1, threads=self._threads)
+
+    def _judge(self, image: Any) -> Verdict:
+        path = str(image) if isinstance(image, Path) else None
+        try:
+            pixels = np.asarray(inputs.open_image(image, self._draft_side))
+        except UnreadableImage as error:
+            return Verdict(UNREADABLE, path=path, reason=str(error))
+        outputs = self._session.run(None, {"images": pixels[None]})
+        kind, label, confidence, p_value, score = (column.item() for column in outputs)
+        if not math.isfinite(score + confidence):
+            return Verdict(UNREADABLE, path=path, reason=inputs.NOT_FINITE)
+        name, confidence = (self.classes[label], confidence) if self.classes else (None, None)
+        return Verdict(KINDS[kind], name, confidence, p_value, score, path)
+
+
+def _described(metadata: dict[str, str], content: bytes) -> dict[str, Any]:
+    if "false_alarm_rate" not in metadata:
+        raise DfcError("It is some other ONNX model; `dfc guard export` writes a guard.")
+    digest = hashlib.sha256(memoryview(content)[:-_SEAL_BYTES]).hexdigest()
+    if "format_version" in metadata and metadata.get("sha256") != json.dumps(digest):  # the first exports have neither
+        raise DfcError("It is damaged, or was changed after its export. Copy it again.")
+    if int(metadata.get("format_version", 1)) > FORMAT_VERSION:
+        raise DfcError(f"Its format version, {metadata['format_version']}, is newer than this dfc reads. Upgrade dfc.")
+    return {key: json.loads(metadata[key]) for key in ("classes", "false_alarm_rate", "draft_side") if key in metadata}
