@@ -23,6 +23,7 @@ from dfc.data.readers.loaders import Normalisation
 from dfc.data.sources.catalogue import DATASETS
 from dfc.data.splits.stratified import Splits, choose_held_out
 from dfc.datamodules.sampling import GlobalBatches, RepeatedBatches, ShuffledBatches
+from dfc.devices import sent_to
 from dfc.errors import DfcError
 from dfc.features import ranks
 
@@ -181,7 +182,7 @@ class ImageDataModule(LightningDataModule):
         return self._evaluation_loader("test")
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        moved = batch.map(lambda part: part.to(device, non_blocking=device.type == "cuda"))
+        moved = batch.map(lambda part: sent_to(part, device))
         return replace(moved, aspects=batch.aspects)  # crops are drawn on the CPU
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:

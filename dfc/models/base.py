@@ -64,7 +64,7 @@ class ClassifierModule(LightningModule):
         warmup_epochs: A linear rise before the schedule; counted in trainer.max_epochs.
         freeze_batch_norm: Keep the pretrained statistics; scale and shift still train.
         average_from_step: Validate and save the mean of the weights from this step on (SMA).
-        channels_last: Use that memory format in training.
+        channels_last: Use that memory format in training, except on Apple's GPUs.
         compile: Run the backbone through torch.compile in training.
     """
 
@@ -120,6 +120,10 @@ class ClassifierModule(LightningModule):
         """For the optimiser."""
         return [{"params": list(self.parameters())}]
 
+    def unaveraged_parameters(self) -> list[Tensor]:
+        """Those that weight averaging leaves at their latest value."""
+        return []
+
     def find_start(self) -> tuple[str, Path | None]:
         """The backbone's name, and the weights that it starts from, which are fetched if need be."""
         name, weights = self.hparams["backbone"], self.hparams["weights"]
@@ -143,6 +147,8 @@ class ClassifierModule(LightningModule):
     def configure_model(self) -> None:
         if self._trainer is not None:  # `load_from_checkpoint` builds from the checkpoint instead
             self.build_for(image_data(self.trainer.datamodule))  # type: ignore[attr-defined]
+            if self.trainer.strategy.root_device.type == "mps":  # BatchNorm's gradients have been wrong there
+                self.network.backbone.use_channels_last(False)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["network"] = blueprint_of(self.network)
@@ -162,7 +168,7 @@ class ClassifierModule(LightningModule):
         from_step = self.hparams["average_from_step"]
         if from_step is None or self.trainer.state.fn != "fit":
             return []
-        return [moving_average(from_step, self.trainer.strategy.root_device)]
+        return [moving_average(from_step, self.trainer.strategy.root_device, self.unaveraged_parameters)]
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         """The recipe's, with no schedule."""

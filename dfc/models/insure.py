@@ -1,3 +1,4 @@
+import logging
 import math
 from typing import Any, Literal
 
@@ -6,12 +7,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from dfc.data.batch import Batch
+from dfc.devices import sent_to
 from dfc.errors import DfcError
 from dfc.models import insure_losses as terms
 from dfc.models.base import ClassifierModule, OptimizerName, Task
 from dfc.models.schedule import ScheduleName
 from dfc.networks.backbone import Backbone
 from dfc.networks.insure import InsureNetwork, MaskKind
+
+log = logging.getLogger(__name__)
 
 _REFERENCE_MASK_LR = 3.5e-4
 _REFERENCE_STEPS = 5000
@@ -33,10 +37,11 @@ class InsureModule(ClassifierModule):
         detach_targets: Stop the gradient through z's prediction in the sufficiency losses. Training may then diverge:
             z and its part share one head, so the target moves with the prediction that chases it.
         training_mask: `hard` is binary, with a straight-through gradient.
-        inference_mask: The mask that validation, testing and the guard use.
+        inference_mask: The mask that validation, testing and the guard use. `test` may change it.
         initial_mask_logit: Every coordinate starts on.
         mask_lr: By default 3.5e-4 × 5,000 / the run's steps, so that the mask can travel as far in a run of any length.
         ramp_fraction: The share of the run over which α and β rise.
+        average_mask: Average the mask's logits with the weights. The tested mask then lags the learnt one.
     """
 
     network: InsureNetwork
@@ -64,6 +69,7 @@ class InsureModule(ClassifierModule):
         schedule: ScheduleName = "constant",
         freeze_batch_norm: bool = True,
         average_from_step: int | None = 100,
+        average_mask: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -84,6 +90,11 @@ class InsureModule(ClassifierModule):
             backbone, len(task.classes), domains, settings["initial_mask_logit"], settings["inference_mask"]
         )
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """The same weights can be tested with either kind of mask."""
+        super().on_load_checkpoint(checkpoint)
+        self.network.inference_mask = self.network.options["inference_mask"] = self.hparams["inference_mask"]
+
     def parameter_groups(self) -> list[dict[str, Any]]:
         steps = self.trainer.estimated_stepping_batches
         self._steps = steps if 0 < steps < math.inf else _REFERENCE_STEPS
@@ -94,6 +105,9 @@ class InsureModule(ClassifierModule):
             {"params": [parameter for parameter in self.parameters() if parameter is not mask]},
             {"params": [mask], "lr": mask_lr, "weight_decay": 0.0},
         ]
+
+    def unaveraged_parameters(self) -> list[Tensor]:
+        return [] if self.hparams["average_mask"] else [self.network.mask.logits]
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         values = self._terms(batch)
@@ -113,7 +127,7 @@ class InsureModule(ClassifierModule):
         z = mean + deviation * torch.randn_like(mean)
         mask = network.mask(settings["training_mask"])
         z_star, z_prime = mask * z, (1 - mask) * z
-        partner = terms.partners(len(z)).to(z.device, non_blocking=True)
+        partner = sent_to(terms.partners(len(z)), z.device)
         detach, space = settings["detach_targets"], settings["purification_space"]
 
         class_logits = network.class_head(z_star)
@@ -134,4 +148,8 @@ class InsureModule(ClassifierModule):
         return values
 
     def on_validation_epoch_start(self) -> None:
-        self.log("val/mask_on", self.network.mask.share_on())  # the averaged mask, which lags the live one
+        self.log("val/mask_on", self.network.mask.share_on())
+
+    def on_train_end(self) -> None:
+        if self.network.mask.share_on() == 0 and self.trainer.is_global_zero:
+            log.warning("INSURE's mask ended with every unit off. Train for longer, or lower --model.sparsity_weight.")

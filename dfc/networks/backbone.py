@@ -53,9 +53,9 @@ class Backbone(nn.Module):
         self.memory_format = torch.contiguous_format
         self._compiled: Callable[[Tensor], Tensor] | None = None
 
-    def use_channels_last(self) -> None:
-        """Keep the weights, and pass the images, in that memory format."""
-        self.memory_format = torch.channels_last
+    def use_channels_last(self, wanted: bool = True) -> None:
+        """Keep the weights, and pass the images, in that memory format; or else in the usual one."""
+        self.memory_format = torch.channels_last if wanted else torch.contiguous_format
         self.model.to(memory_format=self.memory_format)
 
     def compile_for_training(self) -> None:

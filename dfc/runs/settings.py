@@ -28,6 +28,8 @@ ADDED = {
     "ood.save_features": Added(True, True),
     "data.whole_images": Added(None, False),
     "data.group_near_duplicates": Added(True, False),
+    "ood.filter_precision": Added("float32", "float32"),
+    "model.average_mask": Added(False, True),
 }
 
 _MACHINE_TRAINER_KEYS = (
@@ -126,7 +128,9 @@ class Settings:
 
     def testing_conflicts(self, saved: "Settings") -> dict[str, Difference]:
         """The changes that contradict a checkpoint's network or its splits."""
-        return {key: pair for key, pair in self._changes(saved).items() if _is_under(key, _NETWORK_AND_SPLITS)}
+        changes = self._changes(saved)
+        changes.pop("model.inference_mask", None)  # it changes how the weights are read, and not the weights
+        return {key: pair for key, pair in changes.items() if _is_under(key, _NETWORK_AND_SPLITS)}
 
     def has_data_of(self, saved: "Settings") -> bool:
         """Whether both name the same place, which is all that can be known without reading the data."""

@@ -1,11 +1,14 @@
 """INSURE on vectors whose class, domain and noise coordinates are known."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from lightning.pytorch import Trainer
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
+from dfc.configs import read_yaml
 from dfc.data.batch import Batch
 from dfc.models import InsureModule
 from dfc.networks.insure import InsureNetwork
@@ -19,7 +22,7 @@ class Coordinates(nn.Identity):
 
 class OnVectors(InsureModule):
     def configure_model(self):
-        self.network = InsureNetwork(Coordinates(), CLASSES, DOMAINS, 1.0, "hard")
+        self.network = InsureNetwork(Coordinates(), CLASSES, DOMAINS, self.hparams["initial_mask_logit"], "hard")
         self.network.to_mean.requires_grad_(False)  # so that z keeps the known coordinates
 
 
@@ -29,15 +32,32 @@ def draw(count):
     return Batch(4 * signal + torch.randn_like(signal), labels, domains, torch.arange(count), torch.ones(count))
 
 
+def train(module, steps):
+    """The module ends with the averaged weights, as a checkpoint holds them."""
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(
+        module, torch.utils.data.DataLoader([draw(96) for _ in range(steps)], batch_size=None)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_shipped_recipe_tests_a_mask_that_discards_units():
+    """Averaged over these 5,000 steps, no logit could fall below 0.1."""
+    recipe = read_yaml(Path(__file__).parents[2] / "configs/method/insure.yaml")
+    torch.manual_seed(0)
+    module = OnVectors(**recipe["model"]["init_args"])
+    train(module, steps=recipe["trainer"]["max_steps"])
+    kept = module.network.mask("hard").bool()
+    assert kept[:CLASSES].all() and kept.float().mean() < 0.8
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", [0, 1])
 def test_the_mask_keeps_the_class_and_drops_the_rest(seed):
     torch.manual_seed(seed)
-    module = OnVectors(lr=0.01, average_from_step=None)
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(
-        module, torch.utils.data.DataLoader([draw(96) for _ in range(500)], batch_size=None)
-    )
+    module = OnVectors(lr=0.01)
+    train(module, steps=500)
     kept = module.network.mask("hard").bool()
     assert kept[:CLASSES].all() and kept[CLASSES:].float().mean() < 0.25
 

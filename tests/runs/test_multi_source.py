@@ -4,6 +4,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
+from dfc import Run
 from dfc.datamodules import DomainFolderDataModule
 from dfc.models import CrossEntropyModule
 from tests.support import record, table
@@ -71,6 +72,52 @@ def test_the_weights_that_are_tested_are_those_validated(fit, program, method):
     assert list(accuracy["domain"] + " " + accuracy["split"]) == ["day val", "dusk val", "night val", "fog test"]
     assert len(curve) == 5 and accuracy["accuracy"][:3].mean() == pytest.approx(curve.max())
     assert table(program.test(run), "accuracy").equals(accuracy)
+
+
+def test_the_checkpoint_holds_the_learnt_mask_and_is_tested_with_either_kind(fit, program):
+    flags = ["--data.target_domain=fog", "--data.held_out_classes=[class3]", "--ood.save_guard=false"]
+    run = fit(
+        *flags,
+        "--model.average_from_step=1",
+        "--model.sparsity_weight=0",
+        "--model.initial_mask_logit=0.1",
+        method="insure",
+    )
+    checkpoint = torch.load(run / "checkpoints/best.ckpt", weights_only=True)
+    tested, live = checkpoint["state_dict"], checkpoint["current_model_state"]
+    logits = tested["network.mask.logits"]
+    assert logits.equal(live["network.mask.logits"]) and 0 < (logits >= 0).sum() < len(logits)
+    assert not tested["network.class_head.weight"].equal(live["network.class_head.weight"])
+
+    soft = program.test(run, "--model.inference_mask=soft")
+    for folder, mask in ((run, logits >= 0), (soft, logits.sigmoid())):
+        target = Run(folder).features("target")
+        torch.testing.assert_close(target.features, mask * target.space("z"))
+    assert record(soft)["settings"] != record(run)["settings"]
+
+
+def test_the_mask_can_be_averaged_as_it_once_was(fit):
+    run = fit("--data.target_domain=fog", "--model.average_from_step=1", "--model.average_mask=true")
+    checkpoint = torch.load(run / "checkpoints/best.ckpt", weights_only=True)
+    tested, live = (checkpoint[key]["network.mask.logits"] for key in ("state_dict", "current_model_state"))
+    assert tested.mean() > live.mean()
+
+
+def test_a_mask_that_has_emptied_is_reported(fit, capsys):
+    fit("--data.target_domain=fog", "--model.sparsity_weight=1000")
+    assert "every unit off" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("device", "is_channels_last"), [("cpu", True), ("mps", False)])
+def test_apples_gpus_train_in_the_usual_memory_format(data, device, is_channels_last):
+    module = CrossEntropyModule("test_resnet", pretrained=False)
+    module.build_for(data)
+    module.trainer = Trainer(strategy=SingleDeviceStrategy(device), accelerator="cpu", logger=False)
+    module.trainer.datamodule = data
+    module.configure_model()
+    backbone = module.network.backbone
+    for tensor in (next(backbone.parameters()), backbone.normalise(torch.rand(2, 3, 32, 32))):
+        assert tensor.is_contiguous() != is_channels_last
 
 
 def test_a_single_source_has_no_domain_head_and_three_targets(fit):
