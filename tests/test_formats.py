@@ -21,7 +21,7 @@ def test_the_run_folder(finished_run):
         "splits": "sample label split",
         "accuracy": f"{KEYS} domain split n accuracy calibration_error",
         "per_class": f"{KEYS} domain split label n recall precision",
-        "collapse": f"{KEYS} features reader bits error n",
+        "collapse": f"{KEYS} features reader bits error n effective_rank",
         "results": f"{KEYS} detector ood_set ood_kind n_id n_ood fpr95 fpr95_id_positive auroc aupr_in aupr_out",
     }
     assert {name: " ".join(table(finished_run, name)) for name in columns} == columns

@@ -28,7 +28,17 @@ def read_meter(train: Features, val: Features, seen: Features, unseen: Sequence[
 
 def as_metrics(bounds: Bounds) -> dict[str, float]:
     """The keys that are logged during training."""
-    return {f"collapse/{row['features']}/{row['reader']}": row["bits"] for row in _rows(bounds)}
+    return metrics_of(as_table(bounds))
+
+
+def metrics_of(table: pd.DataFrame | None) -> dict[str, float]:
+    """The same keys, from collapse.csv."""
+    metrics = {}
+    for row in [] if table is None else table.itertuples():
+        metrics[f"collapse/{row.features}/{row.reader}"] = row.bits
+        if pd.notna(row.effective_rank):
+            metrics[f"collapse/{row.features}/effective_rank"] = row.effective_rank
+    return metrics
 
 
 def as_table(bounds: Bounds) -> pd.DataFrame | None:
@@ -36,7 +46,7 @@ def as_table(bounds: Bounds) -> pd.DataFrame | None:
     return pd.DataFrame(_rows(bounds)) if bounds else None
 
 
-def as_plain(bounds: Bounds) -> dict[str, dict[str, list[float]]]:
+def as_plain(bounds: Bounds) -> dict[str, dict[str, list[float | None]]]:
     """In types that a checkpoint and run.json can hold."""
     return {name: {reader: list(bound) for reader, bound in readers.items()} for name, readers in bounds.items()}
 

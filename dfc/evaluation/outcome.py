@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from dfc.evaluation import meter
 from dfc.ood.results import summarise
 from dfc.sheets import as_cell
 
@@ -34,8 +35,7 @@ class Outcome:
         metrics = {"test/accuracy": float((targets if len(targets) else tested)["accuracy"].mean())}
         if self.results is not None:
             metrics |= {f"test_ood/{key}": value for key, value in summarise(self.results).items()}
-        if self.collapse is not None:
-            metrics |= {f"test_collapse/{row.features}/{row.reader}": row.bits for row in self.collapse.itertuples()}
+        metrics |= {f"test_{key}": value for key, value in meter.metrics_of(self.collapse).items()}
         return metrics
 
     def files(self, keys: Mapping[str, Any]) -> dict[str, bytes]:

@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy import stats
 from torch import Tensor
 
@@ -23,6 +24,7 @@ class Bound(NamedTuple):
     bits: float
     error: float  # balanced, as measured, in percent
     n: int
+    effective_rank: float | None = None  # of the features that were read; older runs lack it
 
 
 def fano_bound(false_alarms: np.ndarray, misses: np.ndarray) -> Bound:
@@ -50,10 +52,26 @@ def read_domain(bank: Tensor, inside: Tensor, seen_outside: Tensor, unseen_outsi
     # C suits unit vectors, on which the default penalty would leave the probe nearly blind.
     probe = LogisticRegression(C=100, class_weight="balanced", max_iter=1000)
     probe.fit(np.concatenate(vectors[:2]), is_outside)
-    return {
+    bounds = {
         "detector": fano_bound(distances[2] > threshold, distances[3] <= threshold),
         "probe": fano_bound(probe.predict(vectors[2]), ~probe.predict(vectors[3])),
     }
+    rank = effective_rank(bank)
+    return {reader: bound._replace(effective_rank=rank) for reader, bound in bounds.items()}
+
+
+def effective_rank(features: Tensor) -> float:
+    """exp(−Σ λ log λ), where λ are the covariance's eigenvalues over their sum; 0 for constant features.
+
+    Training drives it towards the number of classes (Yang et al., arXiv 2603.11269).
+    """
+    centred = features.double() - features.double().mean(dim=0)
+    # Both products have the same non-zero eigenvalues, so the smaller serves.
+    product = centred @ centred.T if len(centred) < centred.shape[1] else centred.T @ centred
+    variances = torch.linalg.eigvalsh(product).clamp(min=0)
+    if variances.sum() == 0:
+        return 0.0
+    return torch.special.entr(variances / variances.sum()).sum().exp().item()
 
 
 def _upper_rate(mistakes: np.ndarray) -> float:
