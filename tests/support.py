@@ -73,6 +73,8 @@ class Program:
             "filter_weights": str(shared / "filter.safetensors"),
             "filter_image_size": SIDE,
         }
+        self.teacher = ["--model.teacher=test_vit", f"--model.teacher_weights={shared / 'filter.safetensors'}"]
+        self.teacher.append(f"--model.teacher_image_size={SIDE}")
 
     def flags(self, *extra, dataset="folder", method=None):
         """A second of training for a tiny network. Later flags win."""
@@ -90,6 +92,7 @@ class Program:
             *("--trainer.max_epochs=1", "--trainer.max_steps=-1", "--trainer.accelerator=cpu"),
             *("--trainer.enable_progress_bar=false", "--wandb.enabled=false"),
             *(f"--ood.{name}={value}" for name, value in self.filter.items()),
+            *(self.teacher if method == "tgt" else []),
             *("--ood.k=5", "--ood.sets=[]", f"--ood.folders={json.dumps(folders)}", "--ood.tuning_set=tuning"),
             *map(str, extra),
         ]

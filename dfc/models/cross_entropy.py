@@ -8,7 +8,7 @@ from dfc.networks.classifier import LinearClassifier
 
 
 class CrossEntropyModule(ClassifierModule):
-    """A backbone and a linear head, trained with cross-entropy. The defaults are the paper's recipe F.2."""
+    """A backbone and a linear head, trained with cross-entropy. The optimiser's defaults are the paper's F.2."""
 
     def build_network(self, backbone: Backbone, task: Task) -> LinearClassifier:
         return LinearClassifier(backbone, len(task.classes))

@@ -24,7 +24,8 @@ def supcon_loss(vectors: Tensor, labels: Tensor, temperature: float, base_temper
 
 
 class SupConModule(ClassifierModule):
-    """Supervised contrastive training, after SSD (Sehwag et al. 2021). The defaults are the paper's recipe F.4.
+    """Supervised contrastive training, after SSD (Sehwag et al. 2021). The defaults are the paper's recipe F.4,
+    which also needs `pretrained=False`.
 
     Args:
         temperature: Divides the cosines.

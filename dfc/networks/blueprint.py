@@ -5,11 +5,13 @@ from typing import Any
 from dfc.networks.backbone import Backbone
 from dfc.networks.classifier import BackboneClassifier, ContrastiveEncoder, LinearClassifier
 from dfc.networks.insure import InsureNetwork
+from dfc.networks.student import StudentNetwork
 
 _KINDS: dict[str, type[BackboneClassifier]] = {
     "linear": LinearClassifier,
     "contrastive": ContrastiveEncoder,
     "insure": InsureNetwork,
+    "student": StudentNetwork,
 }
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from dfc.errors import DfcError, suggestion
 from dfc.ood.detector import Combination, Detector, Reading
 from dfc.ood.detectors.class_margin import ClassMargin
+from dfc.ood.detectors.disagreement import Disagreement
 from dfc.ood.detectors.domain_filter import PAPER_KS, DomainDistance, DomainFilter
 from dfc.ood.detectors.energy import Energy
 from dfc.ood.detectors.fused import Fused, frozen_space, fused_terms, layered_terms
@@ -37,14 +38,15 @@ DETECTORS: dict[str, Callable[[], Detector]] = {
     "kernel_ridge": KernelRidge,
     "vim": ViM,
     "layered": Layered,
+    "disagreement": Disagreement,
 }
 DEFAULT_NAMES = (
     *("pt_knn", "msp", "energy", "mahalanobis", "nci", "knn", "react"),
     *("df_knn", "df_react", "df_mahalanobis", "mahalanobis_pp", "df_mahalanobis_pp", "fused"),
     *("layered", "layered_fused"),
 )
-_YIELD_TO_CUSTOM = ("kernel_ridge", "vim", "layered", "layered_fused")  # users had these names first
-_OF_A_CLASS_HEAD = {"logits", "head"}
+_YIELD_TO_CUSTOM = ("kernel_ridge", "vim", "layered", "layered_fused", "disagreement")  # users had these names first
+_OF_SOME_METHODS = {"logits", "head", "student"}  # a detector that lacks only these is not applicable
 _FILTERED = re.compile(r"df(\d+(?:\.\d+)?)?_(.+)")
 _CHUNK = 8192  # images scored at a time
 
@@ -84,7 +86,7 @@ class Suite:
         named = {name: self._get(name) for name in (*names, *custom)}
         self.not_applicable = []
         for name, detector in named.items():
-            if lacking := sorted(detector.needs - self._offered - _OF_A_CLASS_HEAD):
+            if lacking := sorted(detector.needs - self._offered - _OF_SOME_METHODS):
                 spaces = sorted(self._offered - {"head"})
                 raise DfcError(f"The detector {name} reads the space {lacking[0]!r}, but there are only {spaces}.")
             if not detector.needs <= self._offered:

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 _SMALL_BACKBONE = "resnet18.a1_in1k"
 _EVERY_METHOD = {
     "ood.filter_image_size": 112,
+    "model.init_args.teacher_image_size": 112,
+    "ood.sweep_k": False,
     "ood.max_images": 300,
     "ood.curve_images": 250,
     "ood.every_n_epochs": 2,
@@ -39,12 +41,14 @@ _BY_METHOD: dict[str, dict[str, Any]] = {
         "data.init_args.batch_size": 32,
         "trainer.max_epochs": 2,
     },
-    "supcon": {"model.init_args.lr": 1e-3, "model.init_args.warmup_epochs": 1},
+    # A few epochs teach a random network too little.
+    "supcon": {"model.init_args.lr": 1e-3, "model.init_args.warmup_epochs": 1, "model.init_args.pretrained": True},
+    "tgt": {"model.init_args.lr": 1e-3},
     "erm": _DOMAINBED,
     "erm_sma": _DOMAINBED,
     "insure": _DOMAINBED,
 }
-_METHOD_OF_MODULE = {"SupConModule": "supcon", "InsureModule": "insure"}
+_METHOD_OF_MODULE = {"SupConModule": "supcon", "InsureModule": "insure", "TeacherGuidedModule": "tgt"}
 _MULTI_SOURCE = {
     "data.init_args.batch_size": 16,
     "data.init_args.max_images": 10_000,

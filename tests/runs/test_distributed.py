@@ -54,7 +54,7 @@ def launch(*arguments):
     return run
 
 
-@pytest.mark.parametrize("method", ["ce_resnet", "supcon", "insure"])
+@pytest.mark.parametrize("method", ["ce_resnet", "supcon", "insure", "tgt"])
 def test_fit_and_test_on_two_processes_score_as_one_does(program, method, monkeypatch):
     options = {"method": method, "dataset": "domain_folder" if method == "insure" else "folder"}
     own = ["--data.target_domain=fog", "--data.held_out_classes=[class3]", "--model.average_from_step=2"]

@@ -7,7 +7,7 @@ from tests import publishers
 from tests.support import record, table
 
 pytestmark = pytest.mark.slow
-SINGLE, MULTI = ["ce_resnet", "ce_dinov2", "supcon", "insure"], ["erm", "erm_sma", "insure"]
+SINGLE, MULTI = ["ce_resnet", "ce_dinov2", "supcon", "insure", "tgt"], ["erm", "erm_sma", "insure"]
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ def assert_same(run, unbroken, tables=("scores", "results", "accuracy", "collaps
         ("ce_resnet", "epoch 2", ["--data.num_workers=1", "--data.max_store_gb=0"]),
         ("ce_resnet", "evaluation", []),
         ("supcon", "epoch 1", []),
+        ("tgt", "epoch 1", []),
         ("insure", "epoch 2", ["--model.average_from_step=4"]),
         ("insure", "evaluation", ["--model.average_from_step=4"]),
     ],

@@ -1,0 +1,96 @@
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dfc.data.batch import Batch
+from dfc.datamodules.base import ImageDataModule
+from dfc.datamodules.own import OwnData, image_data
+from dfc.errors import DfcError
+from dfc.evaluation.sets import dataset_parts
+from dfc.features.encoder import DomainEncoder
+from dfc.features.indexed import encode
+from dfc.models.base import ClassifierModule, Task
+from dfc.networks import dinov2
+from dfc.networks.backbone import Backbone
+from dfc.networks.student import StudentNetwork
+from dfc.networks.weights import find_weights
+from dfc.ood.class_residual import ClassResidual
+from dfc.runs.weights import resolve_network
+
+
+class TeacherGuidedModule(ClassifierModule):
+    """Teacher-guided training (Yang et al., arXiv 2603.11269): cross-entropy + λ (1 − cos(h(z), target)).
+
+    The target is a frozen teacher's view of the image, less the directions in which its class means differ. The
+    teacher sees each training image once, unaugmented, through the domain filter's cache.
+
+    Args:
+        teacher_weight: λ.
+        teacher: The frozen network: any timm or Hugging Face image model, or a finished run.
+        teacher_weights: A local weights file or checkpoint for it.
+        teacher_image_size: Its input side, in pixels.
+    """
+
+    network: StudentNetwork
+    # Not buffers, so that checkpoints, weight averaging and DDP's broadcasts leave them out.
+    _targets: Tensor  # [training images, the teacher's width]
+    _target_rows: Tensor  # [the dataset's images] each training image's row there
+
+    def __init__(
+        self,
+        teacher_weight: float = 1.0,
+        teacher: str = dinov2.NAME,
+        teacher_weights: str | None = None,
+        teacher_image_size: int = 224,
+        **kwargs: Any,
+    ) -> None:
+        if not 0 <= teacher_weight < math.inf:
+            raise DfcError(f"--model.teacher_weight must be 0 or more, not {teacher_weight}.")
+        super().__init__(**kwargs)
+
+    def find_start(self) -> tuple[str, Path | None]:
+        self._find_teacher()  # so that its absence, too, stops the run before any download of data
+        return super().find_start()
+
+    def build_network(self, backbone: Backbone, task: Task) -> StudentNetwork:
+        if isinstance(task, OwnData):
+            raise DfcError(
+                "Teacher-guided training looks up each image's target, and your DataModule's batches do not say which "
+                "images they hold. Give the images as a folder or a CSV file, with configs/folder.yaml."
+            )
+        return StudentNetwork(backbone, len(task.classes), self._load_teacher(whole=False).network.width)
+
+    def on_fit_start(self) -> None:
+        """Collective: the ranks share the teacher's work. A resumed run reads the same targets from the cache."""
+        data: ImageDataModule = image_data(self.trainer.datamodule)  # type: ignore[attr-defined]
+        train = dataset_parts(data.splits, data.domains)["train"]
+        features = encode(self._load_teacher(whole=data.shows_whole), train, self.device)["domain"]
+        residual = ClassResidual()
+        residual.fit(features, torch.as_tensor(train.labels))
+        rows = torch.zeros(len(data.splits.parts), dtype=torch.long)
+        rows[train.indices] = torch.arange(len(train))
+        self._targets, self._target_rows = residual(features).to(self.device), rows.to(self.device)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        encoding = self.network(batch.images)
+        targets = self._targets[self._target_rows[batch.indices]]
+        class_loss = functional.cross_entropy(encoding.logits, batch.labels)
+        teacher_loss = 1 - functional.cosine_similarity(encoding.variants["student"].float(), targets).mean()
+        loss = class_loss + self.hparams["teacher_weight"] * teacher_loss
+        return {"loss": loss, "loss_class": class_loss, "loss_teacher": teacher_loss}
+
+    def _find_teacher(self) -> tuple[str, str]:
+        name = self.hparams["teacher"]
+        name, weights = resolve_network(name, self.hparams["teacher_weights"], named=name != dinov2.NAME)
+        try:
+            return name, str(find_weights(name, weights))
+        except DfcError as error:
+            raise DfcError(f"{error} These are the teacher's weights, which --model.teacher_weights names.") from error
+
+    def _load_teacher(self, *, whole: bool) -> DomainEncoder:
+        name, weights = self._find_teacher()
+        return DomainEncoder.pretrained(name, self.hparams["teacher_image_size"], weights, whole=whole)

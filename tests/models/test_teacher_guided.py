@@ -1,0 +1,127 @@
+"""Teacher-guided training, its score and the effective rank, against NumPy and scikit-learn."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy import linalg, stats
+from sklearn.decomposition import PCA
+
+from dfc import DfcError, Guard, Run
+from dfc.models import TeacherGuidedModule
+from dfc.ood.class_residual import ClassResidual
+from dfc.ood.collapse import effective_rank
+from dfc.ood.detectors.disagreement import Disagreement
+from dfc.ood.record import Features
+from tests.conftest import isolate
+from tests.support import dfc, record, table
+
+
+def residual_of(features, train, labels):
+    """By an orthonormal basis of the class means, rather than the paper's regularised inverse."""
+    train, labels = np.asarray(train, dtype=float), np.asarray(labels)
+    means = np.stack([train[labels == label].mean(axis=0) for label in np.unique(labels)]) - train.mean(axis=0)
+    basis, centred = linalg.orth(means.T, rcond=1e-6), np.asarray(features) - train.mean(axis=0)
+    return centred - centred @ basis @ basis.T
+
+
+def cosines(first, second):
+    first, second = np.asarray(first), np.asarray(second)
+    return (first * second).sum(axis=1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
+
+
+def rank_of(features):
+    return np.exp(stats.entropy(PCA().fit(np.asarray(features, dtype=float)).explained_variance_))
+
+
+@pytest.fixture(scope="module")
+def taught(program, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        isolate(patch, tmp_path_factory.mktemp("taught"))
+        flags = ["--trainer.max_epochs=6", "--ood.every_n_epochs=6", "--ood.detectors=[knn, disagreement]"]
+        return program.fit(*flags, "--model.teacher_weight=3", "--data.augmentation=none", method="tgt")
+
+
+def test_the_target_is_what_the_class_means_do_not_span():
+    torch.manual_seed(0)
+    labels = torch.tensor([0] * 50 + [1] * 9 + [3] * 21)
+    features = 5 + torch.randn(80, 12) + 3 * torch.randn(4, 12)[labels]
+    residual = ClassResidual()
+    residual.fit(features, labels)
+    np.testing.assert_allclose(residual(features), residual_of(features, features, labels), atol=1e-3)
+
+
+def test_the_loss_compares_each_image_with_its_own_target(taught, program):
+    still = ["--model.lr=1e-12", "--model.final_lr=0", "--model.freeze_batch_norm=true", "--data.augmentation=none"]
+    run = program.fit(*still, "--ood.enabled=false", method="tgt")
+    teachers, guesses = Run(taught).features("train"), Run(run).features("train").space("student")
+    targets = residual_of(teachers.space("domain"), teachers.space("domain"), teachers.labels)
+    logged = 1 - table(run, "metrics")["train/loss_teacher"].dropna().item()
+    assert logged == pytest.approx(cosines(guesses, targets).mean(), abs=2e-5)
+    assert logged != pytest.approx(cosines(guesses, targets[::-1]).mean(), abs=2e-5)
+
+
+def test_the_student_learns_from_a_teacher_that_shares_the_filters_cache(taught):
+    curves = table(taught, "metrics").dropna(subset="train/loss")
+    assert curves["train/loss_teacher"].iloc[-1] < curves["train/loss_teacher"].iloc[0] - 0.05
+    weighted = curves["train/loss_class"] + 3 * curves["train/loss_teacher"]
+    np.testing.assert_allclose(curves["train/loss"], weighted, rtol=1e-4)
+    others = (table(taught, "splits")["split"] != "train").sum() + 37 + 23  # and the two out-of-domain folders
+    assert record(taught)["filter_images_computed"] == others
+
+
+def test_the_score_is_the_students_loss(taught):
+    train, noise = (Run(taught).features(name) for name in ("train", "noise"))
+    targets = residual_of(noise.space("domain"), train.space("domain"), train.labels)
+    scores = table(taught, "scores").query("set == 'noise'")["disagreement"]
+    np.testing.assert_allclose(scores, 1 - cosines(noise.space("student"), targets), atol=0.01)
+
+
+def test_the_checkpoint_and_the_guard_need_no_teacher(taught, shared):
+    module = TeacherGuidedModule.load_from_checkpoint(taught / "checkpoints/best.ckpt", teacher_weights="gone")
+    assert module(torch.rand(2, 3, 32, 32)).logits.shape == (2, 4)
+    assert Guard.load(taught)(shared / "shapes/class1/000.png").label == "class1"
+
+
+def test_another_methods_run_lists_the_score_as_not_applicable(run):
+    dfc("evaluate", run, "--ood.detectors=[disagreement]")
+    assert record(run)["not_applicable"] == ["disagreement"]
+
+
+def test_a_filter_that_is_not_the_teacher_is_noticed(caplog):
+    torch.manual_seed(0)
+
+    def train(width):
+        spaces = {"domain_features": torch.randn(400, width), "variants": {"student": torch.randn(400, 16)}}
+        return Features(torch.randn(400, 4), labels=torch.arange(400) % 2, **spaces)
+
+    with pytest.raises(DfcError, match="teacher had 16 features, and the filter has 8"):
+        Disagreement().fit(train(8), train(8))
+    Disagreement().fit(train(16), train(16))
+    assert "is not its teacher" in caplog.text
+
+
+def test_the_teachers_weights_are_found_from_any_folder_or_missed_by_name(program, refused, shared):
+    flags = program.flags("--model.teacher_weights=teacher.safetensors", "--ood.enabled=false", method="tgt")
+    assert "--model.teacher_weights" in refused("fit", *flags)
+    shutil.copy(shared / "filter.safetensors", "teacher.safetensors")
+    dfc("fit", *flags, "--trainer.limit_train_batches=1", "--run_name=mine")
+    assert str(Path("teacher.safetensors").absolute()) in Path("runs/mine/config.yaml").read_text()
+
+
+@pytest.mark.parametrize("shape", [(200, 10), (10, 200)])
+def test_the_effective_rank_is_that_of_the_principal_components(shape):
+    torch.manual_seed(0)
+    features = 3 + torch.randn(shape) * torch.rand(shape[1])
+    assert effective_rank(features) == pytest.approx(rank_of(features))
+    assert effective_rank(torch.eye(5).repeat(3, 1)) == pytest.approx(4) and effective_rank(torch.ones(shape)) == 0
+
+
+def test_the_meter_logs_the_rank_of_the_training_features(taught):
+    stored = table(taught, "collapse").groupby("features")["effective_rank"].first()
+    assert stored["classifier"] == pytest.approx(rank_of(Run(taught).features("train").features))
+    logged = table(taught, "metrics").ffill().iloc[-1]
+    assert logged["test_collapse/classifier/effective_rank"] == pytest.approx(stored["classifier"])
+    assert logged["collapse/untrained/effective_rank"] == pytest.approx(stored["untrained"])
