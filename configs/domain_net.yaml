@@ -2,6 +2,8 @@
 method: insure
 model:
   class_path: dfc.models.InsureModule
+  init_args:
+    backbone: resnet50.tv_in1k
 data:
   class_path: dfc.datamodules.DomainNetDataModule
   init_args:

@@ -2,5 +2,9 @@
 method: ce_resnet
 model:
   class_path: dfc.models.CrossEntropyModule
+  init_args:
+    backbone: resnet50.tv_in1k
 data:
   class_path: dfc.datamodules.FoodDataModule
+ood:
+  sweep_k: true

@@ -3,7 +3,7 @@ method: erm
 model:
   class_path: dfc.models.CrossEntropyModule
   init_args:
-    backbone: resnet50.a1_in1k
+    backbone: resnet50.tv_in1k
     weights: null
     pretrained: true
     optimizer: adam

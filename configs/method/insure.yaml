@@ -3,7 +3,7 @@ method: insure
 model:
   class_path: dfc.models.InsureModule
   init_args:
-    backbone: resnet50.a1_in1k
+    backbone: resnet50.tv_in1k
     weights: null
     pretrained: true
     optimizer: adam

@@ -1,11 +1,11 @@
-# Supervised contrastive ResNet-50 (the paper's F.4): 10 warm-up epochs, then 500.
+# Supervised contrastive ResNet-50 (the paper's F.4), from scratch (its section 4.3): 10 warm-up epochs, then 500.
 method: supcon
 model:
   class_path: dfc.models.SupConModule
   init_args:
-    backbone: resnet50.a1_in1k
+    backbone: resnet50.tv_in1k
     weights: null
-    pretrained: true
+    pretrained: false
     optimizer: sgd
     lr: 0.5
     momentum: 0.9

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from dfc.data.images import Images
+from dfc.data.readers.ood_lists import read_ood_list
 from dfc.data.sources.ood_sets import OOD_SETS, TUNING_SET, load_ood_folder, load_ood_set
 from dfc.data.splits.stratified import PARTS
 from dfc.errors import DfcError
-from dfc.features.encoder import DomainEncoder
+from dfc.features.encoder import DomainEncoder, Precision
 from dfc.locations import data_root
 from dfc.networks import dinov2
 from dfc.ood.conformal import images_needed
@@ -35,7 +36,7 @@ class EvaluationSettings:
         filter_weights: A local weights file or checkpoint for it.
         filter_image_size: Its input side, in pixels.
         sets: Out-of-domain test sets, from the catalogue or from DFC_DATA/ood/<name>.
-        folders: Further out-of-domain sets, as name: folder.
+        folders: Further out-of-domain sets, as name: folder, or name: an OpenOOD list.
         tuning_set: The set, or the name in `folders`, that chooses hyperparameters and is never tested.
         max_images: A fixed sample of each out-of-domain set.
         every_n_epochs: Between curve points; 0 for none. By default they cost at most a tenth of training.
@@ -43,6 +44,7 @@ class EvaluationSettings:
         save_guard: Save the best checkpoint's guard in the run folder.
         false_alarm_rate: That guard's default rate.
         save_features: Store the features in the run folder, so that evaluating again needs no network.
+        filter_precision: float16 fills the filter's cache faster on a GPU, and has a cache of its own.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class EvaluationSettings:
         save_guard: bool = True,
         false_alarm_rate: float = 0.05,
         save_features: bool = True,
+        filter_precision: Precision = "float32",
     ) -> None:
         images_needed(false_alarm_rate)
         counts = {"curve_images": curve_images, "filter_image_size": filter_image_size, "max_images": max_images}
@@ -84,6 +87,7 @@ class EvaluationSettings:
         self.set_names, self.folders, self.tuning_set, self.max_images = sets, folders or {}, tuning_set, max_images
         self.every_n_epochs, self.curve_images = every_n_epochs, curve_images
         self.save_guard, self.false_alarm_rate, self.save_features = save_guard, false_alarm_rate, save_features
+        self.filter_precision = filter_precision
 
     def suite(self, offered: Collection[str]) -> Suite:
         """The table's detectors, not yet fitted, for features that offer those spaces."""
@@ -102,12 +106,16 @@ class EvaluationSettings:
     def make_filter(self, *, whole: bool) -> DomainEncoder:
         """The frozen network, which with `whole` crops nothing."""
         name, weights = self.filter_network()
-        return DomainEncoder.pretrained(name, self.filter_image_size, weights, whole=whole)
+        return DomainEncoder.pretrained(
+            name, self.filter_image_size, weights, whole=whole, precision=self.filter_precision
+        )
 
     @property
     def filter_request(self) -> dict[str, Any]:
         """The settings that choose the frozen network."""
-        return {"model": self.filter_model, "weights": self.filter_weights, "size": self.filter_image_size}
+        request = {"model": self.filter_model, "weights": self.filter_weights, "size": self.filter_image_size}
+        # Features that were stored before there was a choice do not name their precision.
+        return request if self.filter_precision == "float32" else request | {"precision": self.filter_precision}
 
     @property
     def outside_names(self) -> list[str]:
@@ -129,5 +137,7 @@ class EvaluationSettings:
     def load_outside(self, name: str) -> Images:
         """An out-of-domain set's images, fetched if need be."""
         if name in self.folders:
-            return load_ood_folder(Path(self.folders[name]).expanduser(), self.max_images)
+            path = Path(self.folders[name]).expanduser()
+            root, files = read_ood_list(path) if path.suffix == ".txt" and not path.is_dir() else (path, None)
+            return load_ood_folder(root, self.max_images, files)
         return load_ood_set(name, self.max_images)

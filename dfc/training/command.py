@@ -34,7 +34,12 @@ _TRAINER_DEFAULTS = {
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "32", "bf16", "16")
 _POSITIVE = ("val_check_interval", "check_val_every_n_epoch", "accumulate_grad_batches")
 _ONE_TIME_KEYS = ("config", "ckpt_path", "weights_only", "run_name", "resume", "verbose")
-_PATHS = ("data.init_args.path", "data.init_args.image_root", "model.init_args.weights")
+_PATHS = (
+    "data.init_args.path",
+    "data.init_args.image_root",
+    "model.init_args.weights",
+    "model.init_args.teacher_weights",
+)
 _BACKBONE, _WEIGHTS = "model.init_args.backbone", "model.init_args.weights"
 
 
@@ -115,13 +120,16 @@ class Command(LightningCLI):
     def _resolve(self) -> None:
         """So that the saved config repeats as it is, from any working folder."""
         options, explicit = self.options, layering.explicit_keys(self.flags)
-        make_paths_absolute(options, [key for key in _PATHS if _is_path(options, key)], names=[_BACKBONE])
+        paths = [key for key in _PATHS if _is_path(options, key)]
+        make_paths_absolute(options, paths, names=[_BACKBONE, "model.init_args.teacher"])
         is_dfcs = options.model.class_path.startswith("dfc.models.")
         if is_dfcs and self.name == "fit" and layering.given_keys(self.flags) & {"model.backbone", "model.weights"}:
             given = (options[_BACKBONE], options[_WEIGHTS])
             options[_BACKBONE], options[_WEIGHTS] = resolve_network(*given, named="model.backbone" in explicit)
             if (options[_BACKBONE], options[_WEIGHTS]) != given:
                 explicit.add("model.backbone")
+            if options[_WEIGHTS] is not None and layering.asks_for_weights(self.flags):
+                options["model.init_args.pretrained"] = True
         if options.quick and layering.asks_for_quick(self.flags):  # a checkpoint's own config is resolved already
             resolve_quick(options, explicit)
 

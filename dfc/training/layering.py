@@ -57,6 +57,17 @@ def asks_for_quick(flags: Flags) -> bool:
     )
 
 
+def asks_for_weights(flags: Flags) -> bool:
+    """Whether a starting network is named after the last word on `pretrained`, such as a from-scratch recipe's."""
+    for flag in reversed(flags):
+        keys = given_keys([flag])
+        if "model.pretrained" in keys:
+            return False
+        if keys & {"model.weights", "model.backbone"}:
+            return last_value(flags, "model.pretrained") is None
+    return False
+
+
 def explicit_keys(flags: Flags) -> set[str]:
     """What wins over `quick`: flags, the file that asks for it, and later files that are not method recipes."""
     explicit: set[str] = set()

@@ -335,7 +335,7 @@ def test_other_given_test_images_make_other_settings(program):
     assert list(load_study([Path("runs")]).runs.sort_values("seed")["method"]) == ["ce_resnet"] * 2 + ["ce_resnet #2"]
 
 
-@pytest.mark.parametrize(("saved", "chosen"), [("resnet18", "resnet18.a1_in1k"), ("test_resnet", "resnet50.a1_in1k")])
+@pytest.mark.parametrize(("saved", "chosen"), [("resnet18", "resnet18.a1_in1k"), ("test_resnet", "resnet50.tv_in1k")])
 def test_quick_keeps_its_backbone_if_the_weights_fit_it_and_else_says_so(saved, chosen):
     torch.save(timm.create_model(saved).state_dict(), "weights.pt")
     flags = split_flags(["--config=configs/eurosat.yaml", "--quick=true", "--model.weights=weights.pt"])

@@ -94,11 +94,12 @@ def read_image_list(listing: Path, image_root: Path | None = None) -> Collection
     for split, path in lists.items():
         for number, line in enumerate(read_text(path).splitlines(), start=1):
             if line.strip():
-                rows.append(_list_row(f"{path}, line {number}", line, split))
+                rows.append(list_row(f"{path}, line {number}", line, split))
     return _collect(listing, rows, image_root)
 
 
-def _list_row(place: str, line: str, split: str) -> _Row:
+def list_row(place: str, line: str, split: str) -> _Row:
+    """One line of an OpenOOD list."""
     *files, number = line.strip().rsplit(maxsplit=1)
     if not files or not re.fullmatch(r"-?\d{1,30}", number):
         raise DfcError(f"{place}: expected a path, a space and a class number, not {textwrap.shorten(line, 200)!r}.")
