@@ -6,6 +6,7 @@ import pytest
 
 from dfc.errors import DfcError
 from dfc.evaluation.settings import EvaluationSettings
+from dfc.runs.settings import Settings
 from dfc.training.command import Command
 from dfc.training.layering import split_flags
 from tests.support import write_noise
@@ -36,6 +37,15 @@ def test_domain_bench_starts_from_torchvisions_weights_and_tunes_k():
 )
 def test_supcon_starts_from_scratch_unless_it_is_quick_or_given_weights(shared, flags, is_pretrained):
     assert resolved(*SUPCON, *(flag.format(shared=shared) for flag in flags))["model.pretrained"] == is_pretrained
+
+
+def test_an_insure_run_from_before_the_masks_correction_goes_on_as_it_began():
+    command = Command("fit", split_flags(["--config=configs/pacs.yaml"]))
+    now = command.settings()
+    earlier = Settings(now.text.replace("    average_mask: false\n", ""))
+    assert now.group({"data_fingerprint": ""}) != earlier.group({"data_fingerprint": ""})
+    command.continue_as(earlier)
+    assert command.options.model.init_args.average_mask is True and command.settings().values == earlier.values
 
 
 def test_the_quick_teacher_shares_the_quick_filters_cache():

@@ -76,18 +76,19 @@ class Command(LightningCLI):
         options = self.options.clone()
         dumped = yaml.safe_load(self._parser(self.name).dump(options, skip_unset=False))
         for key in self._left_out:
-            del dumped["data"]["init_args"][key]
+            section, _, name = key.partition(".")
+            del dumped[section]["init_args"][name]
         kept = Settings.of({key: value for key, value in dumped.items() if key not in _ONE_TIME_KEYS})
         return replace(kept, given=frozenset(layering.given_keys(self.flags)))
 
     def continue_as(self, earlier: Settings) -> None:
-        """Data options that are newer than an earlier run do what was done then, and stay out of its config."""
+        """Model and data options that are newer than a run do what was done then, and stay out of its config."""
         for key, added in ADDED.items():
             section, _, name = key.partition(".")
-            full = f"data.init_args.{name}"
-            if section == "data" and key not in earlier.values and self.options.get(full, "absent") == added.default:
+            full, is_new = f"{section}.init_args.{name}", section in ("model", "data") and key not in earlier.values
+            if is_new and self.options.get(full, "absent") == added.default:
                 self.options[full] = added.before
-                self._left_out.add(name)
+                self._left_out.add(key)
 
     def instantiate(self) -> Namespace:
         """The model, the data and the callbacks. Seed the process first."""

@@ -103,6 +103,12 @@ def test_a_filter_that_is_not_the_teacher_is_noticed(caplog):
     assert "is not its teacher" in caplog.text
 
 
+def test_a_datamodule_of_the_users_own_is_refused_before_training(program, refused, shared):
+    flags = [flag for flag in program.flags(method="tgt") if not flag.startswith(("--config", "--data"))]
+    own = ["--model=TeacherGuidedModule", "--data=tests.runs.own.Folders", f"--data.root={shared / 'shapes'}"]
+    assert "configs/folder.yaml" in refused("fit", *own, *flags)
+
+
 def test_the_teachers_weights_are_found_from_any_folder_or_missed_by_name(program, refused, shared):
     flags = program.flags("--model.teacher_weights=teacher.safetensors", "--ood.enabled=false", method="tgt")
     assert "--model.teacher_weights" in refused("fit", *flags)
