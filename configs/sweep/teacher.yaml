@@ -2,4 +2,4 @@
 datasets: [colon, eurosat, fashion, food, garbage, rock, tissue, yoga]
 methods: [ce_resnet, tgt]
 seeds: [0, 1, 2, 3, 4]
-flags: [--ood.detectors+, vim]
+flags: [--ood.detectors+, vim, --ood.detectors+, disagreement]

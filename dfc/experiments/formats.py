@@ -13,6 +13,7 @@ _LATEX = str.maketrans(
     | {character: f"{{{character}}}" for character in "[]*"}  # after \\ these would start an option
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "→": r"$\to$", "′": "$'$", "√": r"$\surd$"}
+    | {"…": r"\ldots{}"}
     | {"–": "--", "\n": " ", "\r": " "}
 )
 
@@ -40,7 +41,7 @@ def _cell(cell: Cell, escape: Callable[[str], str], bold: str) -> str:
 
 
 def _legend(pane: Pane) -> str:
-    return ", ".join([*pane.choice, f"n = {pane.n}"]) + (
+    return ", ".join([*pane.choice, pane.seeds]) + (
         "; published figures in parentheses." if pane.quotes_published else "."
     )
 

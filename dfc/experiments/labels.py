@@ -11,6 +11,10 @@ DETECTORS = {
     "nci": "NCI",
     "knn": "KNN",
     "react": "ReAct",
+    "vim": "ViM",
+    "class_margin": "Class margin",
+    "kernel_ridge": "Kernel ridge",
+    "disagreement": "Disagreement",
     "df_knn": "DF + KNN",
     "df_react": "DF + ReAct",
     "df_mahalanobis": "DF + Mahalanobis",
@@ -21,6 +25,8 @@ DETECTORS = {
 }
 KINDS = {"in_domain": "In-domain", "out_of_domain": "Out-of-domain"}
 ALL, ALL_BUT_ROCK, AVERAGE = "All datasets", "All but Rock", "Average"
+ALL_EACH_OWN, EIGHT, CHANGE = "All, each against its own strongest", "The eight published datasets", "Change"
+TEACHER_DATASETS = ("colon", "eurosat", "fashion", "food", "garbage", "rock", "tissue", "yoga")
 DOMAIN_BENCH = (
     "butterfly",
     "cards",
@@ -36,6 +42,8 @@ DOMAIN_BENCH = (
 )
 FILTERED = re.compile(r"df(?P<percentile>\d+(?:\.\d+)?)?_(?P<inner>.+)")
 
+_LAST = (ALL, ALL_EACH_OWN, EIGHT, AVERAGE, CHANGE)
+_SPACES = {"domain": "frozen features", "layers": "frozen layers", "z_prime": "z′", "student": "the student's head"}
 _NAMES = {
     "detector": DETECTORS,
     "baseline": {name: f"against {text}" for name, text in DETECTORS.items()},
@@ -44,11 +52,19 @@ _NAMES = {
     "metric": {"fpr95": "FPR@95", "auroc": "AUROC"},
     "split": {"val": "Validation", "test": "Test"},
     "reader": {"detector": "Detector", "probe": "Probe"},
-    "features": {"classifier": "Classifier", "z": "z", "z_prime": "z′", "untrained": "Untrained", "dinov2": "DINOv2"},
+    "features": {
+        "classifier": "Classifier",
+        "z": "z",
+        "z_prime": "z′",
+        "student": "Student's head",
+        "untrained": "Untrained",
+        "dinov2": "DINOv2",
+    },
     "method": {
         "ce_resnet": "CE ResNet",
         "ce_dinov2": "CE DINOv2",
         "supcon": "SupCon ResNet",
+        "tgt": "TGT",
         "erm": "ERM",
         "erm_sma": "ERM + SMA",
         "insure": "INSURE",
@@ -63,22 +79,26 @@ _NAMES = {
 def label(key: str, value: str) -> str:
     """`key` is the column that holds `value`."""
     names = _NAMES.get(key, {})
+    base, _, space = value.partition("@")
+    if key == "detector" and space and label(key, base) != base:
+        return f"{label(key, base)} on {_SPACES.get(space, space)}"
     if key == "detector" and (parts := FILTERED.fullmatch(value)) and parts["inner"] in names:
         return f"DF{parts['percentile'] or ''} + {names[parts['inner']]}"
     stem, suffix = _split(value)
     return names.get(stem, stem) + suffix
 
 
-def rank(key: str, value: str) -> tuple[bool, int, float, str]:
+def rank(key: str, value: str) -> tuple[int, int, float, str]:
     """A sort key; `key` is the column that holds `value`."""
     names, percentile = list(_NAMES.get(key, {})), 99.0
     stem = _split(value)[0]
     if key == "detector" and (parts := FILTERED.fullmatch(value)):
         stem, percentile = f"df_{parts['inner']}", float(parts["percentile"] or percentile)
-    return value in (ALL, AVERAGE), names.index(stem) if stem in names else len(names), percentile, value
+    lateness = _LAST.index(value) if value in _LAST else -1
+    return lateness, names.index(stem) if stem in names else len(names), percentile, value
 
 
 def _split(value: str) -> tuple[str, str]:
-    """A name, and what follows it: a variant's ` #2`, or ` → target`."""
-    stem = re.split(r" [#→]", value)[0]
+    """A name, and what follows it: a variant's ` (lr=0.1)`, or ` → target`."""
+    stem = re.split(r" [(→]", value)[0]
     return stem, value[len(stem) :]

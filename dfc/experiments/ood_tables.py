@@ -1,11 +1,13 @@
 """The tables of OOD detection."""
 
+from functools import partial
+
 import pandas as pd
 
 from dfc.experiments import published
 from dfc.experiments.labels import ALL, ALL_BUT_ROCK, DOMAIN_BENCH, FILTERED, label
 from dfc.experiments.statistics import across_seeds, pooled, shared_seeds, wilcoxon_less, with_interval
-from dfc.experiments.table import Cell, Row, Table
+from dfc.experiments.table import PAIRED, Cell, Row, Table, change_cell
 from dfc.ood.metrics import METRICS
 
 CELL = ["method", "recipe", "detector", "ood_kind", "metric"]
@@ -48,7 +50,7 @@ def ood_tables(results: pd.DataFrame) -> list[Table]:
         Table(
             "per_dataset",
             "By dataset",
-            f"{SPREAD} {BOLD} Published: Tables 4–9 of the paper.",
+            f"{SPREAD} {BOLD} Published: Tables 4–9 of the paper, and for TGT its own paper.",
             _mark_best(with_published(across_seeds(main, ["dataset", *CELL])), ["dataset", "ood_kind"]),
             rows=["ood_kind", "detector"],
             columns=["dataset"],
@@ -150,16 +152,27 @@ def _wilcoxon(values: pd.DataFrame) -> Table:
     tested = with_published(data)["published"].notna() & (data["detector"] == "df_knn")
     data["published"] = tested.map({True: 0.03125, False: float("nan")})
 
-    def cell(row: Row) -> Cell:
-        quoted = f"{row['published']:g}" if pd.notna(row["published"]) else ""
-        return Cell(f"{row['p']:.4g}", f"{row['improved']} of {row['n']}", published=quoted, bold=row["p"] < 0.05)
+    intervals = with_interval(groups["value"].agg(mean="mean", sd="std", n="count").reset_index(drop=True))
+    data = data.join(intervals[["low", "high"]])
 
+    def p_cell(row: Row) -> Cell:
+        quoted = f"{row['published']:g}" if pd.notna(row["published"]) else ""
+        too_few = "too few seeds" if 0.5 ** row["n"] >= 0.05 else ""
+        return Cell(f"{row['p']:.4g}", note=too_few, published=quoted, bold=row["p"] < 0.05)
+
+    parts = {
+        "Change in FPR@95": lambda row: change_cell(row | {"mean": row["mean_difference"]}),
+        "Seeds improved": lambda row: Cell(f"{row['improved']} of {row['n']}"),
+        "p": p_cell,
+    }
     caption = (
-        "One-sided Wilcoxon signed-rank test across seeds, that the filter lowers a detector's out-of-domain FPR@95: "
-        "p, and the seeds that improved. Five of five gives 0.03125, the least that five seeds allow. Bold is "
-        "p < 0.05, uncorrected for the number of tests. Published: the paper's Table 12."
+        f"What the filter does to a detector's out-of-domain FPR@95; negative is better. {PAIRED} p is the one-sided "
+        "Wilcoxon signed-rank test across seeds, bold below 0.05 and uncorrected for the number of tests. Fewer than "
+        "five seeds cannot reach 0.05, however large the gain: three of three gives 0.125, and five of five 0.03125. "
+        "Published: the paper's Table 12, from five seeds."
     )
-    return Table("wilcoxon", "Does the filter help?", caption, data, ["dataset"], ["method"], ["detector"], cell)
+    title = "Does the filter help?"
+    return Table("wilcoxon", title, caption, data, ["dataset"], ["method"], ["detector"], parts=parts)
 
 
 def _fused(values: pd.DataFrame) -> Table:
@@ -168,10 +181,7 @@ def _fused(values: pd.DataFrame) -> Table:
     overall = shared_seeds(changes, keys, "dataset").assign(dataset=ALL)
     data = with_interval(across_seeds(pd.concat([changes, overall]), ["dataset", *keys]))
 
-    def cell(row: Row) -> Cell:
-        interval = f"[{row['low']:+z.2f}, {row['high']:+z.2f}]" if row["n"] > 1 else ""
-        return Cell(f"{row['mean']:+z.2f}", interval, bold=row["low"] > 0 or row["high"] < 0)
-
+    cell = partial(change_cell, digits=2)
     caption = (
         "FPR@95 of the fused detector less the baseline's, in points, paired by seed, with a 95% t interval. Negative "
         "favours the fused detector; bold intervals exclude zero. The last row averages each seed over all datasets."

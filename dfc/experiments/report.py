@@ -7,7 +7,10 @@ import jinja2
 
 from dfc import __version__
 from dfc.experiments import formats
-from dfc.experiments.figures import detail_figure, seeds_figure
+from dfc.experiments.dot_plots import dot_plots, featured
+from dfc.experiments.figures import score_charts
+from dfc.experiments.gain_tables import gain_tables
+from dfc.experiments.glossary import OURS, OURS_CAVEAT, glossary
 from dfc.experiments.labels import KINDS, label, rank
 from dfc.experiments.model_tables import model_tables
 from dfc.experiments.ood_tables import by_kind, ood_tables, with_published
@@ -20,9 +23,11 @@ from dfc.runs.folder import RunFolder
 
 def write_report(study: Study, out: Path, title: str) -> list[Table]:
     """Replace the report in `out`, and no other file there."""
-    tables = [*ood_tables(study.results), *model_tables(study.accuracy, study.collapse)]
-    method = _method(study)
-    bullets = [f"- {formats.escape_markdown(line)}" for line in [*method, *study.notes]]
+    tables = study_tables(study)
+    bullets = [f"- {formats.escape_markdown(line)}" for line in [*_method(study), *study.notes]]
+    if entries := _glossary(study):
+        bullets += ["", "## The detectors", ""]
+        bullets += [f"- **{formats.escape_markdown(name)}**: {text}" for name, text in entries.items()]
     files = {
         "report.md": "\n".join(
             [f"# {formats.escape_markdown(title)}\n", *bullets, "", *map(formats.to_markdown, tables)]
@@ -35,6 +40,19 @@ def write_report(study: Study, out: Path, title: str) -> list[Table]:
         files[f"{table.name}.tex"] = formats.to_latex(table)
     replace_report(out, _page(study, tables, title), files)
     return tables
+
+
+def study_tables(study: Study) -> list[Table]:
+    """Those that the runs have rows for."""
+    return [
+        *ood_tables(study.results),
+        *gain_tables(study.results, study.custom_detectors),
+        *model_tables(study.accuracy, study.collapse),
+    ]
+
+
+def _glossary(study: Study) -> dict[str, str]:
+    return glossary(study.results["detector"], study.custom_detectors)
 
 
 def _method(study: Study) -> list[str]:
@@ -62,6 +80,11 @@ def _page(study: Study, tables: list[Table], title: str) -> str:
         notes=study.notes,
         tables=tables,
         headlines=_headlines(tables),
+        glossary=_glossary(study),
+        ours=[
+            label("detector", name) for name in OURS if name in set(study.results["detector"]) - study.custom_detectors
+        ],
+        ours_caveat=OURS_CAVEAT,
         label=label,
         **_figures(study),
     )
@@ -76,14 +99,19 @@ def _headlines(tables: list[Table]) -> list[dict[str, Any]]:
         means = rows.pivot(index="ood_kind", columns="detector", values="mean").reindex(list(KINDS)[::-1]).dropna()
         if means.shape[1] == 2 and rows.groupby("ood_kind")["datasets"].nunique().max() == 1:
             changes = [(KINDS[kind], pair["knn"], pair["df_knn"]) for kind, pair in means.iterrows()]
-            cards.append({"method": method, "changes": changes, "datasets": max(rows["datasets"], key=len)})
+            datasets = [label("dataset", name) for name in max(rows["datasets"], key=len).split(", ")]
+            cards.append({"method": method, "changes": changes, "datasets": ", ".join(datasets)})
     return sorted(cards, key=lambda card: rank("method", card["method"]))
 
 
 def _figures(study: Study) -> dict[str, list[dict[str, Any]]]:
     rows = with_published(by_kind(study.results).query("metric == 'fpr95'"))
     methods = sorted(set(rows["method"]), key=lambda name: rank("method", name))
-    seeds = [{"choice": [label("method", name)], "uri": seeds_figure(rows[rows["method"] == name])} for name in methods]
+    seeds = []
+    for method in methods:
+        own = rows[rows["method"] == method]
+        plots = dot_plots(own[own["detector"].isin(list(featured(own)))])
+        seeds.append({"choice": [label("method", method)], "plots": plots})
     groups = sorted(
         rows.groupby(["dataset", "method"]), key=lambda item: list(map(rank, ("dataset", "method"), item[0]))
     )
@@ -94,7 +122,8 @@ def _figures(study: Study) -> dict[str, list[dict[str, Any]]]:
             folders = {run.seed: RunFolder(run.folder) for run in runs.itertuples()}
             seed = min((seed for seed, run in folders.items() if run.table("scores").exists()), default=None)
             scores = None if seed is None else folders[seed].checked_result("scores")
+            charts = [] if scores is None else score_charts(scores, featured(group))
             choice = [label("dataset", task), label("method", method)]
-            details.append({"choice": choice, "seed": seed, "uri": detail_figure(group, scores)})
+            details.append({"choice": choice, "seed": seed, "plots": dot_plots(group), "charts": charts})
             bar.update()
     return {"seeds": seeds, "details": details}

@@ -14,7 +14,8 @@ _PAGE_MARK = b'<input type="checkbox" id="published"'  # in every version of the
 _LISTING = re.compile(r"<!-- dfc wrote: ([0-9a-f ]*) -->")
 _TABLES = (
     *("summary", "summary_with_rock", "per_dataset", "per_ood_set", "per_percentile", "wilcoxon", "fused"),
-    *("collapse", "accuracy", "domainbed", "single_source"),
+    *("collapse", "accuracy", "domainbed", "single_source", "strongest_baseline", "teacher", "effective_rank"),
+    *("seed_spread", "mask_kinds", "purification", "loss_terms", "accuracy_gain"),
 )
 _NAMES = ("report.md", "runs.csv", *(f"{table}.{suffix}" for table in _TABLES for suffix in ("csv", "md", "tex")))
 

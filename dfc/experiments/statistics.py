@@ -12,9 +12,24 @@ def across_seeds(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
 
 def shared_seeds(rows: pd.DataFrame, keys: list[str], over: str) -> pd.DataFrame:
     """Each seed's mean `value` over the column `over`, for the seeds that none of its members lacks."""
+    return _of_shared_seeds(rows, keys, over).groupby([*keys, "seed"])["value"].mean().reset_index()
+
+
+def _of_shared_seeds(rows: pd.DataFrame, keys: list[str], over: str) -> pd.DataFrame:
     members = rows.groupby(keys)[over].transform("nunique")
-    complete = rows.groupby([*keys, "seed"])[over].transform("nunique") == members
-    return rows[complete].groupby([*keys, "seed"])["value"].mean().reset_index()
+    return rows[rows.groupby([*keys, "seed"])[over].transform("nunique") == members]
+
+
+def paired_change(pairs: pd.DataFrame, keys: list[str], over: str) -> pd.DataFrame:
+    """`value` less `baseline_value` with its interval, each side's mean, and the count of `members` of `over`.
+
+    Each seed is first averaged over the members, and a seed that lacks one of them is left out.
+    """
+    seeds = _of_shared_seeds(pairs, keys, over).groupby([*keys, "seed"])[["value", "baseline_value"]].mean()
+    seeds = seeds.reset_index()
+    changes = with_interval(across_seeds(seeds.assign(value=seeds["value"] - seeds["baseline_value"]), keys))
+    sides = seeds.groupby(keys).agg(own_mean=("value", "mean"), baseline_mean=("baseline_value", "mean"))
+    return changes.join(sides, on=keys).join(pairs.groupby(keys)[over].nunique().rename("members"), on=keys)
 
 
 def pooled(rows: pd.DataFrame, keys: list[str], over: str) -> pd.DataFrame:

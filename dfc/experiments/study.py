@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from dfc.configs import flatten, plain_key
 from dfc.errors import DfcError
 from dfc.experiments import published
+from dfc.experiments.found import Found, find_runs
 from dfc.experiments.labels import DOMAIN_BENCH
+from dfc.experiments.variants import compared_values, differing_keys, name_variants, without_implied_sources
 from dfc.ood.metrics import METRICS
 from dfc.runs import folder as run_folder
 from dfc.runs.folder import RunFolder
-from dfc.runs.settings import ADDED
 from dfc.sheets import from_cell
 
 KEYS = list(run_folder.KEYS)
@@ -23,29 +23,23 @@ KEYS = list(run_folder.KEYS)
 class _Columns(NamedTuple):
     text: list[str]
     numbers: list[str]
+    added: tuple[str, ...] = ()  # numbers that older runs lack
 
 
 _TABLES = {
     "results": _Columns(["detector", "ood_set", "ood_kind"], list(METRICS)),
     "accuracy": _Columns(["domain", "split"], ["accuracy"]),
-    "collapse": _Columns(["features", "reader"], ["bits", "error"]),
+    "collapse": _Columns(["features", "reader"], ["bits", "error"], ("effective_rank",)),
 }
 _SAME_AUROC = 0.01  # points by which one checkpoint may differ between devices
 _HELD_OUT_OF = {"val": "adjacent_val", "test": "adjacent"}  # where a given part's held-out classes go
 _USUAL_CHOICE = {"fit": "the highest val/accuracy", "test": "the user, as --ckpt_path"}
-_PER_RUN = (
-    "seed_everything",
-    "run_name",
-    "ckpt_path",
-    "data.target_domain",
-    "trainer.default_root_dir",
-    "trainer.logger",
-)
+_OF_EVERY_ROW = [*KEYS, "recipe", "variant", "task", "held_out_classes", "data_fingerprint", "ood_sets"]
 
 
 @dataclass(frozen=True)
 class Study:
-    """`method` is a variant's name, such as `supcon #2`, and `recipe` the method that the run recorded.
+    """`method` is a variant's name, such as `supcon (lr=0.1)`, and `recipe` the method that the run recorded.
 
     Within a dataset, method and target domain, runs differ in the seed alone. `task` names a dataset with its target.
     """
@@ -56,10 +50,20 @@ class Study:
     collapse: pd.DataFrame
     notes: list[str]
 
+    @property
+    def custom_detectors(self) -> set[str]:
+        """The names of the users' own."""
+        return set().union(*self.runs["custom_detectors"])
+
 
 def load_study(roots: Sequence[Path]) -> Study:
     """Every finished run below the roots, with each seed of a setting counted once."""
-    found, unfinished = _find_runs(roots)
+    return read_study(find_runs(roots))
+
+
+def read_study(folders: Found) -> Study:
+    """The same, for runs that are already found."""
+    found, unfinished = _in_order_of_precedence(folders), folders.unfinished
     repeated = found.duplicated(KEYS)
     left_out = {"unfinished": unfinished, "repeating a seed that is already counted": list(found["run"][repeated])}
     notes = [f"Left out as {reason}: {_some(names)}." for reason, names in left_out.items() if names]
@@ -67,9 +71,10 @@ def load_study(roots: Sequence[Path]) -> Study:
     files = {name: [_read_rows(RunFolder(folder), name) for folder in runs["folder"]] for name in _TABLES}
     notes += _add_tested_detectors(runs, found[repeated], files["results"])
     runs["ood_sets"] = [", ".join(sorted(set(rows["ood_set"]))) for rows in files["results"]]
-    runs["recipe"], runs["method"] = runs["method"], _name_variants(runs)
+    runs = runs.rename(columns={"method": "recipe"})
+    runs = runs.join(name_variants(runs))
     runs["task"] = runs["dataset"] + runs["target_domain"].map(lambda target: f" → {target}" if target else "")
-    keys = runs[[*KEYS, "recipe", "task"]]
+    keys = runs[_OF_EVERY_ROW]
     frames = {
         stem: pd.concat(parts, keys=runs.index).droplevel(1).join(keys).reset_index(drop=True)
         for stem, parts in files.items()
@@ -77,18 +82,10 @@ def load_study(roots: Sequence[Path]) -> Study:
     return Study(runs, **frames, notes=notes + _caveats(runs))
 
 
-def _find_runs(roots: Sequence[Path]) -> tuple[pd.DataFrame, list[str]]:
-    """The finished runs in order of precedence, and the names of the others."""
-    names: dict[RunFolder, str] = {}
-    for root in roots:
-        for run in RunFolder.below(root):
-            names.setdefault(RunFolder(run.path.resolve()), str(root.resolve().name / run.path.relative_to(root)))
-    rows = [_describe(run) | {"run": name, "folder": run.path} for run, name in names.items() if _has_results(run)]
-    unfinished = [name for run, name in names.items() if not _has_results(run)]
-    if not rows:
-        raise DfcError(f"No finished run below {', '.join(map(str, roots))} ({len(unfinished)} unfinished).")
+def _in_order_of_precedence(folders: Found) -> pd.DataFrame:
+    rows = [_describe(run) | {"run": name, "folder": run.path} for run, name in folders.finished.items()]
     _join_older_runs(rows)
-    return pd.DataFrame(rows).sort_values([*KEYS, "command", "run"], ignore_index=True), unfinished  # fit before test
+    return pd.DataFrame(rows).sort_values([*KEYS, "command", "run"], ignore_index=True)  # fit before test
 
 
 def _join_older_runs(rows: list[dict[str, Any]]) -> None:
@@ -99,18 +96,11 @@ def _join_older_runs(rows: list[dict[str, Any]]) -> None:
         record, settings = run.record(), run.settings() if older else None
         if settings is None or set(record.get("data_variant", ())) != {"given_splits"}:
             continue
-        key_then = settings.group(record | {"data_variant": None})
+        key_then = without_implied_sources(settings).group(record | {"data_variant": None})
         parts = [{part, _HELD_OUT_OF[part]} for part in record["given_parts"]]
         for old_row, old_run in older:
             if old_row["settings"] == key_then and all(old_run.samples_in(p) == run.samples_in(p) for p in parts):
                 old_row["settings"] = row["settings"]
-
-
-def _has_results(run: RunFolder) -> bool:
-    """An earlier release marked a `test` of no batches finished."""
-    record = run.record()
-    is_empty = not any(run.table(name).exists() for name in _TABLES) and "checksums" not in record
-    return run.finished and not (is_empty and record.get("command") == "test")
 
 
 def _describe(run: RunFolder) -> dict[str, Any]:
@@ -120,10 +110,14 @@ def _describe(run: RunFolder) -> dict[str, Any]:
     if not run.table("accuracy").exists() and not run.table("results").exists():
         raise DfcError(f"{run} is marked finished, but holds no results. `dfc evaluate {run}` writes them again.")
     if settings is not None and "data_fingerprint" in record:  # derived anew, so that releases agree on it
-        record["settings"] = settings.group(record)
+        record["settings"] = without_implied_sources(settings).group(record)
+    custom = settings and settings.config.get("ood", {}).get("custom")
     return {key: record[key] for key in KEYS} | {
         "command": record.get("command", "fit"),
         "held_out_classes": ", ".join(map(str, record.get("held_out_classes", []))),
+        "data_fingerprint": record.get("data_fingerprint", ""),
+        "was_trained_on": bool(record.get("earlier_lengths")),
+        "custom_detectors": set(custom or ()),
         "ood_fingerprint": record.get("ood_fingerprint", ""),
         "classifier": record.get("encoders", {}).get("classifier", ""),
         "checkpoint_chosen_by": record.get("checkpoint_chosen_by") or _USUAL_CHOICE[record.get("command", "fit")],
@@ -148,13 +142,16 @@ def _add_tested_detectors(runs: pd.DataFrame, repeats: pd.DataFrame, results: li
 
 
 def _read_rows(run: RunFolder, name: str) -> pd.DataFrame:
-    text, numbers = _TABLES[name]
-    types = dict.fromkeys(text, "str") | dict.fromkeys(numbers, "float64")
+    text, numbers, added = _TABLES[name]
+    types = dict.fromkeys(text, "str") | dict.fromkeys([*numbers, *added], "float64")
     try:
         if (path := run.checked_result(name)) is None:
             return pd.DataFrame(columns=list(types)).astype(types)
-        blank = {column: ["", "nan"] for column in numbers}
-        rows = pd.read_csv(path, usecols=list(types), dtype=types, keep_default_na=False, na_values=blank)
+        blank = {column: ["", "nan"] for column in [*numbers, *added]}
+        rows = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=blank)
+        if missing := [column for column in [*text, *numbers] if column not in rows]:
+            raise ValueError(f"it lacks the columns {', '.join(missing)}")
+        rows = rows.reindex(columns=list(types))
     except (OSError, ValueError) as error:
         raise DfcError(f"Cannot read {run.table(name)}: {error}") from error
     if rows.duplicated(text).any():
@@ -162,30 +159,20 @@ def _read_rows(run: RunFolder, name: str) -> pd.DataFrame:
     return rows.assign(**{column: rows[column].map(from_cell) for column in text})
 
 
-def _name_variants(runs: pd.DataFrame) -> pd.Series:
-    """Runs of one dataset and method whose settings or OOD sets differ become `method #2` and so on, largest first."""
-    # OOD sets may differ from one target domain to the next, so they are compared within a target.
-    tested = runs.assign(images=runs["ood_sets"] + " " + runs["ood_fingerprint"])
-    sets = tested.groupby(["dataset", "method", "target_domain", "settings"])["images"].transform(
-        lambda found: found.map({name: place for place, name in enumerate(found.value_counts().index)})
-    )
-    names = runs["method"].copy()
-    for (_, method), group in runs.assign(sets=sets).groupby(["dataset", "method"]):
-        variants = sorted(group.groupby(["settings", "sets"]), key=lambda item: (_is_quick(item[1]), -len(item[1])))
-        for number, (_, variant) in enumerate(variants[1:], start=2):
-            names[variant.index] = f"{method} #{number}"
-    return names
-
-
 def _caveats(runs: pd.DataFrame) -> list[str]:
     notes, quick = [], []
-    for (dataset, recipe), group in runs.groupby(["dataset", "recipe"]):
-        first = group[group["method"] == recipe]
-        for method, variant in group.groupby("method"):
-            if _is_quick(variant):
+    for (dataset, _), group in runs.groupby(["dataset", "recipe"]):
+        variants = dict(list(group.groupby("method")))
+        plainest = min(variants, key=len)
+        for method, members in variants.items():
+            variant = members["variant"].iloc[0]
+            if variant.is_quick:
                 quick.append(f"{method} on {dataset}")
-            if method != recipe:
-                notes.append(f"On {dataset}, {method} is kept apart from {recipe}: {_differences(variant, first)}.")
+            first = variants[plainest]
+            if method != plainest and (not variant.is_told_by_name or _is_quick(first) != variant.is_quick):
+                notes.append(f"On {dataset}, {method} is kept apart from {plainest}: {_differences(members, first)}.")
+    if (runs["method"] != runs["recipe"]).any():
+        notes.append("Brackets after a method's name say how those runs differ. Each name is averaged on its own.")
     if quick:
         notes.append(f"Made with the quick preset, so not comparable with published figures: {_some(quick)}.")
     if departures := _departures(runs):
@@ -227,22 +214,16 @@ def _differences(variant: pd.DataFrame, first: pd.DataFrame) -> str:
         if ours["ood_sets"] == theirs["ood_sets"]:
             return "its tuning set or its OOD sets hold other images"
         return f"its OOD sets are [{ours['ood_sets']}], not [{theirs['ood_sets']}]"
-    new, old = _config(variant), _config(first)
-    keys = [key for key in sorted(new | old) if new.get(key) != old.get(key) and not key.startswith(_PER_RUN)]
-    keys = [key for key in keys if plain_key(key) not in ADDED or (key in new and key in old)]
+    new, old = (compared_values(RunFolder(run["folder"]).settings()) for run in (ours, theirs))
+    keys = differing_keys(new, old)
     if not keys:
         return "its images, their splits or their cropping differ, or it was trained on after it had finished"
     changes = _some([f"{key} is {new.get(key)}, not {old.get(key)}" for key in keys], "; ")
     return f"its settings are {ours['settings']}, not {theirs['settings']} ({changes})"
 
 
-def _config(variant: pd.DataFrame) -> dict[str, Any]:
-    settings = RunFolder(variant["folder"].iloc[0]).settings()
-    return {} if settings is None else flatten(settings.config)
-
-
 def _is_quick(variant: pd.DataFrame) -> bool:
-    return _config(variant).get("quick") is True
+    return variant["variant"].iloc[0].is_quick
 
 
 def _some(names: list[str], separator: str = ", ", most: int = 5) -> str:

@@ -1,6 +1,6 @@
 """A table as tidy numbers, and its arrangement into panes of printable cells."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -10,7 +10,9 @@ import pandas as pd
 
 from dfc.experiments.labels import label, rank
 
+_NOISE = 1e-9  # of floating point, which must not pass for a change
 PRINTED_METRICS = ["fpr95", "auroc"]
+PAIRED = "A change is in points, paired by seed, with its 95% t interval in brackets; it is bold if that excludes zero."
 Row = dict[str, Any]
 
 
@@ -34,6 +36,11 @@ class Pane:
     rows: list[tuple[list[str], list[Cell]]]
     n: int  # seeds in a cell that does not say otherwise
 
+    @property
+    def seeds(self) -> str:
+        """In words."""
+        return f"n = {self.n} seed{'s' * (self.n != 1)}" if self.n else "not run"
+
     @cached_property
     def quotes_published(self) -> bool:
         return any(cell.published for _, cells in self.rows for cell in cells)
@@ -51,9 +58,32 @@ def mean_cell(row: Row, digits: int = 1, spread: str = "sd") -> Cell:
     )
 
 
+def figure_cell(column: str, published: str = "") -> Callable[[Row], Cell]:
+    """Prints one column of a row, with the published figure from another."""
+
+    def cell(row: Row) -> Cell:
+        quoted = f"{row[published]:.1f}" if pd.notna(row.get(published)) else ""
+        return Cell(f"{row[column]:.1f}", published=quoted) if pd.notna(row[column]) else Cell(published=quoted)
+
+    return cell
+
+
+def change_cell(row: Row, digits: int = 1) -> Cell:
+    """A paired difference with its interval."""
+    if pd.isna(row["mean"]):
+        return Cell()
+    mean, low, high = (f"{row[key]:+z.{digits}f}" for key in ("mean", "low", "high"))
+    if row["n"] < 2:
+        return Cell(mean, note="no interval from one seed")
+    return Cell(mean, f"[{low}, {high}]", bold=row["low"] > _NOISE or row["high"] < -_NOISE)
+
+
 @dataclass(frozen=True)
 class Table:
-    """Each row of `data` is one cell, placed by its values under `pane_keys`, `rows` and `columns`."""
+    """Each row of `data` is one cell, placed by its values under `pane_keys`, `rows` and `columns`.
+
+    With `parts`, it is several cells side by side, each under its own heading.
+    """
 
     name: str
     title: str
@@ -63,29 +93,37 @@ class Table:
     columns: list[str]
     pane_keys: list[str] = field(default_factory=list)
     cell: Callable[[Row], Cell] = mean_cell
+    parts: Mapping[str, Callable[[Row], Cell]] = field(default_factory=dict)
 
     @cached_property
     def panes(self) -> list[Pane]:
-        shown = self.data[self.data["metric"].isin(PRINTED_METRICS)] if "ood_kind" in self.data else self.data
+        shown = self.data[self.data["metric"].isin(PRINTED_METRICS)] if "metric" in self.data else self.data
         groups: dict[tuple[str, ...], list[Row]] = {}
         for row in shown.to_dict("records"):
             groups.setdefault(_pick(row, self.pane_keys), []).append(row)
         return [self._pane(choice, groups[choice]) for choice in _ordered(self.pane_keys, set(groups))]
 
     def _pane(self, choice: tuple[str, ...], records: list[Row]) -> Pane:
-        most = max(row["n"] for row in records)
+        most = int(max(row["n"] for row in records))
+        makers = list(self.parts.values()) or [self.cell]
         cells = {}
         for row in records:
-            cell = self.cell(row)
-            note = ", ".join(filter(None, [cell.note, f"n={row['n']}" if row["n"] != most else ""]))
-            cells[_pick(row, self.rows), _pick(row, self.columns)] = replace(cell, note=note)
+            *others, last = (make(row) for make in makers)
+            note = ", ".join(filter(None, [last.note, f"n={row['n']:.0f}" if row["n"] not in (0, most) else ""]))
+            cells[_pick(row, self.rows), _pick(row, self.columns)] = [*others, replace(last, note=note)]
         rows = _ordered(self.rows, {row for row, _ in cells})
         columns = _ordered(self.columns, {column for _, column in cells})
-        header = [
-            [(label(key, path[-1]), len(list(span))) for path, span in groupby(path[:depth] for path in columns)]
-            for depth, key in enumerate(self.columns, start=1)
+        header = []
+        for depth, key in enumerate(self.columns, start=1):
+            spans = groupby(path[:depth] for path in columns)
+            header.append([(label(key, path[-1]), len(makers) * len(list(span))) for path, span in spans])
+        if self.parts:
+            header.append([(name, 1) for _ in columns for name in self.parts])
+        blank = [Cell()] * len(makers)
+        body = [
+            (list(map(label, self.rows, row)), [cell for at in columns for cell in cells.get((row, at), blank)])
+            for row in rows
         ]
-        body = [(list(map(label, self.rows, row)), [cells.get((row, at), Cell()) for at in columns]) for row in rows]
         return Pane(list(map(label, self.pane_keys, choice)), header, body, most)
 
 

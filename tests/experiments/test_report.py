@@ -3,6 +3,9 @@ import csv
 import html
 import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pandas as pd
@@ -13,6 +16,8 @@ from matplotlib.figure import Figure
 from dfc.cli import report
 from dfc.errors import DfcError
 from dfc.experiments import figures
+from dfc.experiments.glossary import glossary
+from dfc.ood.suite import DEFAULT_NAMES, DETECTORS
 
 AWKWARD = r"""=1+1 <b x="'">a|b</b> $\frac$ 50% & _c_ [d](e) 猫"""
 
@@ -28,28 +33,27 @@ def test_the_page_is_self_contained_and_agrees_with_the_tables(add_run, runs):
         add_run(seed=seed, images=30)
     out = write(runs)
     page = (out / "index.html").read_text()
-    assert {link.split(";")[0] for link in re.findall(r'(?:src|href)="([^#].*?)"', page)} == {
-        "data:image/svg+xml",
-        "data:image/webp",
-    }
+    assert {link.split(";")[0] for link in re.findall(r'(?:src|href)="([^#].*?)"', page)} == {"data:image/svg+xml"}
     assert str(runs) not in page
     row = pd.read_csv(out / "summary.csv").query(
         "detector == 'knn' and metric == 'fpr95' and ood_kind == 'out_of_domain'"
     )
     mean, sd = f"{row['mean'].item():.1f}", f"{row['sd'].item():.1f}"
-    assert f"{mean} <small>±{sd}</small> <cite>31.3</cite>" in page and f"{mean} → " in page
+    assert f"{mean} <small>±{sd}</small> <cite>published 31.3</cite>" in page and f"{mean} → " in page
     assert f"{mean} ±{sd} (31.3)" in (out / "report.md").read_text()
     assert rf"{mean} $\pm${sd} (31.3)" in (out / "summary.tex").read_text()
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_users_names_stay_text(add_run, runs):
-    add_run(AWKWARD, AWKWARD, sets=(AWKWARD,), fpr={AWKWARD: (5, 5)}, images=10, held_out_classes=[AWKWARD])
+    add_run(
+        AWKWARD, AWKWARD, sets=(AWKWARD,), fpr={AWKWARD: (5, 5), "other": (5, 5)}, images=10, held_out_classes=[AWKWARD]
+    )
     out = write(runs, "--title", AWKWARD)
     page = (out / "index.html").read_text()
     assert "<b x" not in page and AWKWARD in html.unescape(page)
-    drawing = ElementTree.fromstring(base64.b64decode(re.search(r'svg\+xml;base64,(.*?)"', page)[1]))
-    assert AWKWARD in drawing.itertext()
+    drawings = [ElementTree.fromstring(base64.b64decode(text)) for text in re.findall(r'svg\+xml;base64,(.*?)"', page)]
+    assert any(f"Score ({AWKWARD})" in drawing.itertext() for drawing in drawings)
     rendered = MarkdownIt().enable("table").render((out / "per_ood_set.md").read_text())
     assert AWKWARD in map(html.unescape, re.findall(r"<td[^>]*>([^<]*)</td>", rendered))
     latex = (out / "per_ood_set.tex").read_text()
@@ -101,6 +105,34 @@ def test_the_markdown_says_how_its_figures_were_made(add_run, runs):
     text = (write(runs) / "report.md").read_text()
     assert "dfc 0.0.7" in text and "OOD is the positive class" in text and "the lowest val/loss" in text
     assert "ce_resnet on eurosat has trainer.max_epochs 2, not 300." in text and "on colon has" not in text
+
+
+def test_every_built_in_detector_is_explained_unless_a_users_own_has_its_name(add_run, runs):
+    assert [name for name in (*DEFAULT_NAMES, *DETECTORS) if not glossary([name], [])] == []
+    add_run(fpr={"knn": (9, 9), "fused": (5, 5), "layered": (4, 4)}, config={"ood": {"custom": {"layered": {}}}})
+    text = (write(runs) / "report.md").read_text()
+    assert "**Fused**: dfc's own" in text and "**Layered**: A detector of your own" in text and "MSP" not in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "answer"),
+    [
+        ("--help", "usage: dfc report"),
+        ("runs --titel x", "Did you mean --title"),
+        ("missing", "missing is not a folder"),
+        ("empty", "No finished run"),
+        ("runs --out file/report", "file is a file"),
+    ],
+)
+def test_mistakes_are_answered_before_anything_slow_is_imported(add_run, arguments, answer):
+    add_run()
+    Path("empty").mkdir()
+    Path("file").touch()
+    command = [sys.executable, "-X", "importtime", "-m", "dfc", "report", *arguments.split()]
+    output = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+    imported = set(re.findall(r"^import time:.*\| +(\w+)", output, re.MULTILINE))
+    assert answer in output and "dfc" in imported
+    assert not imported & {"torch", "pandas", "numpy", "matplotlib", "scipy", "lightning"}
 
 
 def test_link_loops_are_entered_once(add_run, runs):

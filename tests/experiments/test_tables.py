@@ -7,9 +7,9 @@ import pytest
 from scipy import stats
 
 from dfc.errors import DfcError
+from dfc.experiments.formats import to_markdown
 from dfc.experiments.labels import DOMAIN_BENCH
-from dfc.experiments.model_tables import model_tables
-from dfc.experiments.ood_tables import ood_tables
+from dfc.experiments.report import study_tables
 from dfc.experiments.statistics import wilcoxon_less
 from dfc.experiments.study import load_study
 
@@ -18,8 +18,7 @@ PACS = ["art_painting", "cartoon", "photo", "sketch"]
 
 
 def tables(runs):
-    study = load_study([runs])
-    return {table.name: table for table in [*ood_tables(study.results), *model_tables(study.accuracy, study.collapse)]}
+    return {table.name: table for table in study_tables(load_study([runs]))}
 
 
 def cell(table, **where):
@@ -54,6 +53,9 @@ def test_ood_tables_against_numpy_and_scipy(add_run, runs):
 
     test = cell(found["wilcoxon"], dataset="eurosat", detector="df_knn")
     assert (test["p"], test["improved"], test["published"]) == (0.03125, 5, 0.03125)
+    paired = stats.ttest_rel(far_fpr(folders["eurosat"], "df_knn"), knn[1]).confidence_interval()
+    assert (test["low"], test["high"]) == pytest.approx(tuple(paired))
+    assert "too few seeds" not in to_markdown(found["wilcoxon"])
 
     for baseline in ("df_knn", "df_mahalanobis_pp"):
         ours, theirs = (np.array([far_fpr(group, name) for group in folders.values()]) for name in ("fused", baseline))
@@ -80,6 +82,16 @@ def test_ood_tables_against_numpy_and_scipy(add_run, runs):
 )
 def test_wilcoxon_is_exact_and_one_sided(differences, p):
     assert wilcoxon_less(np.array(differences, dtype=float)) == pytest.approx(p)
+
+
+def test_the_effective_rank_is_shown_for_the_runs_that_have_it(add_run, runs):
+    add_run(seed=2)
+    assert "effective_rank" not in tables(runs)
+    for seed, rank in enumerate((5, 8)):
+        path = add_run(seed=seed) / "collapse.csv"
+        pd.read_csv(path).assign(effective_rank=rank).to_csv(path, index=False)
+    row = cell(tables(runs)["effective_rank"], features="classifier")
+    assert (row["mean"], row["n"]) == (6.5, 2)
 
 
 def test_the_papers_ten_datasets_get_its_own_summary(add_run, runs):
@@ -110,7 +122,7 @@ def test_unlike_runs_are_kept_apart_and_explained(add_run, runs):
     add_run("colon")
     study = load_study([runs])
     counts = study.runs.query("dataset == 'eurosat'")["method"].value_counts().to_dict()
-    assert counts == {"ce_resnet": 2, "ce_resnet #2": 1, "ce_resnet #3": 3}
+    assert counts == {"ce_resnet": 2, "ce_resnet (other OOD sets)": 1, "ce_resnet (quick)": 3}
     notes = " ".join(study.notes)
     for words in ("sets are [adjacent], not [adjacent, mnist]", "settings are 007", "trainer.max_epochs is 2, not 300"):
         assert words in notes
@@ -149,7 +161,7 @@ def test_domainbed_table(add_run, runs):
     accuracy("sketch", 0, "insure")
     add_run("pacs", "erm", sets=(), targets=PACS[1:], sources=PACS[:1])
     found = tables(runs)
-    assert set(found) == {"domainbed", "single_source"}
+    assert set(found) == {"domainbed", "seed_spread", "single_source"}
     for domain, seeds, quoted in [("sketch", grid[3], 79.3), ("Average", grid.mean(0), 85.5)]:
         row = cell(found["domainbed"], method="erm", domain=domain)
         assert (row["mean"], row["se"], row["published"]) == pytest.approx(

@@ -281,7 +281,8 @@ def test_other_out_of_domain_images_are_not_averaged_in(program):
         own = ["--ood.folders={tuning: tuning}", "--ood.every_n_epochs=0", "--ood.detectors=[knn]"]
         program.fit(*own, f"--seed_everything={seed}")
     study = load_study([Path("runs")])
-    assert sorted(study.runs["method"]) == ["ce_resnet", "ce_resnet #2"] and "other images" in study.notes[0]
+    assert sorted(study.runs["method"]) == ["ce_resnet", "ce_resnet (other OOD images)"]
+    assert "other images" in study.notes[0]
 
 
 @pytest.mark.slow
@@ -332,7 +333,8 @@ def test_other_given_test_images_make_other_settings(program):
     assert len(keys) == len({settings for _, settings in keys}) == 2
     (first,) = Path("runs").glob("*seed0*")  # as an earlier release wrote it, which hashed no given splits
     (first / "run.json").write_text(json.dumps({k: v for k, v in record(first).items() if k != "data_variant"}))
-    assert list(load_study([Path("runs")]).runs.sort_values("seed")["method"]) == ["ce_resnet"] * 2 + ["ce_resnet #2"]
+    methods = load_study([Path("runs")]).runs.sort_values("seed")["method"]
+    assert list(methods) == ["ce_resnet"] * 2 + ["ce_resnet (other data)"]
 
 
 @pytest.mark.parametrize(("saved", "chosen"), [("resnet18", "resnet18.a1_in1k"), ("test_resnet", "resnet50.tv_in1k")])

@@ -23,9 +23,18 @@ def _read(name: str) -> pd.DataFrame:
 
 
 def domain_bench() -> pd.DataFrame:
-    """The first paper's figures, a row for each metric."""
+    """The figures of the first paper and of its follow-up, a row for each metric."""
+    return pd.concat([_by_metric("domain_bench.csv"), teacher_guided()], ignore_index=True)
+
+
+def teacher_guided() -> pd.DataFrame:
+    """The follow-up's alone."""
+    return _by_metric("teacher_guided.csv")
+
+
+def _by_metric(name: str) -> pd.DataFrame:
     keys = ["dataset", "recipe", "detector", "ood_kind", "ood_set"]
-    return _read("domain_bench.csv").melt(keys, ["fpr95", "auroc"], "metric", "published").dropna()
+    return _read(name).melt(keys, ["fpr95", "auroc"], "metric", "published").dropna()
 
 
 def domainbed() -> pd.DataFrame:
