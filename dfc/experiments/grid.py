@@ -27,7 +27,7 @@ _LISTS = {  # what a grid file's lists hold, where that is not strings
 
 @dataclass(frozen=True)
 class Job:
-    """One `fit`, or one `test`, into a named folder."""
+    """One `fit` into a named folder."""
 
     folder: Path
     seed: int
@@ -55,6 +55,18 @@ class Job:
             return False
         saved = self.run.settings()
         return self.wanted is None or saved is None or not self.wanted.evaluation_changes(saved)
+
+
+class Retest(Job):
+    """One `test` of a job's checkpoint. `test` names its own run, which goes inside the job's folder."""
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        return (*self.program, *self.arguments, "--trainer.default_root_dir", str(self.folder))
+
+    @property
+    def is_done(self) -> bool:
+        return self.folder.is_dir() and any(run.finished for run in RunFolder.below(self.folder))
 
 
 @dataclass
@@ -118,11 +130,12 @@ class Grid:
 
     def tests_of(self, fit: Job) -> list[Job]:
         """The jobs that can run once `fit` is done."""
-        jobs = []
+        jobs: list[Job] = []
         for settings in self.tests:
             arguments = (*fit.arguments, *_as_flags(settings))
             folder = fit.folder.with_name(f"{fit.folder.name}-test-{_digest(arguments)}")
-            jobs.append(Job(folder, fit.seed, (*arguments, "--ckpt_path", str(fit.run.best_checkpoint)), program=TEST))
+            source = ("--seed_everything", str(fit.seed), "--ckpt_path", str(fit.run.best_checkpoint))
+            jobs.append(Retest(folder, fit.seed, (*arguments, *source), program=TEST))
         return jobs
 
     def _targets_of(self, dataset: Path) -> list[str]:

@@ -12,7 +12,8 @@ parser = argparse.ArgumentParser(allow_abbrev=False)
 for flag in ("--trainer.default_root_dir", "--run_name", "--seed_everything", "--act", "--on"):
     parser.add_argument(flag)
 args = parser.parse_known_args()[0]
-folder = Path(getattr(args, "trainer.default_root_dir"), args.run_name)
+folder = Path(getattr(args, "trainer.default_root_dir"), args.run_name or "test")
+folder.mkdir(exist_ok=True)
 first = not (folder / "calls").exists()
 with (folder / "calls").open("a") as calls:
     print(json.dumps({"argv": sys.argv[1:], "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}), file=calls)

@@ -13,7 +13,7 @@ from dfc.training.layering import split_flags
 from tests.experiments.test_sweep import SHIPPED
 from tests.support import dfc, table
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:LightningCLI.s args parameter")]
 
 
 @pytest.mark.parametrize("name", SHIPPED)

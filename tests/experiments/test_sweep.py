@@ -45,7 +45,7 @@ def values(command, flag):
 
 def calls():
     return [
-        [json.loads(line) for line in path.read_text().splitlines()] for path in sorted(Path().glob("runs/*/calls"))
+        [json.loads(line) for line in path.read_text().splitlines()] for path in sorted(Path().glob("runs/**/calls"))
     ]
 
 
