@@ -3,12 +3,13 @@
 import hashlib
 import os
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock
 
 from dfc.errors import DfcError
+from dfc.locks import locked
 
 
 def data_root() -> Path:
@@ -32,9 +33,9 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
-def turn_at(folder: Path) -> FileLock:
+def turn_at(folder: Path) -> AbstractContextManager[None]:
     """A lock for writing several files there as one. It lies in the cache, and leaves nothing in the folder."""
-    return FileLock(cache_folder("locks") / hashlib.sha256(bytes(folder.resolve())).hexdigest())
+    return locked(cache_folder("locks") / hashlib.sha256(bytes(folder.resolve())).hexdigest())
 
 
 def unusable_cache(path: Path, error: OSError) -> DfcError:

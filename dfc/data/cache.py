@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
-
 from dfc.errors import DfcError
 from dfc.locations import unusable_cache
+from dfc.locks import locked
 
 
 @contextmanager
 def holding(file: Path) -> Iterator[None]:
     """Keep other processes from `file`, and report a failure to lock or write it as a fault of the cache."""
     try:
-        with FileLock(file.with_suffix(".lock")):
+        with locked(file.with_suffix(".lock")):
             yield
     except OSError as error:
         raise unusable_cache(file, error) from error

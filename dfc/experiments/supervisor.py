@@ -11,17 +11,20 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
-BUSY = os.EX_TEMPFAIL
+from dfc.locks import locked
+
+BUSY = 75  # EX_TEMPFAIL, which Windows does not define
 GRACE_SECONDS = 10
 
 
 def supervise(lock: str, command: list[str]) -> int:
     """Run the command under the lock, and return its exit status, or BUSY."""
     try:
-        with FileLock(lock, blocking=False):
+        with locked(Path(lock), wait=False):
             job = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
             threading.Thread(target=_end_with_sweep, args=[job.pid], daemon=True).start()
             status = job.wait()

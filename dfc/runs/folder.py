@@ -6,16 +6,17 @@ import json
 import os
 import shutil
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from dfc.configs import read_yaml
 from dfc.errors import DfcError
 from dfc.files import refuse_foreign, remove_partials, write_file
+from dfc.locks import locked
 from dfc.runs.settings import Settings
 
 FORMAT_VERSION = 1
@@ -223,16 +224,13 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Be the one process that writes here."""
-        lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise DfcError(f"Another process is still running in {self.path}.") from None
-        try:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.path / ".lock", wait=False))
+            except Timeout:
+                raise DfcError(f"Another process is still running in {self.path}.") from None
             remove_partials(self.path)
             yield
-        finally:
-            lock.release()
 
 
 def checksums_of(contents: Mapping[str, bytes]) -> dict[str, str]:
