@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-real test-long lint
+.PHONY: demo test test-slow test-real test-long test-oldest test-slurm lint
 
 demo: .venv/.installed
 	$(BIN)/lightning fit --config configs/demo.yaml
@@ -18,6 +18,17 @@ test-real: .venv/.installed-dev
 # Both of those in one pool, so that neither core waits for the other.
 test-long: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "slow or real"
+
+# The quick and the slow tests, with every requirement at its lower bound, in an environment of their own.
+test-oldest:
+	$(PYTHON) -m venv --clear .venv-oldest
+	sed -nE 's/^    "([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' pyproject.toml > .venv-oldest/bounds.txt
+	.venv-oldest/bin/pip install $(PIP_FLAGS) -c .venv-oldest/bounds.txt -e '.[dev]'
+	.venv-oldest/bin/pytest -n 2 --dist worksteal -m "not real"
+
+# Submits small jobs to the cluster that sbatch reaches. They run in .slurm-tests/, which its nodes must see.
+test-slurm: .venv/.installed-dev
+	$(BIN)/pytest --slurm --basetemp .slurm-tests -m slurm
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -145,10 +145,13 @@ class ClassifierModule(LightningModule):
             raise DfcError(f"The model was trained on the classes {self.classes}, but the data has {task.classes}.")
 
     def configure_model(self) -> None:
-        if self._trainer is not None:  # `load_from_checkpoint` builds from the checkpoint instead
-            self.build_for(image_data(self.trainer.datamodule))  # type: ignore[attr-defined]
-            if self.trainer.strategy.root_device.type == "mps":  # BatchNorm's gradients have been wrong there
-                self.network.backbone.use_channels_last(False)
+        try:
+            trainer = self.trainer
+        except RuntimeError:  # there is none under `load_from_checkpoint`, which builds from the checkpoint instead
+            return
+        self.build_for(image_data(trainer.datamodule))  # type: ignore[attr-defined]
+        if trainer.strategy.root_device.type == "mps":  # BatchNorm's gradients have been wrong there
+            self.network.backbone.use_channels_last(False)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["network"] = blueprint_of(self.network)

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser
 
 import dfc.datamodules
 import dfc.models  # noqa: F401 - lets `--model` and `--data` take bare class names
@@ -18,6 +18,7 @@ from dfc.evaluation.flags import make_paths_absolute
 from dfc.runs.settings import ADDED, Settings
 from dfc.runs.weights import resolve_network
 from dfc.training import layering
+from dfc.training.internals import ParsingCLI
 from dfc.training.mistakes import explain, refuse_nulls
 from dfc.training.quick import resolve_quick
 from dfc.training.tracking import WandbTracking
@@ -43,7 +44,7 @@ _PATHS = (
 _BACKBONE, _WEIGHTS = "model.init_args.backbone", "model.init_args.weights"
 
 
-class Command(LightningCLI):
+class Command(ParsingCLI):
     """`base` is a saved config, which the flags are laid over."""
 
     def __init__(self, name: str, flags: layering.Flags, base: Settings | None = None) -> None:
@@ -62,7 +63,7 @@ class Command(LightningCLI):
                 parser_kwargs={"prog": "dfc", **strict, name: dict(strict)},
             )
         except ArgumentError as error:
-            raise explain(str(error), flags, base, self._parser(name)) from error
+            raise explain(str(error), flags, base, self.parser_of(name)) from error
         self._check()
         self._resolve()
 
@@ -74,7 +75,7 @@ class Command(LightningCLI):
     def settings(self) -> Settings:
         """What is saved as config.yaml."""
         options = self.options.clone()
-        dumped = yaml.safe_load(self._parser(self.name).dump(options, skip_unset=False))
+        dumped = yaml.safe_load(self.parser_of(self.name).dump(options, skip_unset=False))
         for key in self._left_out:
             section, _, name = key.partition(".")
             del dumped[section]["init_args"][name]
@@ -134,7 +135,7 @@ class Command(LightningCLI):
         if options.quick and layering.asks_for_quick(self.flags):  # a checkpoint's own config is resolved already
             resolve_quick(options, explicit)
 
-    # What follows is LightningCLI's own, cut down to parsing.
+    # What follows is called by LightningCLI.
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         return {self.name: super().subcommands()[self.name] | {"verbose"}}
@@ -150,18 +151,6 @@ class Command(LightningCLI):
         if self.name == "predict":
             parser.add_argument("--images", type=str | None, help="A file or folder. By default the test split.")
             parser.add_argument("--out", type=str, default="predictions.csv", help="The CSV file to write.")
-
-    def _parse_ckpt_path(self) -> None:
-        """Lightning would let the checkpoint override the user's settings silently; conflicts are refused instead."""
-
-    def _set_seed(self) -> None:
-        pass
-
-    def instantiate_classes(self) -> None:
-        pass
-
-    def _run_subcommand(self, subcommand: str) -> None:
-        pass
 
 
 def _is_path(options: Namespace, key: str) -> bool:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from dfc.training import internals
+
 
 def end_on_sigterm() -> None:
     """Lightning's handler exits with 0 or hangs DDP. Every epoch is saved, so ending at once loses little."""
@@ -23,15 +25,8 @@ class Interruptible(Callback):
         self.seed = seed
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        register = trainer._signal_connector.register_signal_handlers
-
-        def register_all_but_sigterm() -> None:  # the first hook after it comes too late: a barrier lies between
-            register()
-            end_on_sigterm()
-
-        trainer._signal_connector.register_signal_handlers = register_all_but_sigterm  # type: ignore[method-assign]
-        # Under max_steps, Lightning would re-enter the saved epoch, skip the next one's start and miscount its steps.
-        trainer.fit_loop._iteration_based_training = lambda: False  # type: ignore[method-assign]
+        internals.after_signal_handlers(trainer, end_on_sigterm)
+        internals.resume_at_next_epoch(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Restored moments keep the memory format that they were saved in, and fused Adam pairs elements by address.
