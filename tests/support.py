@@ -58,6 +58,13 @@ def table(run, name):
     return pd.read_parquet(run / "scores.parquet") if name == "scores" else pd.read_csv(run / f"{name}.csv")
 
 
+def slurm_variables(tasks, started=None):
+    """What SLURM 22.05 sets in a batch script or, with the tasks `started` by node, in the first task of an srun."""
+    job = {"SLURM_JOB_ID": "1", "SLURM_JOB_NAME": "fit", "SLURM_NTASKS": str(tasks)}
+    step = {"SLURM_STEP_NUM_TASKS": str(tasks), "SLURM_STEP_TASKS_PER_NODE": started} if started else {}
+    return job | step | dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"], "0")
+
+
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():

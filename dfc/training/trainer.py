@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.plugins import LayerSync
-from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from dfc.datamodules.base import ImageDataModule
@@ -18,6 +18,7 @@ from dfc.models.base import ClassifierModule
 from dfc.networks.weights import find_weights
 from dfc.training.batch_norm import SyncBatchNorm
 from dfc.training.checkpoints import AtomicCheckpointIO, BestAndLast
+from dfc.training.cluster import check_processes, choose_environment
 from dfc.training.identity import identify
 from dfc.training.interruption import Interruptible
 from dfc.training.optimizers import ChosenOptimizers
@@ -101,16 +102,24 @@ def _make_trainer(start: Start, parts: Any, data: ImageDataModule) -> Trainer:
             callbacks.insert(0, BestAndLast(run, stopping))
     if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(TQDMProgressBar() if sys.stdout.isatty() else ProgressLines())
+    plugins = _plugins(settings)
+    environment = None if _has_own_environment(settings) else choose_environment()
+    plugins += [environment] if environment else []
     try:
-        return Trainer(**settings | {"callbacks": callbacks, "plugins": _plugins(settings), "sync_batchnorm": False})
+        trainer = Trainer(**settings | {"callbacks": callbacks, "plugins": plugins, "sync_batchnorm": False})
     except (ValueError, TypeError) as error:
         raise DfcError(str(error)) from error
+    check_processes(trainer, environment)
+    return trainer
+
+
+def _has_own_environment(settings: dict[str, Any]) -> bool:
+    given = [*_as_list(settings["plugins"]), getattr(settings["strategy"], "cluster_environment", None)]
+    return any(isinstance(plugin, ClusterEnvironment) for plugin in given)
 
 
 def _plugins(settings: dict[str, Any]) -> list[Any]:
     plugins = [*_as_list(settings["plugins"]), AtomicCheckpointIO()]
-    if SLURMEnvironment.detect() and len(plugins) == 1:
-        plugins.append(SLURMEnvironment(auto_requeue=False))  # its checkpoints are shared by all runs of a root
     if settings["sync_batchnorm"] and not any(isinstance(plugin, LayerSync) for plugin in plugins):
         plugins.append(SyncBatchNorm())
     return plugins

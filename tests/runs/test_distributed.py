@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from dfc.models.base import ClassifierModule
-from tests.support import COMMAND, dfc, record, table
+from tests.support import COMMAND, dfc, record, slurm_variables, table
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("importable")]
 TWO = ["--config=configs/ddp.yaml", "--trainer.precision=32", "--trainer.accelerator=cpu", "--trainer.devices=2"]
@@ -32,8 +32,11 @@ def seen(stage, rank, ranks):
 def slurm_tasks(*flags_by_rank):
     """The environment that srun gives, without SLURM itself. Returns each task's status and errors."""
     port = free_port()
-    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "fit", "SLURM_JOB_ID": "1"}
-    job |= {"SLURM_NODEID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    job = slurm_variables(tasks=2, started="2") | {
+        "SLURM_NODEID": "0",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }
     tasks = []
     try:
         for rank, flags in enumerate(flags_by_rank):
@@ -97,6 +100,7 @@ def test_the_best_epoch_is_tested_and_epochs_without_validation_do_not_hang(prog
 
 
 def test_insure_leaves_no_parameter_unused_without_its_optional_terms(program):
+    os.environ.update(slurm_variables(tasks=1, started="1"))  # and a lone SLURM task starts its own ranks
     flags = [f"--model.{term}_weight=0" for term in ("domain", "domain_sufficiency", "purification", "sparsity")]
     flags += [*TWO, "--data.target_domain=fog"]
     run = launch("fit", *program.flags(*flags, dataset="domain_folder", method="insure"))
@@ -112,7 +116,8 @@ def test_supcon_has_the_gradient_of_the_joined_batch(program):
     assert (one - two).norm() < 1e-3 * one.norm()
 
 
-def test_two_torchrun_nodes_make_one_run(program):
+def test_two_torchrun_nodes_make_one_run_even_inside_a_slurm_job(program):
+    os.environ.update(slurm_variables(tasks=1))
     port = free_port()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     flags = program.flags(*TWO, "--trainer.devices=1", "--trainer.num_nodes=2")
