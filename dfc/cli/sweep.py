@@ -40,7 +40,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", "--trainer.default_root_dir", type=Path, metavar="DIR", help="where the runs go (default: runs)")
     add("--jobs", type=int, metavar="N", help="jobs at once, spread over the GPUs (default: one per GPU, or one)")
     add("--gpus-per-job", type=int, default=1, metavar="N", help="default: 1; 0 keeps the jobs off the GPUs")
-    add("--slurm", nargs="*", metavar="KEY=VALUE", help="submit to SLURM with these sbatch options; time is in minutes")
+    add(
+        "--slurm",
+        nargs="*",
+        metavar="KEY[=VALUE]",
+        help="submit to SLURM with these sbatch options; time is in minutes",
+    )
     add("--detach", action="store_true", help="with --slurm, return once the jobs are submitted")
     add("--dry-run", action="store_true", help="list the jobs and run nothing")
     return parser
@@ -84,6 +89,8 @@ def _carry_out(jobs: list[Job], args: argparse.Namespace) -> int:
         for job in pending:
             print(shlex.join(job.command))
         return 0
+    if sys.platform == "win32":
+        raise DfcError("A sweep needs process groups, which Windows lacks. Use WSL, or run what --dry-run lists.")
     print(f"Each job writes its output to {pending[0].folder.parent / '<name>' / pending[0].log.name}", flush=True)
     if args.slurm is None:
         return _watch(run_here(pending, plan_slots(visible_gpus(), args.gpus_per_job, args.jobs)), len(pending))

@@ -27,8 +27,8 @@ class Ending:
 def start(job: Job, variables: dict[str, str]) -> subprocess.Popen[bytes]:
     """Closing the returned process's standard input ends the job."""
     environment = os.environ | {"PYTHONUNBUFFERED": "1"} | variables
-    # With this set, Lightning expects SLURM to have started its ranks, and does not start them itself.
-    environment.pop("SLURM_NTASKS", None)
+    for name in ("SLURM_NTASKS", "SLURM_PROCID"):  # the job is no rank of the sweep's own srun, and starts its own
+        environment.pop(name, None)
     command = [sys.executable, "-m", supervisor.__name__, str(job.run.sweep_lock), *job.command]
     try:
         job.folder.mkdir(parents=True, exist_ok=True)

@@ -174,7 +174,8 @@ def test_an_axis_on_the_command_line_replaces_the_grids(capsys):
         ("--datasets a --jobs 0", "at least 1"),
         ("--datasets a --gpus-per-job 2", "visible GPUs is 0"),
         ("--datasets a --detach", "needs --slurm"),
-        ("--datasets a --slurm gpu", "KEY=VALUE"),
+        ("--datasets a --slurm partition=", "KEY=VALUE"),
+        ("--datasets a --slurm ntasks=4", "one task on one node"),
         ("--datasets a --slurm time=1:00:00", "minutes"),
         ("--datasets a --out bad.yaml", "Cannot start a job"),
     ],
@@ -245,7 +246,9 @@ def test_jobs_end_with_the_sweep_and_never_run_twice(number, capsys):
 @pytest.mark.slow
 def test_submitit_runs_and_reports_each_job():
     jobs = Grid(datasets=["a"], seeds=[0, 1], flags=["--act", "fail", "--on", "1"]).jobs()
-    outcomes = {outcome.job: outcome for outcome in slurm.follow(slurm.submit(jobs, [], 0, None, cluster="local"))}
+    submitted = slurm.submit(jobs, [], 0, None, cluster="local")
+    outcomes = {outcome.job: outcome for outcome in slurm.follow(submitted)}
+    assert [task.exception() is None for task in submitted] == [True, False]  # which decides the exit status
     assert [outcomes[job].state for job in jobs] == ["finished", "failed"]
     assert "no such dataset" in outcomes[jobs[1]].cause
 
@@ -268,3 +271,13 @@ def test_the_sbatch_script(monkeypatch, tmp_path, capsys):
     assert "Submitted SLURM job 42" in capsys.readouterr().out
     wanted = ["array=0-4%2", "partition=gpu", "time=90", "cpus-per-task=3", "gpus-per-node=4"]
     assert {f"#SBATCH --{option}" for option in wanted} <= set(Path("script").read_text().splitlines())
+    assert run("--datasets a --slurm requeue cpus-per-gpu=6 --detach") == 0
+    script = Path("script").read_text()
+    assert "#SBATCH --requeue\n" in script and "#SBATCH --cpus-per-gpu=6\n" in script and "cpus-per-task" not in script
+
+
+def test_windows_is_told_what_to_do_instead(monkeypatch, capsys):
+    monkeypatch.setattr(sweep, "sys", SimpleNamespace(platform="win32"))
+    assert len(listed("--datasets a", capsys)) == 5
+    with pytest.raises(DfcError, match="WSL"):
+        run("--datasets a")
