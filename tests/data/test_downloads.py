@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from dfc.data.sources import download
+from dfc.data.sources import download, transfer
 from dfc.data.sources.catalogue import DATASETS
 from dfc.data.sources.download import Download
 from dfc.data.sources.ood_sets import OOD_SETS, load_ood_set
 from tests import publishers
-from tests.support import dfc, write_classes
+from tests.support import dfc, table, write_classes
 
 
 class Publisher(BaseHTTPRequestHandler):
@@ -20,7 +20,15 @@ class Publisher(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests += 1
-        self.answer(self.server.files[self.path[1:]], self.server.content_type)
+        if self.server.refusals:
+            return self.send_error(self.server.refusals.pop())
+        content = self.server.files[self.path[1:]]
+        tag, start = f'"{hashlib.md5(content).hexdigest()}"', 0
+        if self.server.resumes and "Range" in self.headers and self.headers.get("If-Range", tag) == tag:
+            start = int(self.headers["Range"].removeprefix("bytes=").removesuffix("-"))
+        if start >= len(content):
+            return self.send_error(416)
+        self.answer(content[start:], self.server.content_type, 206 if start else 200, tag)
 
     def do_POST(self):
         self.rfile.read(int(self.headers["Content-Length"]))
@@ -29,12 +37,18 @@ class Publisher(BaseHTTPRequestHandler):
         else:
             self.answer(self.server.files["archive.zip"], "application/zip")
 
-    def answer(self, content, content_type):
-        self.send_response(200)
+    def answer(self, content, content_type, status=200, tag='""'):
+        self.send_response(status)
+        self.send_header("ETag", tag)
         self.send_header("Content-Length", str(len(content)))
         self.send_header("Content-Type", content_type)
         self.end_headers()
+        self.server.sent += len(content[: self.server.cut])
         self.wfile.write(content[: self.server.cut])
+        if self.server.stalls:
+            self.server.stalls = False
+            self.server.cut = None
+            self.rfile.read()  # until the client gives up
 
     def log_message(self, *_):
         pass
@@ -44,6 +58,8 @@ class Publisher(BaseHTTPRequestHandler):
 def serve(monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Publisher)
     server.requests, server.cut, server.content_type = 0, None, "application/octet-stream"
+    server.resumes, server.stalls, server.refusals, server.sent = True, False, [], 0
+    monkeypatch.setattr(transfer, "_PAUSE_SECONDS", 0)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
 
@@ -99,21 +115,86 @@ def test_an_archive_put_in_place_by_hand_needs_no_network(name):
     assert len(DATASETS[name].load().images) == 60
 
 
-@pytest.mark.parametrize("fault", ["broke off", "checksum", "web page"])
+@pytest.mark.parametrize("fault", ["404 Not Found", "checksum", "web page"])
 def test_a_failed_download_is_not_kept(fault, serve, refused):
     server = serve("eurosat")
     good = dict(vars(server))
     vars(server).update(
         {
-            "broke off": {"cut": 999},
+            "404 Not Found": {"refusals": [404]},
             "checksum": {"files": {"EuroSAT.zip": b"other"}},
             "web page": {"content_type": "text/html"},
         }[fault]
     )
-    assert fault in refused("data", "fetch", "eurosat")
+    message, (file,) = refused("data", "fetch", "eurosat"), DATASETS["eurosat"].source.downloads
+    needed = [file.url, file.checksum, "github.com/phelber/eurosat", str(Path("data/eurosat").absolute())]
+    assert fault in message.partition("Get it from")[0] and all(fact in message for fact in needed)
     assert not list(Path("data/eurosat").iterdir())
     vars(server).update(good)
     assert len(DATASETS["eurosat"].load().images) == 60
+
+
+@pytest.mark.parametrize("fault", [{"cut": 999}, {"refusals": [503, 429]}])
+def test_a_download_outlasts_a_bad_network(fault, serve):
+    server = serve("eurosat")
+    vars(server).update(fault)
+    assert len(DATASETS["eurosat"].load().images) == 60
+    assert server.requests > 2 and server.sent == len(server.files["EuroSAT.zip"])
+    assert sorted(path.name for path in Path("data/eurosat").iterdir()) == ["2750", "EuroSAT.zip"]
+
+
+def test_a_stall_loses_a_block_at_most(serve, monkeypatch):
+    server = serve("eurosat")
+    monkeypatch.setattr(transfer, "_STALL_SECONDS", 0.5)
+    monkeypatch.setattr(transfer, "_BLOCK_BYTES", 1000)
+    server.cut, server.stalls = 20_500, True
+    assert len(DATASETS["eurosat"].load().images) == 60 and server.sent < len(server.files["EuroSAT.zip"]) + 1000
+
+
+@pytest.mark.parametrize("then", ["resumes", "cannot resume", "has another file"])
+def test_a_download_that_broke_off_is_continued_by_the_next_command(then, serve, refused):
+    server = serve("eurosat")
+    server.cut, server.resumes = 999, False
+    assert "broke off" in refused("data", "fetch", "eurosat")
+    assert not DATASETS["eurosat"].source.is_present(Path("data/eurosat"))
+    if then == "has another file":
+        serve("eurosat")
+    server.cut, server.resumes, server.sent = None, then != "cannot resume", 0
+    assert len(DATASETS["eurosat"].load().images) == 60
+    assert server.sent == len(server.files["EuroSAT.zip"]) - 999 * (then == "resumes")
+
+
+def test_a_whole_file_that_a_kill_left_unmoved_is_no_obstacle(serve):
+    server, partial = serve("eurosat"), Path("data/eurosat/.dfc-partial/EuroSAT.zip")
+    partial.parent.mkdir(parents=True)
+    partial.write_bytes(server.files["EuroSAT.zip"])
+    assert len(DATASETS["eurosat"].load().images) == 60
+
+
+def test_a_server_that_never_answers_is_asked_once(serve, refused, monkeypatch):
+    server = serve("eurosat")
+    monkeypatch.setattr(Publisher, "do_GET", lambda _: setattr(server, "requests", server.requests + 1))
+    assert "there is no answer" in refused("data", "fetch", "eurosat") and server.requests == 1
+
+
+def test_a_dataset_that_kaggle_mounts_is_copied(monkeypatch):
+    """In Kaggle's and Colab's notebooks, kagglehub ignores `output_dir`."""
+    mount = write_classes("mount", classes=3, each=4)
+    monkeypatch.setattr("kagglehub.dataset_download", lambda handle, output_dir: str(mount))
+    monkeypatch.delenv("DFC_OFFLINE")
+    assert len(DATASETS["yoga"].load().images) == len(list(mount.rglob("*.png"))) == 12
+
+
+def test_a_set_that_failed_to_arrive_is_added_when_the_command_is_repeated(serve, program, capsys):
+    server, flags = serve("texture"), program.flags("--ood.sets=[texture]", "--run_name=r", "--ood.save_guard=false")
+    server.refusals = [404, 404]
+    dfc("fit", *flags)
+    dfc("fit", *flags)
+    assert "texture is still not available" in capsys.readouterr().err and not Path("runs/r/earlier").exists()
+    dfc("fit", *flags)
+    assert "texture" in set(table(Path("runs/r"), "results")["ood_set"])
+    dfc("fit", *flags)
+    assert "has already finished" in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_an_interrupted_move_is_not_taken_for_the_dataset(serve, monkeypatch):

@@ -63,7 +63,9 @@ def read_fashion(files: Sequence[Path]) -> Collection:
 def read_domain_net(folder: Path) -> Collection:
     """Without the duplicates that DomainBed lists."""
     listing = folder / DOMAIN_NET_DUPLICATES
-    return read_domain_folders(folder, without=frozenset(listing.read_text().split() if listing.exists() else ()))
+    return read_domain_folders(
+        folder, without=frozenset(listing.read_text("utf-8").split() if listing.exists() else ())
+    )
 
 
 def read_terra_incognita(folder: Path) -> Collection:

@@ -49,20 +49,21 @@ class Dataset:
         return replace(collection, given_splits=None)
 
 
-def idx_source(address: str, md5s: Sequence[str]) -> Source:
+def idx_source(address: str, md5s: Sequence[str], page: str) -> Source:
     """The four files of MNIST's layout."""
     downloads = [Download(f"{address}/{file}.gz", f"md5:{md5}") for file, md5 in zip(IDX_FILES, md5s, strict=True)]
-    return Source(downloads, data_files=IDX_FILES)
+    return Source(downloads, data_files=IDX_FILES, page=page)
 
 
 def medmnist_source(file: str, md5: str) -> Source:
     """One of MedMNIST's archives."""
-    return Source([Download(f"{MEDMNIST}/{file}", f"md5:{md5}")], data_files=[file])
+    return Source([Download(f"{MEDMNIST}/{file}", f"md5:{md5}")], data_files=[file], page="https://medmnist.com")
 
 
 def _drive(identifier: str, save_as: str) -> Source:
+    """The links are reported dead. The thread lists a user's copies, which have no checksum and are not fetched."""
     address = f"https://drive.usercontent.google.com/download?id={identifier}&export=download&confirm=t"
-    return Source([Download(address, save_as=save_as)])
+    return Source([Download(address, save_as=save_as)], page="https://github.com/facebookresearch/DomainBed/issues/165")
 
 
 _EUROSAT = Download(
@@ -113,10 +114,20 @@ _DATASETS = [
         100_000,
         read_data_files=layouts.read_colon,
     ),
-    Dataset("eurosat", Source([_EUROSAT]), "MIT", "Helber et al. 2019, EuroSAT", 27_000),
+    Dataset(
+        "eurosat",
+        Source([_EUROSAT], page="https://github.com/phelber/eurosat"),
+        "MIT",
+        "Helber et al. 2019, EuroSAT",
+        27_000,
+    ),
     Dataset(
         "fashion",
-        idx_source("http://fashion-mnist.s3-website.eu-central-1.amazonaws.com", _FASHION_MD5S),
+        idx_source(
+            "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
+            _FASHION_MD5S,
+            "https://github.com/zalandoresearch/fashion-mnist",
+        ),
         "MIT",
         "Xiao et al. 2017, Fashion-MNIST",
         70_000,
@@ -124,19 +135,32 @@ _DATASETS = [
     ),
     Dataset(
         "food",
-        Source([Download("http://data.vision.ee.ethz.ch/cvl/food-101.tar.gz", "md5:85eeb15f3717b99a5da872d97d918f87")]),
+        Source(
+            [Download("http://data.vision.ee.ethz.ch/cvl/food-101.tar.gz", "md5:85eeb15f3717b99a5da872d97d918f87")],
+            page="https://data.vision.ee.ethz.ch/cvl/datasets_extra/food-101/",
+        ),
         _SEE_SOURCE,
         "Bossard et al. 2014, Food-101",
         101_000,
     ),
     Dataset(
         "garbage",
-        Source([Download("https://archive.ics.uci.edu/static/public/908/realwaste.zip")]),
+        Source(
+            [Download("https://archive.ics.uci.edu/static/public/908/realwaste.zip")],
+            page="https://archive.ics.uci.edu/dataset/908/realwaste",
+        ),
         "CC BY-NC-SA 4.0",
         "Single et al. 2023, RealWaste",
         4_752,
     ),
-    Dataset("plant", Source([_PLANT]), _SEE_SOURCE, "Hughes and Salathé 2015, PlantVillage", None, layouts.read_plant),
+    Dataset(
+        "plant",
+        Source([_PLANT], page="https://data.mendeley.com/datasets/tywbtsjrjv/1"),
+        _SEE_SOURCE,
+        "Hughes and Salathé 2015, PlantVillage",
+        None,
+        layouts.read_plant,
+    ),
     Dataset(
         "rock",
         Source(kaggle="salmaneunus/rock-classification"),
@@ -182,14 +206,19 @@ _DATASETS = [
     ),
     Dataset(
         "terra_incognita",
-        Source(_TERRA),
+        Source(_TERRA, page="https://lila.science/datasets/caltech-camera-traps"),
         _SEE_SOURCE,
         "Beery et al. 2018, Recognition in Terra Incognita",
-        24_788,
+        24_330,  # DomainBed's paper counts 24,788, in an earlier edition
         layouts.read_terra_incognita,
     ),
     Dataset(
-        "domain_net", Source(_DOMAIN_NET), _SEE_SOURCE, "Peng et al. 2019, DomainNet", 586_575, layouts.read_domain_net
+        "domain_net",
+        Source(_DOMAIN_NET, page="http://ai.bu.edu/M3SDA/"),
+        _SEE_SOURCE,
+        "Peng et al. 2019, DomainNet",
+        586_575,
+        layouts.read_domain_net,
     ),
 ]
 DATASETS = {dataset.name: dataset for dataset in _DATASETS}

@@ -2,22 +2,20 @@
 
 import filecmp
 import hashlib
-import http.client
 import logging
 import os
 import shutil
 import tarfile
-import urllib.request
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from dfc.data.readers.listing import is_hidden, list_images
+from dfc.data.sources.transfer import transfer
 from dfc.errors import DfcError
+from dfc.locks import locked
 from dfc.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -25,7 +23,7 @@ log = logging.getLogger(__name__)
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 _UNFINISHED = ".unfinished"  # present while unpacked files are being moved in
 _STAGING = ".dfc-staging"
-_TIMEOUT_SECONDS = 15
+_PARTIAL = ".dfc-partial"  # unlike the staging folder, it outlasts a failure
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,10 @@ class Download:
     def name(self) -> str:
         return self.save_as or self.url.rsplit("/", 1)[1]
 
+    def __str__(self) -> str:
+        renamed = f" as {self.save_as}" if self.save_as else ""
+        return f"{self.url}{renamed} ({self.checksum or 'no checksum is known'})"
+
 
 @dataclass(frozen=True)
 class Source:
@@ -48,12 +50,14 @@ class Source:
     downloads: Sequence[Download] = ()
     kaggle: str | None = None
     data_files: Sequence[str] = ()  # for array datasets: the files that are read, at any depth in the folder
+    page: str | None = None  # where a person would look if an address has moved
 
     @property
-    def address(self) -> str:
+    def directions(self) -> list[str]:
+        """For fetching it by hand."""
         if self.kaggle:
-            return f"https://www.kaggle.com/datasets/{self.kaggle}"
-        return ", ".join(download.url for download in self.downloads)
+            return [f"https://www.kaggle.com/datasets/{self.kaggle}"]
+        return [*map(str, self.downloads), *([f"If that has moved, see {self.page}"] if self.page else [])]
 
     def find_data_files(self, folder: Path) -> list[Path]:
         """All of `data_files`, gzipped or not, or else nothing."""
@@ -73,13 +77,14 @@ class Source:
         if self.is_present(folder):
             return
         try:
-            with FileLock(folder.with_name(f".{folder.name}.lock")):
+            with locked(folder.with_name(f".{folder.name}.lock")):
                 if not self.is_present(folder):  # another job may have fetched it meanwhile
                     self._fetch(folder)
-        except (OSError, http.client.HTTPException, DfcError) as error:
+        except (OSError, DfcError) as error:
+            directions = "".join(f"  {line}\n" for line in self.directions)
             raise DfcError(
-                f"{folder.name} is not in {folder.absolute()} and could not be fetched: {error}\n"
-                f"Get it from {self.address} and put it, packed or unpacked, in that folder."
+                f"{folder.name} could not be fetched: {error}\n"
+                f"Get it from\n{directions}and put it, packed or unpacked, in {folder.absolute()}."
             ) from error
 
     def _fetch(self, folder: Path) -> None:
@@ -92,7 +97,7 @@ class Source:
             if all(archive.name in expected for archive in archives_in(folder)):
                 for download in self.downloads:
                     if not os.path.lexists(folder / download.name):
-                        _download(download, staging).replace(folder / download.name)
+                        _download(download, folder)
                     elif not (folder / download.name).is_file():
                         raise _in_the_way(folder / download.name)
                 if self.kaggle:
@@ -152,28 +157,25 @@ def _require_online() -> None:
         raise DfcError("DFC_OFFLINE is set.")
 
 
-def _download(download: Download, staging: Path) -> Path:
+def _download(download: Download, folder: Path) -> None:
     _require_online()
-    target = staging / download.name
-    request = urllib.request.Request(download.url, headers={"User-Agent": "dfc"})
-    with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response, target.open("wb") as file:
-        if response.headers.get_content_type() == "text/html":
-            raise DfcError("the address answered with a web page, so it needs a browser or has moved.")
-        size = response.length
-        log.info("Downloading %s (%s)", download.url, f"{size / 1e6:,.1f} MB" if size else "size not stated")
-        with progress_bar(download.name, size, "bytes") as bar:
-            while block := response.read(1 << 20):
-                bar.update(file.write(block))
-        file.flush()
-        os.fsync(file.fileno())
-    if size is not None and target.stat().st_size != size:
-        raise DfcError("the download broke off.")
-    if download.checksum:
-        algorithm, expected = download.checksum.split(":")
-        with target.open("rb") as content:
-            if hashlib.file_digest(content, algorithm).hexdigest() != expected:
-                raise DfcError(f"{download.name} does not have the checksum {download.checksum}.")
-    return target
+    partial = folder / _PARTIAL / download.name
+    partial.parent.mkdir(exist_ok=True)
+    try:
+        transfer(download.url, partial)
+        if download.checksum and (found := _checksum(partial, download.checksum)) != download.checksum:
+            partial.unlink()
+            raise DfcError(f"what arrived as {download.name} has the wrong checksum, {found}.")
+        partial.replace(folder / download.name)
+    finally:
+        if not partial.exists() or not partial.stat().st_size:
+            shutil.rmtree(partial.parent)
+
+
+def _checksum(file: Path, like: str) -> str:
+    algorithm = like.partition(":")[0]
+    with file.open("rb") as content:
+        return f"{algorithm}:{hashlib.file_digest(content, algorithm).hexdigest()}"
 
 
 def _download_from_kaggle(handle: str, staging: Path) -> None:
@@ -181,9 +183,17 @@ def _download_from_kaggle(handle: str, staging: Path) -> None:
     import kagglehub
 
     try:
-        kagglehub.dataset_download(handle, output_dir=str(staging))
+        found = Path(kagglehub.dataset_download(handle, output_dir=str(staging)))
     except Exception as error:  # kagglehub passes on the errors of several libraries
         raise DfcError(f"Kaggle: {error}") from error
+    if not found.resolve().is_relative_to(staging.resolve()):  # on Kaggle and Colab it mounts the dataset instead
+        log.info("Copying %s", found)
+        for file in filter(
+            Path.is_file, found.rglob("*")
+        ):  # not copytree, which would keep the mount's read-only modes
+            copy = staging / file.relative_to(found)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
 
 
 def _unpack(archive: Path, staging: Path) -> None:

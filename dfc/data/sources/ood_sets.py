@@ -39,8 +39,8 @@ class OODSet:
         return data_root() / "ood" / self.name
 
 
-def _archive(url: str, md5: str | None, *data_files: str) -> Source:
-    return Source([Download(url, md5 and f"md5:{md5}")], data_files=data_files)
+def _archive(url: str, md5: str | None, *data_files: str, page: str) -> Source:
+    return Source([Download(url, md5 and f"md5:{md5}")], data_files=data_files, page=page)
 
 
 _MNIST_MD5S = [
@@ -48,6 +48,7 @@ _MNIST_MD5S = [
     *("9fb629c4189551a2d022fa330f9573f3", "ec29112dd5afa0611ce80d1b7f02629c"),
 ]
 _CIFAR = "https://www.cs.toronto.edu/~kriz"  # the binary editions, since the Python ones are pickles
+_CIFAR_PAGE = f"{_CIFAR}/cifar.html"
 _SETS = [
     OODSet(
         "chest",
@@ -58,25 +59,31 @@ _SETS = [
     ),
     OODSet(
         "cifar10",
-        _archive(f"{_CIFAR}/cifar-10-binary.tar.gz", "c32a1d4ab5d03f1284b67883e8d87530", "test_batch.bin"),
+        _archive(
+            f"{_CIFAR}/cifar-10-binary.tar.gz", "c32a1d4ab5d03f1284b67883e8d87530", "test_batch.bin", page=_CIFAR_PAGE
+        ),
         "Krizhevsky 2009, CIFAR-10",
         read_data_files=lambda files: arrays.read_cifar(files[0], label_bytes=1),
     ),
     OODSet(
         "cifar100",
-        _archive(f"{_CIFAR}/cifar-100-binary.tar.gz", "03b5dce01913d631647c71ecec9e9cb8", "test.bin"),
+        _archive(f"{_CIFAR}/cifar-100-binary.tar.gz", "03b5dce01913d631647c71ecec9e9cb8", "test.bin", page=_CIFAR_PAGE),
         "Krizhevsky 2009, CIFAR-100",
         read_data_files=lambda files: arrays.read_cifar(files[0], label_bytes=2),
     ),
     OODSet(
         "mnist",
-        idx_source("https://ossci-datasets.s3.amazonaws.com/mnist", _MNIST_MD5S),
+        idx_source("https://ossci-datasets.s3.amazonaws.com/mnist", _MNIST_MD5S, "http://yann.lecun.com/exdb/mnist/"),
         "LeCun et al. 1998, MNIST",
         read_data_files=lambda files: np.concatenate([arrays.read_idx(file) for file in files[::2]]),
     ),
     OODSet(
         "places365",
-        _archive("http://data.csail.mit.edu/places/places365/val_256.tar", "e27b17d8d44f4af9a78502beb927f808"),
+        _archive(
+            "http://data.csail.mit.edu/places/places365/val_256.tar",
+            "e27b17d8d44f4af9a78502beb927f808",
+            page="http://places2.csail.mit.edu",
+        ),
         "Zhou et al. 2017, Places365",
     ),
     OODSet(
@@ -85,6 +92,7 @@ _SETS = [
             "http://ufldl.stanford.edu/housenumbers/test_32x32.mat",
             "eb5a983be6a315427106f1b164d9cef3",
             "test_32x32.mat",
+            page="http://ufldl.stanford.edu/housenumbers/",
         ),
         "Netzer et al. 2011, SVHN",
         read_data_files=lambda files: arrays.read_svhn(files[0]),
@@ -92,11 +100,17 @@ _SETS = [
     OODSet(
         "texture",
         _archive(
-            "https://www.robots.ox.ac.uk/~vgg/data/dtd/download/dtd-r1.0.1.tar.gz", "fff73e5086ae6bdbea199a49dfb8a4c1"
+            "https://www.robots.ox.ac.uk/~vgg/data/dtd/download/dtd-r1.0.1.tar.gz",
+            "fff73e5086ae6bdbea199a49dfb8a4c1",
+            page="https://www.robots.ox.ac.uk/~vgg/data/dtd/",
         ),
         "Cimpoi et al. 2014, DTD",
     ),
-    OODSet("tin", _archive("http://cs231n.stanford.edu/tiny-imagenet-200.zip", None), "Stanford CS231N, Tiny ImageNet"),
+    OODSet(
+        "tin",
+        _archive("http://cs231n.stanford.edu/tiny-imagenet-200.zip", None, page="http://cs231n.stanford.edu"),
+        "Stanford CS231N, Tiny ImageNet",
+    ),
 ]
 OOD_SETS = {ood_set.name: ood_set for ood_set in _SETS}
 TUNING_SET = "tin_tuning"
