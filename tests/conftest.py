@@ -12,6 +12,11 @@ from safetensors.torch import save_file
 
 from tests.fake_cuda import fake_cuda
 from tests.support import Program, write_classes, write_noise
+from tests.wandb_server import logged_in
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slurm", action="store_true", help="run the tests that submit jobs to a real SLURM cluster")
 
 
 def pytest_configure():
@@ -22,8 +27,10 @@ def pytest_configure():
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("slurm") and not config.getoption("--slurm"):
+            item.add_marker(pytest.mark.skip("`make test-slurm` submits these to a cluster"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.slow)
             if item.get_closest_marker("hardware"):
@@ -94,6 +101,12 @@ def refused(capsys):
         return errors
 
     return run
+
+
+@pytest.fixture
+def wandb_server(monkeypatch, tmp_path):
+    with logged_in(monkeypatch, tmp_path) as server:
+        yield server
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import os
 from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
 from dfc.extras import require
+from dfc.training.wandb_session import locate
 
 
 def main(argv: list[str]) -> int:
@@ -14,7 +15,7 @@ def main(argv: list[str]) -> int:
     )
     add = parser.add_argument
     add("--entity", default=os.environ.get("WANDB_ENTITY", ""), help="user or team (default: your account's)")
-    add("--project", default="dfc", help="default: dfc")
+    add("--project", help="its name, or team/name (default: WANDB_PROJECT, or else dfc)")
     add("--name", default="Seeds compared", help="the saved view's name")
     add("--datasets", nargs="+", metavar="NAME", help="show only these (default: all)")
     add("--detectors", nargs="+", metavar="NAME", help="detectors in the final results (default: the built-in ones)")
@@ -24,9 +25,10 @@ def main(argv: list[str]) -> int:
     require("The dashboard", "wandb-workspaces")
     from dfc.experiments import dashboard
 
+    project, entity = locate(args.project, args.entity or None)
     chosen = {key: getattr(args, key) for key in ("datasets", "detectors", "curves") if getattr(args, key)}
     try:
-        workspace = dashboard.build_workspace(args.entity, args.project, args.name, **chosen)
+        workspace = dashboard.build_workspace(entity or "", project, args.name, **chosen)
     except ValueError as error:
         raise DfcError(f"W&B does not accept this workspace: {error}") from error
     if not args.dry_run:
