@@ -1,6 +1,9 @@
 """`dfc`, `lightning` and `python -m dfc`. A command's libraries are imported only when it is called."""
 
+import codecs
 import importlib
+import importlib.util
+import io
 import logging
 import os
 import sys
@@ -23,13 +26,16 @@ _OTHER_COMMANDS = {
     "sweep": "run a grid of configs, methods and seeds",
     "report": "tables and an HTML page from run folders",
     "dashboard": "create the W&B workspace that compares seeds",
+    "check": "try this machine's GPUs, W&B account and folders",
 }
+_PLAIN_SIGNS = {"↓": "v", "↑": "^", "→": "->", "±": "+/-", "×": "x", "–": "-", "−": "-", "≤": "<=", "≥": ">="}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     _show_messages()
+    _print_in_any_encoding()
     try:
         if command in _TRAINER_COMMANDS:
             end_with_launcher()
@@ -41,6 +47,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise SystemExit(2) from None  # as argparse ends
     except (DfcError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except ModuleNotFoundError as error:  # as where only the runtime for exported guards is installed
+        if importlib.util.find_spec("torch") is not None:
+            raise
+        print(
+            f"Error: this command needs {error.name}. Install all of dfc: `pip install .` in its folder.",
+            file=sys.stderr,
+        )
         return 1
     except KeyboardInterrupt:
         return 130
@@ -69,3 +83,16 @@ def _show_messages() -> None:
     logger = logging.getLogger("dfc")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO if is_first else logging.ERROR)
+
+
+def _print_in_any_encoding() -> None:
+    """Redirected output on Windows, and a batch job in an old locale, lack the tables' signs and many class names."""
+    codecs.register_error("dfc", _spell_out)
+    if isinstance(sys.stdout, io.TextIOWrapper) and (sys.stdout.errors == "strict" or sys.stdout.encoding != "utf-8"):
+        sys.stdout.reconfigure(errors="dfc")
+
+
+def _spell_out(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    sign = error.object[error.start]
+    return _PLAIN_SIGNS.get(sign, sign.encode("ascii", "backslashreplace").decode()), error.start + 1

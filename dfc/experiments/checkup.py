@@ -1,0 +1,143 @@
+"""Whether this machine is fit for runs: each check gives a verdict, and the facts behind it."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+
+from dfc.data.sources.catalogue import DATASETS
+from dfc.data.sources.ood_sets import OOD_SETS
+from dfc.errors import DfcError
+from dfc.experiments import trials
+from dfc.experiments.collective import sum_over_processes
+from dfc.locations import cache_folder, cache_root, data_root
+from dfc.locks import locked
+from dfc.networks import dinov2
+from dfc.networks.weights import find_weights
+from dfc.training.wandb_session import account
+
+_GIB = 1 << 30
+_LITTLE_ROOM = 20 * _GIB  # a decoded dataset may take 16
+_FEATURE_TOLERANCE = 1e-4  # float32 stays near 1e-6, and TF32 gives 1e-3
+_SCORE_TOLERANCE = 1e-2
+_LAGGING = 0.7  # of the fastest GPU's speed, by which a DDP run is held back
+
+
+class Finding(NamedTuple):
+    """`warning` means that runs work with a limit, and `FAILED` that they would stop or be wrong."""
+
+    verdict: Literal["ok", "warning", "FAILED", "skipped"]
+    detail: str
+
+
+def _gpus() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def _devices() -> Finding:
+    if not _gpus():
+        reason = "is built without CUDA" if torch.version.cuda is None else f"for CUDA {torch.version.cuda} sees no GPU"
+        if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+            return Finding("FAILED", f"NVIDIA's driver is installed, but torch {reason}. See what nvidia-smi says.")
+        where = "Apple's GPU, which is not checked here" if torch.backends.mps.is_available() else "the CPU"
+        return Finding("warning", f"torch {reason}, so training uses {where}.")
+    described = []
+    for gpu in _gpus():
+        torch.ones(1, device=gpu).add(1).cpu()  # fails if torch has no kernels for it
+        free, total = torch.cuda.mem_get_info(gpu)
+        described.append(f"{gpu} {torch.cuda.get_device_name(gpu)}, {free / _GIB:.0f} of {total / _GIB:.0f} GiB free")
+    return Finding("ok", "; ".join(described))
+
+
+def _collective() -> Finding:
+    if not torch.distributed.is_available():
+        return Finding("skipped", "this build of torch has no process groups.")
+    backend, processes = ("nccl", len(_gpus())) if _gpus() else ("gloo", 2)
+    sum_over_processes(backend, processes)
+    return Finding("ok", f"{processes} process(es) summed and gathered over {backend}.")
+
+
+def _scores() -> Finding:
+    if not _gpus():
+        return Finding("skipped", "there is no GPU to compare with the CPU.")
+    features, scores = trials.differences_from_cpu(_gpus())
+    agree = features < _FEATURE_TOLERANCE and scores < _SCORE_TOLERANCE
+    found = f"features differ from the CPU's by {features:.0e} and scores by {scores:.0e}"
+    return Finding(
+        "ok" if agree else "FAILED", f"{found}; the limits are {_FEATURE_TOLERANCE:.0e} and {_SCORE_TOLERANCE:.0e}."
+    )
+
+
+def _throughput() -> Finding:
+    speeds = {device: trials.training_speed(device) for device in _gpus() or [torch.device("cpu")]}
+    listed = ", ".join(f"{speed:,.0f} images/s on {device}" for device, speed in speeds.items())
+    found = f"{trials.BACKBONE} trains at {trials.TRAINING_SIDE} px with {listed}."
+    if min(speeds.values()) < _LAGGING * max(speeds.values()):
+        return Finding("warning", f"{found} A run on all of them goes at the slowest one's pace.")
+    return Finding("ok", found)
+
+
+def _weights() -> Finding:
+    try:
+        return Finding("ok", f"the domain filter's are in {find_weights(dinov2.NAME).parent}.")
+    except DfcError as error:
+        return Finding("FAILED", str(error))
+
+
+def _wandb() -> Finding:
+    if os.environ.get("WANDB_MODE") == "disabled":
+        return Finding("skipped", "WANDB_MODE is disabled.")
+    try:
+        user = account()
+    except Exception as error:  # as in a run, nothing of W&B's is fatal
+        return Finding("warning", f"runs will log offline, since the server cannot be used: {error}")
+    if user is None:
+        return Finding("warning", "runs will log offline. For live curves, run `wandb login` and unset WANDB_MODE.")
+    return Finding("ok", f"the server knows you as {user}.")
+
+
+def _data() -> Finding:
+    root = data_root().absolute()
+    datasets = [name for name, entry in DATASETS.items() if entry.source.is_present(entry.folder)]
+    lacking = [name for name, entry in OOD_SETS.items() if not entry.source.is_present(entry.folder)]
+    found = f"{root} holds {', '.join(datasets) or 'no dataset'}"
+    found += f", and lacks the out-of-domain sets {', '.join(lacking)}." if lacking else "."
+    if datasets and not lacking:
+        return Finding("ok", found)
+    nearest = next(folder for folder in (root, *root.parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        return Finding("warning" if datasets else "FAILED", f"{found} Nothing can be added there. Set DFC_DATA.")
+    return Finding("warning", f"{found} If this machine has no internet, run `dfc data fetch` on one that has.")
+
+
+def _cache() -> Finding:
+    with tempfile.TemporaryDirectory(dir=cache_folder("locks")) as folder, locked(Path(folder, "trial")):
+        free = shutil.disk_usage(folder).free
+    found = f"{cache_root()} can be written and locked, and has {free / _GIB:,.0f} GiB free."
+    return Finding("ok", found) if free >= _LITTLE_ROOM else Finding("warning", f"{found} Set DFC_CACHE for more.")
+
+
+CHECKS: dict[str, Callable[[], Finding]] = {
+    "devices": _devices,
+    "collective": _collective,
+    "scores": _scores,
+    "throughput": _throughput,
+    "weights": _weights,
+    "wandb": _wandb,
+    "data": _data,
+    "cache": _cache,
+}
+
+
+def run_checks(names: list[str]) -> Iterator[tuple[str, Finding]]:
+    """Each finding as it is made. A check that raises has failed, and the others still run."""
+    for name in names:
+        try:
+            yield name, CHECKS[name]()
+        except Exception as error:  # drivers and NCCL have errors of many kinds
+            lines = str(error).strip().splitlines() or [type(error).__name__]
+            yield name, Finding("FAILED", lines[0])
