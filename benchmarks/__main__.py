@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -13,17 +14,19 @@ from dfc.features.cache import FeatureCache
 
 GROUPS = (
     *("evaluation", "cached_evaluation", "evaluating_again", "detectors", "memory", "scaling", "landmarks"),
-    *("review", "inputs", "training", "guard"),
+    *("review", "inputs", "training", "scoring", "products", "runtimes", "speeds"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Needs EuroSAT and OOD sets in DFC_DATA.")
 parser.add_argument("groups", nargs="*", default=GROUPS, help=f"default: {' '.join(GROUPS)}")
+parser.add_argument("--folders", nargs="+", type=Path, help="of classes, for `speeds` (default: EuroSAT's)")
+arguments = parser.parse_args()
 warnings.simplefilter("ignore")
 logging.disable(logging.WARNING)
 print(f"{torch.cuda.get_device_name() if DEVICE.type == 'cuda' else 'CPU'}, {torch.get_num_threads()} threads")
 with tempfile.TemporaryDirectory() as os.environ["DFC_CACHE"]:
-    for group in parser.parse_args().groups:
+    for group in arguments.groups:
         shutil.rmtree(FeatureCache("").folder, ignore_errors=True)  # decoded pixels are shared; features are not
         module = importlib.import_module(f"benchmarks.{group.removeprefix('cached_')}")
-        for line in getattr(module, group)():
-            print(f"| {line.what} | {line.ratio:.2f}× | {line.target} | {line.detail} |", flush=True)
+        for line in module.speeds(arguments.folders) if group == "speeds" else getattr(module, group)():
+            print(line, flush=True)

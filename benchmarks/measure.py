@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import psutil
 import torch
+from threadpoolctl import threadpool_limits
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -18,6 +19,9 @@ class Line(NamedTuple):
     ratio: float
     target: str
     detail: str
+
+    def __str__(self) -> str:
+        return f"| {self.what} | {self.ratio:.2f}× | {self.target} | {self.detail} |"
 
 
 def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
@@ -46,6 +50,18 @@ def peak_memory() -> Iterator[list[int]]:
         yield readings
     finally:
         done.set()
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Of torch, and of the BLAS libraries."""
+    earlier = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        with threadpool_limits(count, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(earlier)
 
 
 def in_turns(

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from dfc.data.collection import positions_by_key
+from dfc.data.pixels.ahead import read_ahead
 from dfc.data.pixels.augmentation import to_float
-from dfc.data.pixels.threads import map_in_threads
+from dfc.devices import sent_to
 from dfc.errors import DfcError
 from dfc.features import ranks
 from dfc.features.cache import FeatureCache, Shard
@@ -89,13 +90,13 @@ def _own_batches(encoder: Encoder, members: ImageSet, device: torch.device) -> I
     """Batches are cut before they are dealt, so an image has the same batch on any number of ranks."""
     size, pixels = batch_size_for(encoder.preprocessing.size, device), members.pixels(encoder.preprocessing)
     batches: Sequence[np.ndarray] = ranks.own_share(np.split(np.arange(len(members)), range(size, len(members), size)))
-    loaded = map_in_threads(lambda rows: pixels[members.indices[rows]], batches, chunk=1, threads=1)
+    loaded = read_ahead(pixels, [members.indices[rows] for rows in batches], device)
     encoder.to(device).images_forwarded += len(members)
     description = f"{'Domain filter' if 'domain' in encoder.offers else 'Classifier'} on {members.name}"
     with evaluating(encoder), progress_bar(description, sum(map(len, batches)), visible=ranks.rank() == 0) as bar:
         for rows, images in zip(batches, loaded, strict=True):
             with full_precision(device):
-                spaces = encoder(to_float(images.to(device)))
+                spaces = encoder(to_float(sent_to(images, device)))
             # Copied, since a class token is a view that would keep every patch token alive.
             yield _Encoded(rows, {name: values.to("cpu", copy=True) for name, values in spaces.items()})
             bar.update(len(rows))

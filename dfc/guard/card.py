@@ -3,6 +3,7 @@
 import pandas as pd
 from scipy import stats
 
+from dfc.features.int8 import Int8Encoder
 from dfc.guard.contents import Contents
 from dfc.guard.trial import Trial
 from dfc.ood.conformal import images_needed, rate_margin
@@ -124,9 +125,11 @@ def _forecast(guard: Contents, trial: Trial, unknown: pd.DataFrame, accuracy: fl
         remedies = []
         if accuracy < _CONFUSED_BELOW and not has_classifier:
             remedies.append("train a network, since the frozen one confuses the known classes")
-        size = _FULL_SIZE if guard.encoders is None else guard.encoders.roles["domain"].preprocessing.size
-        if size < _FULL_SIZE:
-            remedies.append(f"larger images than {size} px")
+        frozen = None if guard.encoders is None else guard.encoders.roles["domain"]
+        if isinstance(frozen, Int8Encoder):
+            remedies.append("a slower speed")
+        elif frozen is not None and frozen.preprocessing.size < _FULL_SIZE:
+            remedies.append(f"larger images than {frozen.preprocessing.size} px")
         if sum(trial.learnt_from) < _ENOUGH_IMAGES * len(guard.classes):
             remedies.append("more images of each class")
         remedies.append("a higher false-alarm rate")

@@ -3,7 +3,9 @@
 import copy
 import hashlib
 import json
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.errors import DfcError
 from dfc.extras import require
+from dfc.features.encoder import Encoders
 from dfc.features.int8 import PLACEHOLDER, Int8Network
 from dfc.files import refuse_foreign, write_file
 from dfc.guard.contents import Contents
@@ -66,6 +69,16 @@ class _Graph(nn.Module):
         return tuple(self.judge(self.encoders(views), self.rate))
 
 
+def _shortcut(encoders: Encoders) -> dict[str, Any] | None:
+    """A view and a margin: an image that Pillow has resized so, and padded so, passes the graph's resizing unchanged.
+
+    Pillow is several times faster. There is none if the networks differ in their views, or the margin is not whole.
+    """
+    view, *others = {encoder.preprocessing for encoder in encoders.roles.values()}
+    margin = (view.size / view.crop_fraction - view.size) / 2 if view.fit == "crop" else 0.0
+    return {"view": asdict(view), "margin": int(margin)} if margin.is_integer() and not others else None
+
+
 def export_onnx(contents: Contents, path: Path, rate: float) -> None:
     """Write the graph, with its verdicts, classes and rate as metadata."""
     require("Exporting", "onnx", "onnxscript")
@@ -79,7 +92,7 @@ def export_onnx(contents: Contents, path: Path, rate: float) -> None:
     if isinstance(frozen := encoders.roles["domain"].network, Int8Network):
         graphs.replace_with_loop(model, PLACEHOLDER, frozen.graph)
     described = {"verdicts": KINDS, "classes": contents.classes, "false_alarm_rate": rate}
-    described |= {"draft_side": encoders.draft_side, "format_version": FORMAT_VERSION}
+    described |= {"draft_side": encoders.draft_side, "shortcut": _shortcut(encoders), "format_version": FORMAT_VERSION}
     for key, value in described.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
     content = model.SerializeToString()

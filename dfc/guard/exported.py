@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from dfc.data.pixels.decoding import UnreadableImage
+from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.pixels.threads import CORES, map_in_threads
 from dfc.errors import DfcError
 from dfc.features import inputs
@@ -41,6 +43,7 @@ class ExportedGuard:
         self.classes: list[str] = described["classes"]
         self.false_alarm_rate: float = described["false_alarm_rate"]
         self._draft_side: int | None = described.get("draft_side")
+        self._shortcut: dict[str, Any] | None = described.get("shortcut")
 
     def __call__(self, images: Any) -> Any:
         """A Verdict for one path, PIL image or array; a list of them for a folder or a batch."""
@@ -54,10 +57,17 @@ class ExportedGuard:
             return map(self._judge, each)
         return map_in_threads(self._judge, each, chunk=1, threads=self._threads)
 
+    def _pixels(self, image: Image.Image) -> np.ndarray:
+        """[height, width, 3]. Where it can, Pillow resizes in the graph's place, with the same result."""
+        if self._shortcut is None:
+            return np.asarray(image)
+        resized, margin = Preprocessing(**self._shortcut["view"])(image), self._shortcut["margin"]
+        return np.pad(resized.transpose(1, 2, 0), [(margin, margin), (margin, margin), (0, 0)])
+
     def _judge(self, image: Any) -> Verdict:
         path = str(image) if isinstance(image, Path) else None
         try:
-            pixels = np.asarray(inputs.open_image(image, self._draft_side))
+            pixels = self._pixels(inputs.open_image(image, self._draft_side))
         except UnreadableImage as error:
             return Verdict(UNREADABLE, path=path, reason=str(error))
         outputs = self._session.run(None, {"images": pixels[None]})
@@ -76,4 +86,4 @@ def _described(metadata: dict[str, str], content: bytes) -> dict[str, Any]:
         raise DfcError("It is damaged, or was changed after its export. Copy it again.")
     if int(metadata.get("format_version", 1)) > FORMAT_VERSION:
         raise DfcError(f"Its format version, {metadata['format_version']}, is newer than this dfc reads. Upgrade dfc.")
-    return {key: json.loads(metadata[key]) for key in ("classes", "false_alarm_rate", "draft_side") if key in metadata}
+    return {key: json.loads(text) for key, text in metadata.items()}

@@ -1,6 +1,6 @@
 """Guards against truly held-out classes, other domains and camera faults. Prints means in percent, as Markdown.
 
-usage: python scripts/measure_guard.py FOLDER...
+usage: python -m benchmarks.guards FOLDER...
 
 A folder of classes gives five untrained guards at 112 px, each with another third of the classes held out, on a sample
 of 2,400 images of which a fifth of the known ones are tested. A folder of runs gives each run's own guard.
@@ -27,6 +27,7 @@ from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
 from dfc.ood import Features
 from dfc.ood.metrics import fpr95
+from dfc.ood.record import required
 from dfc.runs.folder import RunFolder
 
 OUTSIDE = ("mnist", "cifar10", "cifar100", "tin", "texture", "chest")
@@ -69,7 +70,9 @@ def camera_faults(image: Image.Image) -> list[np.ndarray]:
     return [frame.clip(0, 255).astype(np.uint8) for frame in frames]
 
 
-def untrained(folder: Path, whole: Collection, seed: int) -> Figures:
+def untrained(
+    folder: Path, whole: Collection, seed: int, speed: str = "exact", size: int = SIZE, outsiders: int = OUTSIDE_IMAGES
+) -> Figures:
     held_out = choose_held_out(whole.classes, seed, 1 / 3)
     is_known = ~np.isin(whole.labels, held_out)
     splits = split_collection(whole.take(np.flatnonzero(is_known)), seed, shares={"train": 0.8, "test": 0.2})
@@ -77,7 +80,7 @@ def untrained(folder: Path, whole: Collection, seed: int) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
         listing = Path(scratch, "known.csv")
         pd.DataFrame({"file": given.images.names, "label": given.labels}).to_csv(listing, index=False)
-        guard = Guard.fit(listing, image_root=folder, filter_image_size=SIZE, seed=seed, device="cpu")
+        guard = Guard.fit(listing, image_root=folder, speed=speed, filter_image_size=size, seed=seed, device="cpu")
 
     def read(members: ImageSet) -> Features:
         return read_features(guard._contents.image_encoders(), members, torch.device("cpu"))
@@ -85,7 +88,7 @@ def untrained(folder: Path, whole: Collection, seed: int) -> Figures:
     labels = np.array([guard.classes.index(label) for label in tested.labels])
     known = read(ImageSet.of("test", tested.images, labels=labels))
     unknown = read(ImageSet.of("held-out classes", whole.images.take(np.flatnonzero(~is_known))))
-    outside = [read(ImageSet.of(name, load_ood_set(name, OUTSIDE_IMAGES))) for name in OUTSIDE]
+    outside = [read(ImageSet.of(name, load_ood_set(name, outsiders))) for name in OUTSIDE]
     rows = np.linspace(0, len(labels) - 1, 5, dtype=int)
     faults = guard([frame for row in rows for frame in camera_faults(tested.images.open(row))])
     named_rightly = 100 * np.mean([verdict.verdict == "out_of_domain" for verdict in faults])
@@ -95,7 +98,7 @@ def untrained(folder: Path, whole: Collection, seed: int) -> Figures:
 def trained(path: Path) -> Figures:
     run = Run(path)
     known, unknown, *outside = (run.features(name) for name in ("test", "adjacent", *OUTSIDE))
-    alone = 100 * (known.space("logits").argmax(dim=1) == known.labels).double().mean().item()
+    alone = 100 * known.space("logits").argmax(dim=1).eq(required(known.labels, "labels")).double().mean().item()
     return {"network alone": alone} | measure(Guard.load(path, device="cpu"), known, unknown, outside)
 
 

@@ -15,7 +15,7 @@ from dfc.data.sources.catalogue import DATASETS
 _TURNS = 10
 
 
-def guard() -> Iterator[Line]:
+def scoring() -> Iterator[Line]:
     files = sorted(DATASETS["eurosat"].folder.absolute().rglob("*.jpg"))
     listing = Path(os.environ["DFC_CACHE"], "images.csv")
     pd.DataFrame({"file": files[::200], "label": [file.parent.name for file in files[::200]]}).to_csv(listing)
