@@ -27,7 +27,7 @@ class CheckPlacement(Callback):
 
 
 @pytest.mark.parametrize("precision", ["32", "bf16-mixed", "16-mixed"])
-@pytest.mark.parametrize("method", ["ce_resnet", "supcon", "insure"])
+@pytest.mark.parametrize("method", ["ce_resnet", "supcon", "insure", "tgt"])
 def test_each_method_learns_and_scores_as_on_the_cpu(program, monkeypatch, method, precision):
     flags = [f"--trainer.precision={precision}", "--trainer.callbacks+=tests.runs.test_gpu.CheckPlacement"]
     flags += ["--trainer.max_epochs=5", "--ood.every_n_epochs=2", "--model.freeze_batch_norm=false"]
