@@ -25,7 +25,7 @@ _MEANINGS = {
     "kernel_ridge": "The largest output of a kernel regression onto the labels, negated. Not in the paper.",
     "disagreement": "How far a teacher-guided network's prediction of its teacher's features is from them.",
     "fused": "dfc's own, not in the paper. It adds up the evidence of four scores: Mahalanobis++ and the class margin "
-    "on the frozen network's features, and the classifier's Mahalanobis++ and Energy.",
+    "on the frozen network's features, and the classifier's Mahalanobis++ and, if it has logits, Energy.",
     "layered": "dfc's own, not in the paper. It adds up kernel regressions and distances on four layers of the frozen "
     "network. It does not read the classifier.",
     "layered_fused": "dfc's own, not in the paper. Layered, with the classifier's Mahalanobis++ and Energy added at a "

@@ -164,11 +164,11 @@ def _caveats(runs: pd.DataFrame) -> list[str]:
     for (dataset, _), group in runs.groupby(["dataset", "recipe"]):
         variants = dict(list(group.groupby("method")))
         plainest = min(variants, key=len)
+        first = variants[plainest]
         for method, members in variants.items():
             variant = members["variant"].iloc[0]
             if variant.is_quick:
                 quick.append(f"{method} on {dataset}")
-            first = variants[plainest]
             if method != plainest and (not variant.is_told_by_name or _is_quick(first) != variant.is_quick):
                 notes.append(f"On {dataset}, {method} is kept apart from {plainest}: {_differences(members, first)}.")
     if (runs["method"] != runs["recipe"]).any():

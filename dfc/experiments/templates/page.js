@@ -40,7 +40,7 @@ function fit(box, whole) {
 }
 
 function fitShown(within = document) {
-  for (const box of within.querySelectorAll(".fitted")) if (box.checkVisibility()) fit(box, wholeTables.get(box));
+  for (const box of within.querySelectorAll(".fitted")) if (box.clientWidth) fit(box, wholeTables.get(box));
 }
 
 for (const section of document.querySelectorAll("section:has(.switch)")) {
