@@ -13,7 +13,6 @@ from dfc.experiments.statistics import paired_change
 from dfc.experiments.table import PAIRED, Cell, Row, Table, change_cell, figure_cell
 from dfc.experiments.variants import Variant
 
-BUILDS_ON = {"tgt": "ce_resnet", "insure": "erm_sma", "erm_sma": "erm"}
 SAME_TEST = ["dataset", "seed", "held_out_classes", "data_fingerprint"]  # what two runs share if they are a pair
 _OVERALL = (
     "A mean over datasets averages each seed over them first, so its interval says how the seeds vary on these "
@@ -29,9 +28,9 @@ def pair_methods(rows: pd.DataFrame, on: list[str], baseline_of: Callable[[Varia
     return pairs[pairs["method"] != pairs["baseline"]].drop(columns="wanted")
 
 
-def built_on(variant: Variant) -> Variant:
-    """The method that this one adds to, with the same changes."""
-    return replace(variant, recipe=BUILDS_ON.get(variant.recipe, variant.recipe))
+def in_place_of(recipe: str, baseline: str) -> Callable[[Variant], Variant]:
+    """Gives each variant of one method the same variant of another as its baseline."""
+    return lambda variant: replace(variant, recipe=baseline) if variant.recipe == recipe else variant
 
 
 def with_overall(pairs: pd.DataFrame, keys: list[str], name: str = ALL) -> pd.DataFrame:
@@ -45,8 +44,10 @@ def gain_tables(results: pd.DataFrame, custom: Collection[str]) -> list[Table]:
     if results.empty:
         return []
     values = by_kind(results).query("metric == 'fpr95'")
-    about = results.assign(dataset=results["task"])[[*SAME_TEST, "method", "variant", "ood_sets"]].drop_duplicates()
-    tables = [_strongest_baseline(values, custom), _teacher(values.merge(about))]
+    tables = [_strongest_baseline(values, custom)]
+    if "tgt" in set(results["recipe"]):
+        about = results.assign(dataset=results["task"])[[*SAME_TEST, "method", "variant", "ood_sets"]]
+        tables.append(_teacher(values.merge(about.drop_duplicates())))
     return [table for table in tables if not table.data.empty]
 
 
@@ -98,8 +99,7 @@ def _with_strongest(pairs: pd.DataFrame, contenders: pd.DataFrame, keys: list[st
 
 def _teacher(values: pd.DataFrame) -> Table:
     keys = ["method", "baseline", "detector", "ood_kind"]
-    pairs = pair_methods(values, [*SAME_TEST, "ood_sets", "detector", "ood_kind"], built_on)
-    pairs = pairs[pairs["recipe"] == "tgt"]
+    pairs = pair_methods(values, [*SAME_TEST, "ood_sets", "detector", "ood_kind"], in_place_of("tgt", "ce_resnet"))
     eight = with_overall(pairs[pairs["dataset"].isin(TEACHER_DATASETS)], keys, EIGHT)
     eight = eight[eight["members"] == len(TEACHER_DATASETS)]
     data = pd.concat([paired_change(pairs, ["dataset", *keys], "dataset"), with_overall(pairs, keys), eight])

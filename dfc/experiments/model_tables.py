@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dfc.experiments import published
-from dfc.experiments.gain_tables import SAME_TEST, built_on, pair_methods, with_overall
+from dfc.experiments.gain_tables import SAME_TEST, in_place_of, pair_methods, with_overall
 from dfc.experiments.labels import AVERAGE, CHANGE, label
 from dfc.experiments.statistics import across_seeds, paired_change, pooled, shared_seeds
 from dfc.experiments.study import KEYS
@@ -18,6 +18,7 @@ GENERALISATION = (
     "DomainBed, ± is the population standard deviation across seeds over √n."
 )
 _SAME_TARGET = [*SAME_TEST, "target_domain", "domain"]
+_BUILDS_ON = (("tgt", "ce_resnet"), ("insure", "erm_sma"), ("insure", "erm"), ("erm_sma", "erm"))
 _GROUP = ["dataset", "method", "recipe"]
 
 
@@ -64,8 +65,9 @@ def model_tables(accuracy: pd.DataFrame, collapse: pd.DataFrame) -> list[Table]:
     if len(unseen):
         one_out = unseen[unseen["is_one_out"]]
         tables += [_domainbed(one_out), _seed_spread(one_out), _single_source(unseen[~unseen["is_one_out"]])]
-        tables += [_ablation(ablation, one_out) for ablation in ABLATIONS]
-    tables.append(_accuracy_gain(plain[plain["split"] == "test"], unseen))
+        tables += [_ablation(ablation, one_out) for ablation in ABLATIONS if _is_ablated(one_out, ablation.keys).any()]
+    if rows["method"].nunique() > 1:
+        tables.append(_accuracy_gain(plain[plain["split"] == "test"], unseen))
     return [table for table in tables if not table.data.empty]
 
 
@@ -151,8 +153,9 @@ def _seed_spread(rows: pd.DataFrame) -> Table:
 
 def _ablation(ablation: Ablation, rows: pd.DataFrame) -> Table:
     pairs = pair_methods(rows, _SAME_TARGET, lambda variant: variant.without(ablation.keys))
-    is_baseline = (rows["dataset"] + "/" + rows["method"]).isin(pairs["dataset"] + "/" + pairs["baseline"])
-    shown = rows[_is_ablated(rows, ablation.keys) | is_baseline]
+    # A baseline's other seeds are left out, or its row and a variant's would not differ by the printed change.
+    partners = pairs[[*_SAME_TARGET, "baseline"]].drop_duplicates().rename(columns={"baseline": "method"})
+    shown = pd.concat([rows[_is_ablated(rows, ablation.keys)], rows.merge(partners)], ignore_index=True)
     changes = paired_change(pairs, [*_GROUP, "baseline"], "domain").rename(columns={"members": "domains"})
     data = pd.concat([_by_target(shown), changes.assign(domain=CHANGE)], ignore_index=True)
 
@@ -172,7 +175,7 @@ def _ablation(ablation: Ablation, rows: pd.DataFrame) -> Table:
 def _accuracy_gain(plain: pd.DataFrame, unseen: pd.DataFrame) -> Table:
     fewer = unseen["dataset"].where(unseen["is_one_out"], unseen["dataset"] + " (fewer sources)")
     rows = pd.concat([plain, unseen.assign(dataset=fewer)], ignore_index=True)
-    baselines = (built_on, lambda variant: replace(variant, changes=()))
+    baselines = [*(in_place_of(*pair) for pair in _BUILDS_ON), lambda variant: replace(variant, changes=())]
     pairs = pd.concat([pair_methods(rows, _SAME_TARGET, baseline_of) for baseline_of in baselines], ignore_index=True)
     pairs["tested"] = pairs["target_domain"] + "/" + pairs["domain"]
     keys = ["method", "baseline"]

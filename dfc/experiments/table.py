@@ -74,7 +74,7 @@ def change_cell(row: Row, digits: int = 1) -> Cell:
         return Cell()
     mean, low, high = (f"{row[key]:+z.{digits}f}" for key in ("mean", "low", "high"))
     if row["n"] < 2:
-        return Cell(mean, note="no interval from one seed")
+        return Cell(mean, note="no interval")
     return Cell(mean, f"[{low}, {high}]", bold=row["low"] > _NOISE or row["high"] < -_NOISE)
 
 

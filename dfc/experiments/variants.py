@@ -4,7 +4,8 @@ import inspect
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from functools import cached_property
+from itertools import combinations, product
 from typing import Any, Self
 
 import pandas as pd
@@ -45,16 +46,20 @@ class Variant:
         return is_whole and len(self.changes) <= _MOST_CHANGES and not self.other
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Group:
     """One dataset's runs that differ in the seed and the target alone."""
 
     runs: pd.DataFrame
     values: dict[str, Any]
 
-    @property
+    @cached_property
     def first(self) -> pd.Series:
         return self.runs.iloc[0]
+
+    @property
+    def recipe(self) -> str:
+        return self.first["recipe"]
 
     @property
     def is_quick(self) -> bool:
@@ -91,22 +96,23 @@ def differing_keys(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
 
 def name_variants(runs: pd.DataFrame) -> pd.DataFrame:
     """Each run's `variant`, and its name as `method`. A name means the same on every dataset."""
-    named = []
-    for recipe, own in runs.assign(sets=_ood_choice(runs)).groupby("recipe"):
-        groups = [
-            _Group(members, compared_values(RunFolder(members["folder"].iloc[0]).settings()))
-            for _, members in own.groupby(["dataset", "settings", "sets"])
-        ]
-        groups.sort(key=lambda group: (group.first["was_trained_on"], -len(group.runs)))
-        marks_quick = any(a.is_quick != b.is_quick for a, b in _rivals(groups))
-        holders: dict[tuple[str, str], _Group] = {}
-        # The quick preset changes a dozen settings at once, so quick runs are compared with each other.
-        for is_quick in (False, True):
-            alike = [group for group in groups if group.is_quick == is_quick]
-            for group, changes in zip(alike, _changes(recipe, alike), strict=True):
-                variant = _unique(Variant(recipe, is_quick, changes), group, holders, marks_quick=marks_quick)
-                columns = {"variant": variant, "method": variant.name(marks_quick=marks_quick)}
-                named.append(pd.DataFrame([columns] * len(group.runs), index=group.runs.index))
+    groups = [
+        _Group(members, compared_values(RunFolder(members["folder"].iloc[0]).settings()))
+        for _, members in runs.groupby(["recipe", "dataset", "settings", _ood_choice(runs)])
+    ]
+    groups.sort(key=lambda group: (group.first["was_trained_on"], -len(group.runs)))
+    partly_quick = {a.recipe for a, b in _rivals(groups) if a.is_quick != b.is_quick}
+    # The quick preset changes a dozen settings at once, so quick runs are compared with each other.
+    changes = _changes([group for group in groups if group.is_quick])
+    changes |= _changes([group for group in groups if not group.is_quick])
+
+    named, holders = [], dict[tuple[str, str], _Group]()
+    for group in groups:
+        marks_quick = group.recipe in partly_quick
+        variant = Variant(group.recipe, group.is_quick, tuple(sorted(changes[group].items())))
+        variant = _unique(variant, group, holders, marks_quick=marks_quick)
+        columns = {"variant": variant, "method": variant.name(marks_quick=marks_quick)}
+        named.append(pd.DataFrame([columns] * len(group.runs), index=group.runs.index))
     return pd.concat(named)
 
 
@@ -119,35 +125,44 @@ def _ood_choice(runs: pd.DataFrame) -> pd.Series:
 
 
 def _rivals(groups: Sequence[_Group]) -> list[tuple[_Group, _Group]]:
-    return [(a, b) for a, b in combinations(groups, 2) if a.first["dataset"] == b.first["dataset"]]
+    """The pairs that need different names."""
+    pairs = combinations(groups, 2)
+    return [(a, b) for a, b in pairs if a.recipe == b.recipe and a.first["dataset"] == b.first["dataset"]]
 
 
-def _changes(recipe: str, groups: Sequence[_Group]) -> list[tuple[tuple[str, str], ...]]:
+def _changes(groups: Sequence[_Group]) -> dict[_Group, dict[str, str]]:
     """For each group, the settings that vary within some dataset and at which it is not the usual one."""
-    contested: dict[str, set[str]] = {}
+    contested: dict[tuple[str, str], set[str]] = {}
     for a, b in _rivals(groups):
         for key in differing_keys(a.values, b.values):
-            contested.setdefault(key, set()).update((a.text(key), b.text(key)))
-    changes: list[list[tuple[str, str]]] = [[] for _ in groups]
-    for key, seen in sorted(contested.items()):
-        for own, group, usual in zip(changes, groups, _usual(recipe, key, groups), strict=True):
+            contested.setdefault((a.recipe, key), set()).update((a.text(key), b.text(key)))
+    changes: dict[_Group, dict[str, str]] = {group: {} for group in groups}
+    for (recipe, key), seen in contested.items():
+        for group, usual in _usual(key, [group for group in groups if group.recipe == recipe]).items():
             if group.text(key) in seen - {usual}:
-                own.append((key, group.text(key)))
-    return list(map(tuple, changes))
+                changes[group][key] = group.text(key)
+
+    # What one method's name says, another's says too, or `erm` beside `insure (lr=0.1)` would hide the same rate.
+    said = {change for own in changes.values() for change in own.items()}
+    for group, (key, value) in product(groups, said):
+        has_it = key in group.values and key not in ADDED and group.text(key) == value  # ADDED is filled in for all
+        if has_it and (group.recipe, key) not in contested and value != _as_text(_default(key, group)):
+            changes[group][key] = value
+    return changes
 
 
-def _usual(recipe: str, key: str, groups: Sequence[_Group]) -> list[str | None]:
+def _usual(key: str, groups: Sequence[_Group]) -> dict[_Group, str | None]:
     """For each group, the value that goes unsaid: the recipe's if any run has it, or else the one that most share."""
-    defaults: list[str | None] = [_as_text(_default(recipe, key, group)) for group in groups]
-    if any(group.text(key) == default for group, default in zip(groups, defaults, strict=True)):
+    defaults: dict[_Group, str | None] = {group: _as_text(_default(key, group)) for group in groups}
+    if any(group.text(key) == default for group, default in defaults.items()):
         return defaults
     (commonest, most), (_, next_most) = Counter(group.text(key) for group in groups).most_common(2)
-    return [commonest if most > next_most else None] * len(groups)
+    return dict.fromkeys(groups, commonest if most > next_most else None)
 
 
-def _default(recipe: str, key: str, group: _Group) -> Any:
+def _default(key: str, group: _Group) -> Any:
     """As the method's file sets it, or else the dataset's, or else the model's class."""
-    for name in (f"configs/method/{recipe}.yaml", f"configs/{group.first['dataset']}.yaml"):
+    for name in (f"configs/method/{group.recipe}.yaml", f"configs/{group.first['dataset']}.yaml"):
         if (file := find_config(name)).is_file() and key in (values := plain_settings(read_yaml(file))):
             return values[key]
     section, _, argument = key.partition(".")
@@ -156,13 +171,9 @@ def _default(recipe: str, key: str, group: _Group) -> Any:
         from dfc import models  # it brings Lightning, which most reports can do without
 
         for ancestor in getattr(models, name, object).__mro__:
-            if argument in (parameters := inspect.signature(vars(ancestor).get("__init__", _no_arguments)).parameters):
+            if argument in (parameters := inspect.signature(ancestor).parameters):
                 return parameters[argument].default
     return ADDED[key].default if key in ADDED else None
-
-
-def _no_arguments() -> None:
-    """Stands for the constructor of a class that has none of its own."""
 
 
 def _unique(variant: Variant, group: _Group, holders: dict[tuple[str, str], _Group], *, marks_quick: bool) -> Variant:

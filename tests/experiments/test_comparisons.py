@@ -67,6 +67,13 @@ def test_a_name_means_the_same_on_every_dataset(add_run, runs, lengths, suffixes
     assert names(runs) == ["ce_resnet" + (f" (max_epochs={length})" if length else "") for length in suffixes]
 
 
+def test_what_one_methods_name_says_anothers_does_too_so_like_is_paired_with_like(add_run, runs):
+    for method, length in [("ce_resnet", 300), ("ce_resnet", 510), ("tgt", 510), ("supcon", 510)]:
+        add_run(method=method, settings=str(length), config={"trainer": {"max_epochs": length}})
+    assert names(runs) == ["ce_resnet", "ce_resnet (max_epochs=510)", "tgt (max_epochs=510)", "supcon"]  # its recipe
+    assert set(tables(runs)["teacher"].data["baseline"].dropna()) == {"ce_resnet (max_epochs=510)"}
+
+
 def test_runs_that_no_name_tells_apart_are_still_never_averaged(add_run, runs):
     for number, folder in enumerate("ab"):
         add_run(settings=str(number), config={"model": {"weights": f"/{folder}/{'long/' * 9}w.pt"}})
@@ -89,7 +96,7 @@ def test_each_ablations_grid_fills_its_table(ablation, add_pacs, add_run, runs):
     [pane] = found[ablation.name].panes
     assert {other.name for other in ABLATIONS} & found.keys() == {ablation.name}
     assert len(pane.rows) == len(variants) and pane.rows[0][0] == ["INSURE"]
-    assert all(cells[-1].note == "no interval from one seed, 1 target" for _, cells in pane.rows[1:])
+    assert all(cells[-1].note == "no interval, 1 target" for _, cells in pane.rows[1:])
 
 
 def test_an_ablation_the_spread_and_the_gains(add_pacs, runs):
@@ -99,6 +106,7 @@ def test_an_ablation_the_spread_and_the_gains(add_pacs, runs):
     plain, ablated = sweep(), sweep(changes={"model.purification_head": "domain"})
     averaged = sweep(method="erm_sma", settings="sma")
     add_pacs(["sketch"], 3, {"model.purification_head": "domain"})  # it has no partner
+    extra = add_pacs(["photo"], 4)  # nor has this
     found, name = tables(runs), "insure (purification_head=domain)"
     assert_paired(cell(found["purification"], domain="Change"), ablated.mean(1), plain.mean(1))
     assert_paired(cell(found["accuracy_gain"], method=name), ablated.mean(1), plain.mean(1))
@@ -106,7 +114,7 @@ def test_an_ablation_the_spread_and_the_gains(add_pacs, runs):
     assert cell(found["purification"], method="insure", domain="Average")["mean"] == pytest.approx(plain.mean())
     assert cell(found["domainbed"], method="insure", domain="Average")["published"] == 89.3
     assert np.isnan(cell(found["domainbed"], method=name, domain="Average")["published"])
-    for domain, seeds in {"photo": plain[:, 2], "Average": plain.mean(1)}.items():
+    for domain, seeds in {"photo": np.append(plain[:, 2], extra), "Average": plain.mean(1)}.items():
         row = cell(found["seed_spread"], method="insure", domain=domain)
         assert [row[key] for key in ("min", "max", "mean", "sd")] == pytest.approx(
             [seeds.min(), seeds.max(), seeds.mean(), seeds.std(ddof=1)]
