@@ -22,7 +22,7 @@ from dfc.data.readers.user_data import read_user_data
 from dfc.data.sources.catalogue import DATASETS
 from dfc.features.encoder import DomainEncoder
 from dfc.networks import dinov2, graphs
-from dfc.networks.sessions import open_session
+from dfc.sessions import open_session
 
 _IMAGES, _TIMED = 600, 128
 Work = Callable[[], object]
@@ -38,7 +38,7 @@ def _over_plain(works: dict[str, tuple[Work, int]]) -> Iterator[Line]:
 
 def _peers() -> dict[str, tuple[Work, int]]:
     images = torch.rand(PLAIN_BATCH, 3, 224, 224)
-    graph = graphs.trace(plain_network(), images, ["features"]).SerializeToString()
+    graph = graphs.trace(plain_network(), {"images": images}, ["features"]).SerializeToString()
     works: dict[str, Work] = {
         "the network as dfc runs it": partial(DomainEncoder.pretrained(dinov2.NAME, 224), images),
         "the network in ONNX Runtime": partial(open_session(graph, 1).run, None, {"images": images.numpy()}),

@@ -18,8 +18,8 @@ from dfc.features.cache import FeatureCache
 from dfc.features.encoder import DomainEncoder, Encoder
 from dfc.networks import graphs
 from dfc.networks.layers import Readout
-from dfc.networks.sessions import open_session
 from dfc.ood.record import Spaces
+from dfc.sessions import open_session
 
 SPACES = ("domain", "layers")
 PLACEHOLDER = "dfc::Int8Network"  # stands for the graph in a larger one that torch exports
@@ -117,7 +117,9 @@ class _OneImage(nn.Module):
 def _graph_of(exact: DomainEncoder, blocks: int) -> bytes:
     if (key := (exact.fingerprint(), blocks)) not in _LATEST_GRAPH:
         size = exact.preprocessing.size
-        traced = graphs.trace(_OneImage(exact, blocks), torch.zeros(3, size, size, dtype=torch.uint8), Readout._fields)
+        traced = graphs.trace(
+            _OneImage(exact, blocks), {"images": torch.zeros(3, size, size, dtype=torch.uint8)}, Readout._fields
+        )
         _LATEST_GRAPH.clear()
         _LATEST_GRAPH[key] = graphs.quantised(traced).SerializeToString()
     return _LATEST_GRAPH[key]

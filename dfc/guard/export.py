@@ -5,7 +5,6 @@ import hashlib
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,42 +16,36 @@ from dfc.features.encoder import Encoders
 from dfc.features.int8 import PLACEHOLDER, Int8Network
 from dfc.files import refuse_foreign, write_file
 from dfc.guard.contents import Contents
-from dfc.guard.exported import FORMAT_VERSION
+from dfc.guard.exported import FORMAT_VERSION, VIEWS
 from dfc.guard.verdicts import KINDS
 from dfc.networks import graphs
 
 _OUTPUTS = ["verdict", "label", "confidence", "p_value", "score"]
-_FIXED_POINT = 1 << 22  # of Pillow's weights
 
 
 def resize_like_pillow(images: Tensor, view: Preprocessing) -> Tensor:
-    """[N, 3, H, W] in 0..255 to [N, 3, size, size], to the last bit, which an int8 network would magnify.
-
-    ONNX's own Resize rounds and treats the crop differently.
-    """
-    images = images.double()
+    """[N, 3, H, W] in 0..255 to [N, 3, size, size]. ONNX's own Resize rounds and treats the crop differently."""
     # Pixel centres, counted with tensors so that the height and the width stay free in the graph.
     ys, xs = (torch.ones_like(line).cumsum(0) - 0.5 for line in (images[0, 0, :, 0], images[0, 0, 0]))
     height, width = ys[-1] + 0.5, xs[-1] + 0.5
-    side = torch.minimum(height, width) * images.new_tensor(view.crop_fraction)
+    side = torch.minimum(height, width) * view.crop_fraction
 
     def weights(centres: Tensor, length: Tensor) -> Tensor:
         extent = side if view.fit == "crop" else length
-        start, end = ((length - extent) / 2).float(), ((length + extent) / 2).float()  # Pillow's box is float32
-        step = (end - start).double() / view.size
-        targets = start.double() + step * (torch.arange(view.size).double() + 0.5)
+        step = extent / view.size
+        targets = (length - extent) / 2 + step * (torch.arange(view.size) + 0.5)
         distance = (centres - targets[:, None]).abs() / step.clamp(min=1)
         if view.interpolation == "bilinear":
             kernel = (1 - distance).clamp(min=0)
         else:  # Keys's cubic with a = −0.5
             far = distance.clamp(max=2)
             kernel = torch.where(far < 1, (1.5 * far - 2.5) * far * far + 1, ((-0.5 * far + 2.5) * far - 4) * far + 2)
-        return (kernel / kernel.sum(dim=1, keepdim=True) * _FIXED_POINT + 0.5).floor()  # [size, length]
+        return kernel / kernel.sum(dim=1, keepdim=True)  # [size, length]
 
-    def to_bytes(sums: Tensor) -> Tensor:  # Pillow rounds after each of its two passes
-        return (sums / _FIXED_POINT + 0.5).floor().clamp(0, 255)
+    def to_bytes(values: Tensor) -> Tensor:  # Pillow rounds after each of its two passes
+        return (values + 0.5).floor().clamp(0, 255)
 
-    return to_bytes(weights(ys, height) @ to_bytes(images @ weights(xs, width).T)).float()
+    return to_bytes(weights(ys, height) @ to_bytes(images @ weights(xs, width).T))
 
 
 class _Graph(nn.Module):
@@ -60,23 +53,17 @@ class _Graph(nn.Module):
         super().__init__()
         self.encoders, self.judge, self.rate = copy.deepcopy(contents.image_encoders()).cpu(), contents.judge, rate
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        channels_first = images.permute(0, 3, 1, 2)
-        views = {
-            role: resize_like_pillow(channels_first, encoder.preprocessing) / 255
-            for role, encoder in self.encoders.roles.items()
-        }
+    def forward(self, images: Tensor, given_views: Tensor) -> tuple[Tensor, ...]:
+        channels_first, views = images.float().permute(0, 3, 1, 2), {}
+        roles = self.encoders.roles
+        for (role, encoder), given in zip(roles.items(), given_views.split(_view_lengths(self.encoders)), strict=True):
+            resized = resize_like_pillow(channels_first, encoder.preprocessing)
+            views[role] = (resized + given.float().view(resized.shape[1:])) / 255
         return tuple(self.judge(self.encoders(views), self.rate))
 
 
-def _shortcut(encoders: Encoders) -> dict[str, Any] | None:
-    """A view and a margin: an image that Pillow has resized so, and padded so, passes the graph's resizing unchanged.
-
-    Pillow is several times faster. There is none if the networks differ in their views, or the margin is not whole.
-    """
-    view, *others = {encoder.preprocessing for encoder in encoders.roles.values()}
-    margin = (view.size / view.crop_fraction - view.size) / 2 if view.fit == "crop" else 0.0
-    return {"view": asdict(view), "margin": int(margin)} if margin.is_integer() and not others else None
+def _view_lengths(encoders: Encoders) -> list[int]:
+    return [3 * encoder.preprocessing.size**2 for encoder in encoders.roles.values()]
 
 
 def export_onnx(contents: Contents, path: Path, rate: float) -> None:
@@ -87,12 +74,15 @@ def export_onnx(contents: Contents, path: Path, rate: float) -> None:
     interpolations = {encoder.preprocessing.interpolation for encoder in encoders.roles.values()}
     if others := interpolations - {"bilinear", "bicubic"}:
         raise DfcError(f"Only bilinear and bicubic preprocessing can be exported, not {others.pop()}.")
-    example, free_axes = torch.zeros(2, 80, 96, 3, dtype=torch.uint8), {0: "batch", 1: "height", 2: "width"}
-    model = graphs.trace(_Graph(contents, rate), example, _OUTPUTS, free_axes)
+    no_views = torch.zeros(sum(_view_lengths(encoders)), dtype=torch.uint8)
+    examples = {"images": torch.zeros(2, 80, 96, 3, dtype=torch.uint8), VIEWS: no_views}
+    model = graphs.trace(_Graph(contents, rate), examples, _OUTPUTS, {"images": ("batch", "height", "width")})
+    graphs.make_constant(model, VIEWS, no_views)
     if isinstance(frozen := encoders.roles["domain"].network, Int8Network):
         graphs.replace_with_loop(model, PLACEHOLDER, frozen.graph)
     described = {"verdicts": KINDS, "classes": contents.classes, "false_alarm_rate": rate}
-    described |= {"draft_side": encoders.draft_side, "shortcut": _shortcut(encoders), "format_version": FORMAT_VERSION}
+    views = [asdict(encoder.preprocessing) for encoder in encoders.roles.values()]
+    described |= {"views": views, "format_version": FORMAT_VERSION}
     for key, value in described.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
     content = model.SerializeToString()

@@ -16,9 +16,14 @@ from dfc.data.pixels.threads import CORES, map_in_threads
 from dfc.errors import DfcError
 from dfc.features import inputs
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
-from dfc.networks.sessions import open_session
+from dfc.sessions import open_session
 
 FORMAT_VERSION = 1
+# The graph adds this constant, all zeros, to the images that it has resized. Declared as an input, and given with a
+# black image, it carries Pillow's resizing instead: faster, and the very pixels that the guard was calibrated on.
+VIEWS = "views"
+_VIEWS_AS_INPUT = b"\x3a\x0f\x5a\x0d\x0a\x05views\x12\x04\x0a\x02\x08\x02"  # graph { input { uint8 views } }, to append
+_BLACK = np.zeros((1, 1, 1, 3), np.uint8)
 _SEAL_BYTES = 78  # the last metadata entry: `sha256`, with its 64 digits in quotes
 
 
@@ -35,15 +40,15 @@ class ExportedGuard:
             raise DfcError(f"`threads` must be at least 1, not {threads}.")
         try:
             content = Path(path).expanduser().read_bytes()
-            self._session, self._threads = open_session(content, threads), threads
+            self._session, self._threads = open_session(content + _VIEWS_AS_INPUT, threads), threads
             described = _described(self._session.get_modelmeta().custom_metadata_map, content)
         except (OSError, DfcError) as error:
             reason = f"{error.strerror}." if isinstance(error, OSError) else error
             raise DfcError(f"Cannot use {path} as an exported guard. {reason}") from error
         self.classes: list[str] = described["classes"]
         self.false_alarm_rate: float = described["false_alarm_rate"]
-        self._draft_side: int | None = described.get("draft_side")
-        self._shortcut: dict[str, Any] | None = described.get("shortcut")
+        self._views = [Preprocessing(**view) for view in described.get("views", [])]
+        self._draft_side = self._views[0].draft_side if self._views else None
 
     def __call__(self, images: Any) -> Any:
         """A Verdict for one path, PIL image or array; a list of them for a folder or a batch."""
@@ -57,20 +62,18 @@ class ExportedGuard:
             return map(self._judge, each)
         return map_in_threads(self._judge, each, chunk=1, threads=self._threads)
 
-    def _pixels(self, image: Image.Image) -> np.ndarray:
-        """[height, width, 3]. Where it can, Pillow resizes in the graph's place, with the same result."""
-        if self._shortcut is None:
-            return np.asarray(image)
-        resized, margin = Preprocessing(**self._shortcut["view"])(image), self._shortcut["margin"]
-        return np.pad(resized.transpose(1, 2, 0), [(margin, margin), (margin, margin), (0, 0)])
+    def _feed(self, image: Image.Image) -> dict[str, np.ndarray]:
+        if not self._views:  # one of the first exports
+            return {"images": np.asarray(image)[None], VIEWS: _BLACK}
+        return {"images": _BLACK, VIEWS: np.concatenate([view(image).ravel() for view in self._views])}
 
     def _judge(self, image: Any) -> Verdict:
         path = str(image) if isinstance(image, Path) else None
         try:
-            pixels = self._pixels(inputs.open_image(image, self._draft_side))
+            opened = inputs.open_image(image, self._draft_side)
         except UnreadableImage as error:
             return Verdict(UNREADABLE, path=path, reason=str(error))
-        outputs = self._session.run(None, {"images": pixels[None]})
+        outputs = self._session.run(None, self._feed(opened))
         kind, label, confidence, p_value, score = (column.item() for column in outputs)
         if not math.isfinite(score + confidence):
             return Verdict(UNREADABLE, path=path, reason=inputs.NOT_FINITE)

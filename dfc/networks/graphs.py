@@ -3,7 +3,7 @@
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,21 +12,33 @@ import torch
 from torch import Tensor, nn
 
 
-def trace(module: nn.Module, images: Tensor, outputs: Sequence[str], free_axes: dict[int, str] | None = None) -> Any:
-    """The ModelProto of a module that takes `images`."""
+def trace(
+    module: nn.Module, examples: dict[str, Tensor], outputs: Sequence[str], free_axes: Mapping[str, Sequence[str]] = {}
+) -> Any:
+    """The ModelProto of a module. `free_axes` names the leading axes of those inputs that may have any size."""
+    shapes = tuple(dict(enumerate(free_axes.get(name, ()))) or None for name in examples)
     with _quietly(), torch.no_grad():
         program = torch.onnx.export(
             module.eval(),
-            (images,),
-            input_names=["images"],
+            tuple(examples.values()),
+            input_names=list(examples),
             output_names=list(outputs),
-            dynamic_shapes=(free_axes,) if free_axes else None,
+            dynamic_shapes=shapes if free_axes else None,
             verbose=False,
         )
     assert program is not None
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with the exporting machine's paths
     return program.model_proto
+
+
+def make_constant(model: Any, name: str, value: Tensor) -> None:
+    """Turn an input into an initializer."""
+    import onnx
+
+    (declared,) = (one for one in model.graph.input if one.name == name)
+    model.graph.input.remove(declared)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(value.numpy(), name))
 
 
 def quantised(model: Any) -> Any:

@@ -1,4 +1,5 @@
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,3 +77,14 @@ def test_multi_band_files(tmp_path):
     (tmp_path / "bands.tif").write_bytes(content.getvalue())
     with pytest.raises(UnreadableImage, match="4 bands"):
         read_image(tmp_path / "bands.tif")
+
+
+@pytest.mark.parametrize("name", ["photo.jpg", "photo.png"])
+def test_a_draft_is_the_same_picture_halved(name):
+    ys, xs = np.mgrid[:1100, :1500]
+    pixels = np.stack([xs / 6, ys / 5, 127 + 100 * np.sin(xs / 90)], axis=2).astype(np.uint8)
+    file = save(Path(name), pixels)
+    for side, expected in {60: (94, 69), 200: (375, 275), 600: (1500, 1100), 2000: (1500, 1100)}.items():
+        draft = read_image(file, side)
+        assert draft.size == expected
+        assert np.abs(np.asarray(draft, float) - read_image(file).resize(expected)).mean() < 1.5

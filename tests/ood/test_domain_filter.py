@@ -1,3 +1,4 @@
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -51,6 +52,7 @@ def test_k_is_swept_only_on_request(draw):
         assert suite.hyperparameters()["pt_knn"] == {"k": k}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere faiss is not installed")
 def test_faiss_and_torch_find_the_same_neighbours(draw):
     bank, queries = neighbours.unit(draw(500).features), neighbours.unit(draw(70).features)
     by_faiss, by_torch = (s(bank, queries, 20) for s in (neighbours.search_with_faiss, neighbours.search_with_torch))

@@ -143,6 +143,7 @@ def test_layers_are_the_normalised_tokens_of_the_one_pass():
     model, images, seen = timm.create_model("test_vit", num_classes=0, img_size=32).eval(), torch.rand(3, 3, 32, 32), []
     for place in (1, 2, 4, 5):  # the quarters of six blocks, rounded up
         model.blocks[place].register_forward_hook(lambda _, __, tokens: seen.append(model.norm(tokens)))
-    output, layers = read_layers(model, images)
+    output, layers, patches = read_layers(model, images)
+    assert torch.equal(patches, seen[-1][:, 1:].view(3, 2, 2, -1))
     expected = [vector for tokens in seen for vector in (tokens[:, 0], tokens[:, 1:].mean(dim=1))]
     assert len(seen) == 4 and torch.equal(layers, torch.cat(expected, dim=1)) and torch.equal(output, model(images))
