@@ -14,7 +14,7 @@ from dfc.features.cache import FeatureCache
 
 GROUPS = (
     *("evaluation", "cached_evaluation", "evaluating_again", "detectors", "memory", "scaling", "landmarks"),
-    *("review", "inputs", "training", "scoring", "products", "runtimes", "speeds"),
+    *("review", "inputs", "training", "scoring", "products", "runtimes", "another_cpu", "speeds"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Needs EuroSAT and OOD sets in DFC_DATA.")
