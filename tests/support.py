@@ -65,11 +65,11 @@ def slurm_variables(tasks, started=None):
     return job | step | dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"], "0")
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, every=0.01):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+        time.sleep(every)
 
 
 class Program:

@@ -70,6 +70,15 @@ class Break(Callback):
                 time.sleep(300)
 
 
+class HoldOnce(Callback):
+    """The first time that the second epoch begins, it makes the file `held` and waits to be stopped."""
+
+    def on_train_epoch_start(self, trainer, pl_module):
+        if trainer.current_epoch == 1 and trainer.is_global_zero and not Path("held").exists():
+            Path("held").touch()
+            time.sleep(900)
+
+
 class FirstGradient(Callback):
     def on_before_optimizer_step(self, trainer, pl_module, optimizer):
         if trainer.global_step == 0 and trainer.is_global_zero:
