@@ -11,10 +11,8 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from dfc.datamodules.own import image_data
 from dfc.errors import DfcError
-from dfc.evaluation.flags import evaluation_settings
 from dfc.experiments.evaluating import evaluate_again
-from dfc.runs.folder import RunFolder
-from dfc.runs.settings import Settings
+from dfc.experiments.late_sets import late_sets
 from dfc.training import layering
 from dfc.training.interruption import end_on_sigterm
 from dfc.training.predict import predict
@@ -70,25 +68,10 @@ def _evaluate_if_changed(start: Start, splits_fingerprint: str) -> None:
     if folder.record()["splits_fingerprint"] != splits_fingerprint:
         raise DfcError(f"The run in {folder} had other images or labels. Choose a new --run_name.")
     changes = list(start.settings.evaluation_changes(folder.required_settings()))
-    changes = changes or _sets_that_have_arrived(folder, start.settings)
+    changes = changes or late_sets(folder, start.settings, fetch=True)
     if changes or not folder.finished:
         log.info(f"The run in {folder} is trained, and is evaluated again. New: {', '.join(changes) or 'nothing'}.")
         device = "cpu" if start.command.options.trainer.accelerator == "cpu" else None
         evaluate_again(folder, start.settings, device).print()
     else:
         log.info(f"The run in {folder} has already finished.")
-
-
-def _sets_that_have_arrived(folder: RunFolder, settings: Settings) -> list[str]:
-    """The out-of-domain sets that the run went on without, and that can be had now."""
-    record, evaluation, arrived = folder.record(), evaluation_settings(settings), []
-    if "tuning_set" not in record:  # it measured accuracy alone
-        return []
-    for name in evaluation.outside_names:
-        if name not in (*record["ood_sets"], record["tuning_set"]):
-            try:
-                evaluation.load_outside(name)
-                arrived.append(name)
-            except DfcError as error:
-                log.warning(f"The out-of-domain set {name} is still not available: {error}")
-    return arrived

@@ -54,7 +54,11 @@ class Job:
         if not self.run.finished:
             return False
         saved = self.run.settings()
-        return self.wanted is None or saved is None or not self.wanted.evaluation_changes(saved)
+        if self.wanted is None or saved is None:
+            return True
+        from dfc.experiments.late_sets import late_sets  # it needs torch, which a sweep into an empty folder is spared
+
+        return not self.wanted.evaluation_changes(saved) and not late_sets(self.run, self.wanted, fetch=False)
 
 
 class Retest(Job):

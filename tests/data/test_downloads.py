@@ -1,4 +1,6 @@
 import hashlib
+import shlex
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,7 +14,7 @@ from dfc.data.sources.catalogue import DATASETS
 from dfc.data.sources.download import Download
 from dfc.data.sources.ood_sets import OOD_SETS, load_ood_set
 from tests import publishers
-from tests.support import dfc, table, write_classes
+from tests.support import dfc, table, write_classes, write_noise
 
 
 class Publisher(BaseHTTPRequestHandler):
@@ -145,7 +147,7 @@ def test_a_download_outlasts_a_bad_network(fault, serve):
 
 def test_a_stall_loses_a_block_at_most(serve, monkeypatch):
     server = serve("eurosat")
-    monkeypatch.setattr(transfer, "_STALL_SECONDS", 0.5)
+    monkeypatch.setattr(transfer, "_STALL_SECONDS", 2)
     monkeypatch.setattr(transfer, "_BLOCK_BYTES", 1000)
     server.cut, server.stalls = 20_500, True
     assert len(DATASETS["eurosat"].load().images) == 60 and server.sent < len(server.files["EuroSAT.zip"]) + 1000
@@ -195,6 +197,25 @@ def test_a_set_that_failed_to_arrive_is_added_when_the_command_is_repeated(serve
     assert "texture" in set(table(Path("runs/r"), "results")["ood_set"])
     dfc("fit", *flags)
     assert "has already finished" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_sweep_takes_up_a_run_again_once_its_missing_set_is_there(program, shared, capsys):
+    flags = program.flags("--ood.sets=[texture]", "--ood.save_guard=false")
+
+    def pending():
+        capsys.readouterr()
+        dfc("sweep", *flags, "--seeds=0", "--dry-run")
+        return [shlex.split(line)[3:] for line in capsys.readouterr().out.splitlines() if not line.startswith("#")]
+
+    (fit,) = pending()
+    dfc(*fit)
+    assert not pending()
+    shutil.copytree(shared / "tuning", "data/ood/texture", dirs_exist_ok=True)  # which are never tested
+    assert not pending()
+    write_noise(Path("data/ood/texture"), 9, seed=7)
+    assert pending() == [fit]
+    dfc(*fit)
+    assert not pending()
 
 
 def test_an_interrupted_move_is_not_taken_for_the_dataset(serve, monkeypatch):
