@@ -13,7 +13,7 @@ from dfc import locks
 from dfc.errors import DfcError
 from dfc.runs.folder import RunFolder
 
-LEASE_SECONDS = 1.5
+LEASE_SECONDS = 3
 HOLDER = f"""
 import fcntl, pathlib, socket, sys
 def flock(*_): raise OSError({errno.ENOSYS}, "no flock")

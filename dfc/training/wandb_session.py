@@ -108,11 +108,12 @@ def _init(options: dict[str, Any]) -> Any:
 
 
 def _forget_service() -> None:
-    """A start that failed keeps its run's ID in use in W&B's background process."""
+    """A start or a finish that failed keeps its run's ID in use in W&B's background process."""
     import wandb
 
-    with suppress(Exception):
+    with suppress(Exception, SystemExit):  # it exits with the status of a background process that died
         wandb.teardown(exit_code=1)
+    wandb.run = None  # or the next run of this process would be taken for it
 
 
 def _reason(error: Exception) -> str:

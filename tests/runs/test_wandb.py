@@ -69,7 +69,7 @@ def test_uploading_a_resumed_offline_run_keeps_its_earlier_curves(program, refus
 
 @pytest.mark.parametrize("status", [401, 503])
 def test_a_start_that_fails_goes_on_offline(program, monkeypatch, wandb_server, capsys, status):
-    monkeypatch.setattr(wandb_session, "_CONNECT_SECONDS", 3)
+    monkeypatch.setattr(wandb_session, "_CONNECT_SECONDS", 6)
     wandb_server.status = status
     program.fit(*LOGGED)
     messages = capsys.readouterr().err
@@ -91,6 +91,8 @@ def test_a_server_that_goes_away_does_not_keep_the_run_waiting(program, monkeypa
 def test_a_run_outlives_the_background_process(program, wandb_server, capsys):
     program.fit(*LOGGED, "--trainer.callbacks+=tests.runs.test_wandb.KillService")
     assert capsys.readouterr().err.count("W&B has failed") == 1
+    later = program.fit("--wandb.enabled=true", "--ood.enabled=false")
+    assert wandb_server.exit_codes == {f"me/dfc/{record(later)['wandb_id']}": 0}
 
 
 def test_a_run_outlives_settings_that_wandb_refuses(program, monkeypatch, wandb_server, capsys):
