@@ -14,11 +14,14 @@ from unittest import mock
 import torch
 import torch._dynamo  # optimisers import it late, and it would then look into the device
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 DEVICE = torch.device("cuda", 0)
 HOST = torch.device("cpu")
+
+_ON_DEVICE, _PINNED = set(), set()  # not attributes of the storages, which torch 2.9 can lose
 
 _CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm"}
@@ -29,15 +32,15 @@ _SHAPE_ALONE = {"view_as", "reshape_as", "expand_as"}
 
 def _storage(tensor):
     with torch._C.DisableTorchFunction():
-        return tensor.untyped_storage() if tensor.layout == torch.strided else None
+        return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
 
 
 def _is_on_device(tensor):
-    return getattr(_storage(tensor), "on_fake_cuda", False)
+    return _storage(tensor) in _ON_DEVICE
 
 
 def _mark(tensor):
-    _storage(tensor).on_fake_cuda = True
+    _ON_DEVICE.add(_storage(tensor))
     return tensor
 
 
@@ -99,7 +102,7 @@ def _pinned(tensor):
     if _is_on_device(tensor):
         raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
     copy = tensor.clone()
-    _storage(copy).is_fake_pinned = True
+    _PINNED.add(_storage(copy))
     return copy
 
 
@@ -124,7 +127,7 @@ _METHODS = {
     "cuda": lambda tensor, *_, **__: _moved(tensor, DEVICE),
     "type_as": _moved,
     "pin_memory": lambda tensor, *_, **__: _pinned(tensor),
-    "is_pinned": lambda tensor, *_, **__: getattr(_storage(tensor), "is_fake_pinned", False),
+    "is_pinned": lambda tensor, *_, **__: _storage(tensor) in _PINNED,
     "record_stream": lambda *_: None,
 }
 
@@ -238,4 +241,6 @@ def fake_cuda():
         stack.enter_context(mock.patch.object(torch.accelerator, "is_available", lambda: False))
         stack.enter_context(mock.patch.object(threading.Thread, "start", start_with_device))
         stack.enter_context(_Device())
+        stack.callback(_ON_DEVICE.clear)
+        stack.callback(_PINNED.clear)
         yield

@@ -81,7 +81,7 @@ def test_the_gpu_finds_the_cpus_neighbours(search):
     torch.manual_seed(0)
     bank, queries = neighbours.unit(torch.randn(3000, 64)), neighbours.unit(torch.randn(200, 64))
     cosines, _ = getattr(neighbours, search)(bank.cuda(), queries.cuda(), 50)
-    torch.testing.assert_close(cosines.cpu(), neighbours.search_with_faiss(bank, queries, 50)[0])
+    torch.testing.assert_close(cosines.cpu(), (queries @ bank.T).sort(descending=True).values[:, :50])
 
 
 def test_a_guard_moves_between_devices(program, shared):
