@@ -26,3 +26,15 @@ jobs:
       - run: .ci/run
         env:
           PIP_NO_CACHE_DIR: "1"
+
+  macos:
+    runs-on: macos-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test
+      # On the CPU, since the runners' virtual GPU is no test of a real one.
+      - run: .venv/bin/lightning fit --config configs/demo.yaml --trainer.accelerator cpu
