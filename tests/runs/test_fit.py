@@ -234,7 +234,7 @@ def test_missing_weights_never_fall_back(refused, monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     message = refused("fit", "--config", "configs/eurosat.yaml")
-    assert "timm/resnet50.a1_in1k/resolve" in message and str(tmp_path / "hub") in message
+    assert "timm/resnet50.tv_in1k/resolve" in message and str(tmp_path / "hub") in message
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*(class_path|Jsonargparse)")
