@@ -52,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if importlib.util.find_spec("torch") is not None:
             raise
         print(
-            f"Error: this command needs {error.name}. Install all of dfc: `pip install .` in its folder.",
+            f"Error: this command needs {error.name}. The runtime scores exported guards (.onnx) alone. Install all "
+            "of dfc for the rest: `pip install .` in its folder.",
             file=sys.stderr,
         )
         return 1

@@ -33,7 +33,11 @@ def each_image(images: Input) -> Iterator[Path | Image.Image | np.ndarray]:
         yield from (path / file for file in list_images(path)) if path.is_dir() else [path]
     elif isinstance(images, Image.Image | np.ndarray) and is_single(images):
         yield images
-    elif isinstance(images, Iterable) and not hasattr(images, "requires_grad"):
+    elif (
+        isinstance(images, Iterable)
+        and not isinstance(images, bytes | bytearray)
+        and not hasattr(images, "requires_grad")
+    ):
         for image in images:
             yield from each_image(_own_copy(image))
     else:

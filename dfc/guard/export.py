@@ -21,6 +21,7 @@ from dfc.guard.verdicts import KINDS
 from dfc.networks import graphs
 
 _OUTPUTS = ["verdict", "label", "confidence", "p_value", "score"]
+_MARK = b"\x0a\x10false_alarm_rate\x12"  # that key as ONNX stores it; the bare word is in users' configs too
 
 
 def resize_like_pillow(images: Tensor, view: Preprocessing) -> Tensor:
@@ -69,7 +70,7 @@ def _view_lengths(encoders: Encoders) -> list[int]:
 def export_onnx(contents: Contents, path: Path, rate: float) -> None:
     """Write the graph, with its verdicts, classes and rate as metadata."""
     require("Exporting", "onnx", "onnxscript")
-    refuse_foreign(path, b"false_alarm_rate", "an exported guard")
+    refuse_foreign(path, _MARK, "an exported guard")
     encoders = contents.image_encoders()
     interpolations = {encoder.preprocessing.interpolation for encoder in encoders.roles.values()}
     if others := interpolations - {"bilinear", "bicubic"}:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +31,18 @@ _SEAL_BYTES = 78  # the last metadata entry: `sha256`, with its 64 digits in quo
 class ExportedGuard:
     """Gives the verdicts of the guard that `dfc guard export` wrote to `path`, at the rate it was exported with.
 
-    guard = ExportedGuard("guard.onnx")
-    if guard("frame.jpg").is_alarm:
-        ...
+    For example:
+
+        guard = ExportedGuard("guard.onnx")
+        is_accepted = guard("frame.jpg").verdict == "known"  # an unreadable image is neither that nor an alarm
     """
 
     def __init__(self, path: str | Path, *, threads: int = CORES) -> None:
         if threads < 1:
             raise DfcError(f"`threads` must be at least 1, not {threads}.")
+        self._path = Path(path).expanduser().absolute()
         try:
-            content = Path(path).expanduser().read_bytes()
+            content = self._path.read_bytes()
             self._session, self._threads = open_session(content + _VIEWS_AS_INPUT, threads), threads
             described = _described(self._session.get_modelmeta().custom_metadata_map, content)
         except (OSError, DfcError) as error:
@@ -49,6 +52,10 @@ class ExportedGuard:
         self.false_alarm_rate: float = described["false_alarm_rate"]
         self._views = [Preprocessing(**view) for view in described.get("views", [])]
         self._draft_side = self._views[0].draft_side if self._views else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the file again."""
+        return partial(type(self), threads=self._threads), (self._path,)
 
     def __call__(self, images: Any) -> Any:
         """A Verdict for one path, PIL image or array; a list of them for a folder or a batch."""

@@ -98,7 +98,7 @@ def _name_suspects(sets: dict[str, ImageSet], features: dict[str, Features], cla
         lines.append(f"  {names[row]} looks like {classes[found.likelier[row]]}, not {classes[labels[row]]}")
     if lines:
         heading = "The guard will accept the like of every image that it is given. The most doubtful are:"
-        log.warning("\n".join([heading, *lines, "`dfc data audit` shows them all."]))
+        log.warning("\n".join([heading, *lines, "`dfc data audit` takes a closer look."]))
 
 
 def _order_of_outputs(train: Features, classes: list[str]) -> np.ndarray | None:

@@ -82,6 +82,8 @@ def load(folder: Path, module: nn.Module | None = None, device: Device = None) -
     """`folder` is a guard's, or a run's."""
     if (run := RunFolder(folder)).exists:
         folder = run.guard
+    if folder.is_file():
+        raise DfcError(f"{folder} is a file, and this needs a guard's folder. An exported guard can only score.")
     if not holds_guard(folder):
         raise DfcError(f"{folder} is not a guard: it has no {_DESCRIPTION}.")
     chosen = choose_device(device, module)
@@ -93,7 +95,8 @@ def load(folder: Path, module: nn.Module | None = None, device: Device = None) -
         with torch.random.fork_rng(devices=[]):  # building networks would use up the caller's random numbers
             contents = _build(description, _by_part(safetensors.torch.load(content)), module, chosen)
     except (ValueError, KeyError, TypeError, IndexError, RuntimeError, FileNotFoundError) as error:
-        raise DfcError(f"The guard in {folder} is damaged ({error!r}). Copy the whole folder again.") from error
+        cause = f"{type(error).__name__}: {str(error)[:300]}"
+        raise DfcError(f"The guard in {folder} is damaged ({cause}). Copy the whole folder again.") from error
     if contents.encoders is not None:
         contents.encoders.to(chosen)
     return contents

@@ -119,7 +119,9 @@ def _with_two_logits(use: Use, scale: Tensor, shift: Tensor, *, is_squashed: boo
 
 
 def _is_squashing(output: Tensor, planted: Tensor, tolerance: float) -> bool:
-    squashed = (planted.softmax(dim=1), planted.log_softmax(dim=1), planted.sigmoid())
+    squashed = [planted.sigmoid()]
+    if planted.shape[1] > 1:  # of one logit they are constants, which a layer that changes nothing could match
+        squashed += [planted.softmax(dim=1), planted.log_softmax(dim=1)]
     return output.shape == planted.shape and any(torch.allclose(output, s, tolerance, tolerance) for s in squashed)
 
 

@@ -88,3 +88,13 @@ def test_a_draft_is_the_same_picture_halved(name):
         draft = read_image(file, side)
         assert draft.size == expected
         assert np.abs(np.asarray(draft, float) - read_image(file).resize(expected)).mean() < 1.5
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("draft_side", [None, 50])
+def test_half_a_jpeg_is_unreadable(mode, draft_side):
+    pixels = np.random.default_rng(0).integers(0, 256, (400, 400, 3), dtype=np.uint8)
+    file = save(Path("half.jpg"), Image.fromarray(pixels).convert(mode))
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    with pytest.raises(UnreadableImage, match="truncated"):
+        read_image(file, draft_side)

@@ -1,6 +1,7 @@
 """Guards in int8, and exported guards without torch."""
 
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -163,6 +164,20 @@ def test_what_is_no_exported_guard_is_refused(fast, refused):
     for flag in ("--html", "--false-alarm-rate=0.3", "--device=cuda"):
         assert "needs the guard's folder" in refused("guard", "score", fast / "guard.onnx", fast / "images", flag)
     assert not Path("verdicts.csv").exists()
+
+
+def test_an_export_replaces_only_an_export(fast, refused):
+    shutil.copytree(fast / "guard", "guard")
+    Path("settings.yaml").write_text("false_alarm_rate: 0.1\n")
+    for file in (Path("settings.yaml"), Path("guard/guard.json")):
+        before = file.read_bytes()
+        assert "not replaced" in refused("guard", "export", "guard", "--out", file) and file.read_bytes() == before
+    shutil.copy(fast / "guard.onnx", "guard.onnx")
+    dfc("guard", "export", "guard", "--false-alarm-rate=0.3")
+    assert pickle.loads(pickle.dumps(ExportedGuard("guard.onnx"))).false_alarm_rate == 0.3
+    assert "needs a guard's folder" in refused("guard", "evaluate", "guard.onnx")
+    shutil.copy("guard.onnx", "guard/guard.json")
+    assert len(refused("guard", "evaluate", "guard")) < 500
 
 
 def test_a_speed_that_cannot_be_had_is_refused(fast, shared, monkeypatch, refused):

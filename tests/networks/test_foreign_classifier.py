@@ -97,6 +97,13 @@ def test_other_precisions(dtype, classes):
     torch.testing.assert_close(classifier.linear_head()(features), logits, atol=0.02, rtol=0)
 
 
+@pytest.mark.parametrize("level", [0, 1])
+def test_one_logit_that_hardly_moves_is_no_softmax_of_another_layer(level):
+    module = Network(1).bfloat16()
+    nn.init.constant_(module.out.weight, 0.001), nn.init.constant_(module.out.bias, level)
+    assert torch.equal(ForeignClassifier(module)(IMAGES).logits[:, 1:], module(IMAGES.bfloat16()).float())
+
+
 @pytest.mark.parametrize(("mean", "std"), [([0.5], [0.25]), ([0.5] * 3, [0.25] * 3), ([0.4, 0.5, 0.6], [0.25] * 3)])
 def test_one_channel(mean, std):
     from torchvision.transforms.functional import rgb_to_grayscale

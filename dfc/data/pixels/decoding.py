@@ -116,7 +116,7 @@ def _load(file: BinaryIO, draft_side: int | None) -> Image.Image:
         # with mid-grey wherever data is missing; a wholly grey last tenth means that real content is lost.
         file.seek(0)
         image = _open(io.BytesIO(file.read() + _JPEG_END), draft_side)
-        if (np.asarray(image)[-max(1, image.height // 10) :] == 128).all():
+        if np.isin(np.asarray(image)[-max(1, image.height // 10) :], (127, 128)).all():  # CMYK is stored inverted
             raise
     return image
 

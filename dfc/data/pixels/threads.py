@@ -11,7 +11,8 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-CORES = min(8, os.cpu_count() or 1)
+# A SLURM job may use only some of its node's cores, which Linux alone tells.
+CORES = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 _LOCKED_SECONDS = 3e-4  # about how long one image holds the lock, whatever its size
 _TIMED_ITEMS = 2  # the first also pays for Pillow's imports
 

@@ -86,5 +86,5 @@ def read_terra_incognita(folder: Path) -> Collection:
                 if str(image["location"]) in _TERRA_LOCATIONS and name in _TERRA_CLASSES:
                     rows.add((f"location_{image['location']}", name, f"eccv_18_all_images_sm/{image['file_name']}"))
         except (ValueError, KeyError) as error:
-            raise DfcError(f"{file} is damaged ({error!r}). Unpack it again.") from error
+            raise DfcError(f"{file} is damaged ({type(error).__name__}: {error}). Unpack it again.") from error
     return read_domain_rows(folder, sorted(rows))
