@@ -56,8 +56,8 @@ class Int8Network(nn.Module):
 
     @cached_property
     def session(self) -> Any:
-        """With as many threads as torch has."""
-        return open_session(self.graph, torch.get_num_threads())
+        """One thread for each image: more of its own would contend with torch's, which spin after the detectors."""
+        return open_session(self.graph, threads=1)
 
     def forward(self, images: Tensor, outputs: tuple[str, ...]) -> list[Tensor]:
         pixels, session = (images * 255).round().to(torch.uint8), self.session

@@ -21,7 +21,7 @@ def speed_line(guard: Contents) -> list[str]:
     frozen, delay = guard.encoders.roles["domain"], _delay(guard)
     form, place = f"{frozen.preprocessing.size} px", f"{torch.get_num_threads()} CPU thread(s)"
     if isinstance(frozen.network, Int8Network):
-        form += f", {frozen.network.blocks} blocks, int8"
+        form, place = f"{form}, {frozen.network.blocks} blocks, int8", "one CPU core"
     elif guard.device.type != "cpu":
         place = str(guard.device)
     return [
