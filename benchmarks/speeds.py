@@ -20,8 +20,8 @@ from dfc.networks import dinov2
 from dfc.networks.backbone import Backbone
 from dfc.networks.weights import find_weights
 
-ROWS = [(name, speed.image_size) for name, speed in SPEEDS.items()]
-ROWS.insert(1, ("exact", SPEEDS["balanced"].image_size))
+_ROWS = {name: [(name, speed.image_size)] for name, speed in SPEEDS.items()}
+_ROWS["balanced"].insert(0, ("exact", SPEEDS["balanced"].image_size))  # which shows what int8 itself costs
 _IMAGES, _OUTSIDERS, _TIMED = 1200, 100, 40
 _DETECTION = ["accuracy", "false alarms", "caught", "FPR@95 in", "FPR@95 out"]
 PLAIN_BATCH = 5
@@ -48,11 +48,11 @@ def one_at_a_time(guard: Callable[[Path], object], files: Sequence[Path]) -> Non
         guard(file)
 
 
-def speeds(folders: Sequence[Path] | None) -> Iterator[str]:
+def speeds(folders: Sequence[Path] | None, chosen: Sequence[str]) -> Iterator[str]:
     samples = {folder: read_user_data(folder).sample(_IMAGES) for folder in folders or [DATASETS["eurosat"].folder]}
     plain, names = plain_pass(), ", ".join(folder.name for folder in samples)
     yield f"| Speed | Images a CPU s | Over PyTorch | One image, ms | {' | '.join(_DETECTION)} | In, for {names} |"
-    for speed, size in ROWS:
+    for speed, size in (row for name in chosen for row in _ROWS[name]):
         figures = []
         for folder, sample in samples.items():
             drawn = pd.DataFrame(untrained(folder, sample, seed, speed, size, _OUTSIDERS) for seed in range(DRAWS))
