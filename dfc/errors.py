@@ -1,6 +1,7 @@
 """The exceptions that users are meant to read."""
 
 import difflib
+import re
 from collections.abc import Collection
 
 
@@ -10,6 +11,16 @@ class DfcError(Exception):
 
 class UsageError(DfcError):
     """A command line that cannot be parsed."""
+
+
+def parsing_error(complaint: str) -> UsageError:
+    """A parser's complaint as one line. It buries a failed import among the types that it tried."""
+    if missing := re.search(r"No module named '[\w.]+'", complaint):
+        return UsageError(
+            f"{missing[0]}, which the command or the run's settings name. Install it, or put its folder on the "
+            "PYTHONPATH, as in `PYTHONPATH=. dfc ...`."
+        )
+    return UsageError(" ".join(complaint.split())[:600])
 
 
 def suggestion(mistyped: str, known: Collection[str]) -> str:

@@ -16,6 +16,7 @@ from dfc.experiments.earlier_runs import with_earlier_runs
 from dfc.experiments.grid import Grid, Job
 from dfc.experiments.launch import Ending, plan_slots, run_here, visible_gpus
 from dfc.extras import require
+from dfc.runs.settings import dropping_notice
 
 _STOPPED = 130  # as a shell reports Ctrl-C
 
@@ -85,6 +86,8 @@ def _carry_out(jobs: list[Job], args: argparse.Namespace) -> int:
     print(f"# {len(jobs)} jobs: {len(jobs) - len(pending)} already finished, {len(pending)} to run", flush=True)
     if again := sum(job.run.finished for job in pending):
         print(f"# {again} of those are trained, and are only evaluated again", flush=True)
+    if dropped := [row for job in pending if job.run.finished for row in job.dropped_rows]:
+        print(f"# {dropping_notice(dropped)}", flush=True)
     if args.dry_run or not pending:
         for job in pending:
             print(shlex.join(job.command))

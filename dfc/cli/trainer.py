@@ -13,6 +13,7 @@ from dfc.datamodules.own import image_data
 from dfc.errors import DfcError
 from dfc.experiments.evaluating import evaluate_again
 from dfc.experiments.late_sets import late_sets
+from dfc.runs.settings import dropping_notice
 from dfc.training import layering
 from dfc.training.interruption import end_on_sigterm
 from dfc.training.predict import predict
@@ -71,6 +72,8 @@ def _evaluate_if_changed(start: Start, splits_fingerprint: str) -> None:
     changes = changes or late_sets(folder, start.settings, fetch=True)
     if changes or not folder.finished:
         log.info(f"The run in {folder} is trained, and is evaluated again. New: {', '.join(changes) or 'nothing'}.")
+        if dropped := start.settings.dropped_rows(folder.required_settings()):
+            log.warning(dropping_notice(dropped))
         device = "cpu" if start.command.options.trainer.accelerator == "cpu" else None
         evaluate_again(folder, start.settings, device).print()
     else:

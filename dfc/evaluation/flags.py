@@ -8,7 +8,7 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from dfc.configs import read_yaml
-from dfc.errors import DfcError, UsageError, suggestion
+from dfc.errors import DfcError, UsageError, parsing_error, suggestion
 from dfc.evaluation.settings import EvaluationSettings
 from dfc.runs.settings import Settings
 
@@ -69,7 +69,7 @@ def _parse(parser: ArgumentParser, saved: Settings, flags: Sequence[str]) -> Nam
     try:
         return parser.parse_args([f"--config={Settings.of({'ood': saved.config['ood']}).text}", *flags])
     except ArgumentError as error:
-        raise UsageError(" ".join(str(error).split())[:600]) from error
+        raise parsing_error(str(error)) from error
 
 
 def _is_local_network(name: Any) -> bool:

@@ -70,6 +70,7 @@ class Outcome:
         for detector in self.details["not_applicable"]:
             table.add_row(Text(detector), "not applicable", "not applicable")
         console.print(table)
+        console.print("FPR@95: known images flagged when 95% of OOD images are. In-domain: the held-out classes.")
         console.print(f"Out-of-domain sets: {', '.join(self.details['ood_sets']) or 'none'}")
 
 

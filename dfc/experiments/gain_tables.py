@@ -56,9 +56,9 @@ def _strongest_baseline(values: pd.DataFrame, custom: Collection[str]) -> Table:
     ours = set(OURS) - set(custom)
     rivals = values[~values["detector"].map(base_of).isin(ours)]
     rivals = rivals.rename(columns={"detector": "baseline", "value": "baseline_value"})
-    contenders = values[values["detector"].isin([*ours, *custom])]
+    contenders = values[values["detector"].isin(ours) | values["detector"].map(base_of).isin(custom)]
     pairs = contenders.merge(rivals)
-    pairs = pairs[pairs["baseline"].map(base_of) != pairs["detector"]]
+    pairs = pairs[pairs["baseline"].map(base_of) != pairs["detector"].map(base_of)]
 
     each = _with_strongest(pairs, contenders, [*keys, "dataset"])
     overall = _with_strongest(pairs, contenders, keys)

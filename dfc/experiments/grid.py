@@ -60,6 +60,12 @@ class Job:
 
         return not self.wanted.evaluation_changes(saved) and not late_sets(self.run, self.wanted, fetch=False)
 
+    @property
+    def dropped_rows(self) -> list[str]:
+        """Those that the run has, and would lose by being evaluated as this job asks."""
+        saved = self.run.settings()
+        return [] if self.wanted is None or saved is None else self.wanted.dropped_rows(saved)
+
 
 class Retest(Job):
     """One `test` of a job's checkpoint. `test` names its own run, which goes inside the job's folder."""

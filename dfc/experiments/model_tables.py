@@ -202,9 +202,11 @@ def _collapse(rows: pd.DataFrame) -> Table:
         return mean_cell(row | {"note": f"error {row['error']:.1f}%"}, digits=2)
 
     caption = (
-        "Fano lower bound on what the features say about the domain, in bits out of 1, with the balanced error behind "
-        "it. Mean ± standard deviation across seeds. A high bound proves that the information is there; a low one "
-        "does not prove that it is gone."
+        "Fano lower bound on what the features say about the domain, in bits out of 1. It is taken at the 95% upper "
+        "limit of the balanced error beside it, so few images give a low bound. The detector is label-free KNN and the "
+        "probe is logistic regression. Untrained is the classifier before its first update, which is read only if "
+        "curves are on. Mean ± standard deviation across seeds. A high bound proves that the information is there; a "
+        "low one does not prove that it is gone."
     )
     return Table("collapse", "Domain information", caption, data, ["dataset"], ["reader", "features"], ["method"], cell)
 

@@ -13,7 +13,7 @@ from dfc.ood.metrics import METRICS
 CELL = ["method", "recipe", "detector", "ood_kind", "metric"]
 LOWER_IS_BETTER = ["fpr95", "fpr95_id_positive"]
 SPREAD = "Mean ± standard deviation across seeds, in percent."
-BOLD = "The best of a column is bold, PT KNN aside."
+BOLD = "The best of a column is bold, apart from PT KNN, which is the filter alone."
 
 
 def by_set(results: pd.DataFrame) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """Writing a study out: its tables in three formats, and one self-contained page."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,8 @@ def write_report(study: Study, out: Path, title: str) -> list[Table]:
     }
     for table in tables:
         files[f"{table.name}.csv"] = formats.to_csv(table.data)
-        files[f"{table.name}.md"] = formats.to_markdown(table)
-        files[f"{table.name}.tex"] = formats.to_latex(table)
+        files[f"{table.name}.md"] = formats.to_markdown(_standing_alone(table, study))
+        files[f"{table.name}.tex"] = formats.to_latex(_standing_alone(table, study))
     replace_report(out, _page(study, tables, title), files)
     return tables
 
@@ -48,6 +49,21 @@ def study_tables(study: Study) -> list[Table]:
         *ood_tables(study.results),
         *gain_tables(study.results, study.custom_detectors),
         *model_tables(study.accuracy, study.collapse),
+    ]
+
+
+def _standing_alone(table: Table, study: Study) -> Table:
+    """A table's own file is read without the report's notes."""
+    if not any(pane.quotes_published for pane in table.panes):
+        return table
+    return replace(table, caption=" ".join([table.caption, *study.unlike_published]))
+
+
+def _trainings(study: Study) -> list[str]:
+    """A line for each network and budget, with the methods that have it."""
+    methods = study.runs[study.runs["training"] != ""].groupby("training")["method"].unique()
+    return [
+        f"{' and '.join(label('method', name) for name in names)}: {training}." for training, names in methods.items()
     ]
 
 
@@ -62,6 +78,7 @@ def _method(study: Study) -> list[str]:
         f"Reported by dfc {__version__}, from runs of dfc {', '.join(versions)}.",
         "FPR@95 is the share of known images flagged when 95% of the OOD images are: OOD is the positive class.",
         f"The checkpoint that is tested was chosen by: {'; '.join(rules)}.",
+        *_trainings(study),
     ]
 
 
@@ -78,6 +95,7 @@ def _page(study: Study, tables: list[Table], title: str) -> str:
         version=__version__,
         runs=study.runs.to_dict("records"),
         notes=study.notes,
+        trainings=_trainings(study),
         tables=tables,
         headlines=_headlines(tables),
         glossary=_glossary(study),

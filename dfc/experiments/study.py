@@ -34,6 +34,13 @@ _TABLES = {
 _SAME_AUROC = 0.01  # points by which one checkpoint may differ between devices
 _HELD_OUT_OF = {"val": "adjacent_val", "test": "adjacent"}  # where a given part's held-out classes go
 _USUAL_CHOICE = {"fit": "the highest val/accuracy", "test": "the user, as --ckpt_path"}
+_BUDGET = {
+    "model.backbone": "{}",
+    "data.image_size": "{} px",
+    "trainer.max_epochs": "{} epoch(s)",
+    "trainer.max_steps": "{} steps",
+    "data.max_images": "at most {} images",
+}
 _OF_EVERY_ROW = [*KEYS, "recipe", "variant", "task", "held_out_classes", "data_fingerprint", "ood_sets"]
 
 
@@ -49,6 +56,7 @@ class Study:
     accuracy: pd.DataFrame
     collapse: pd.DataFrame
     notes: list[str]
+    unlike_published: list[str]  # those of the notes that must go wherever a published figure does
 
     @property
     def custom_detectors(self) -> set[str]:
@@ -79,7 +87,8 @@ def read_study(folders: Found) -> Study:
         stem: pd.concat(parts, keys=runs.index).droplevel(1).join(keys).reset_index(drop=True)
         for stem, parts in files.items()
     }
-    return Study(runs, **frames, notes=notes + _caveats(runs))
+    unlike_published = _unlike_published(runs)
+    return Study(runs, **frames, notes=notes + unlike_published + _caveats(runs), unlike_published=unlike_published)
 
 
 def _in_order_of_precedence(folders: Found) -> pd.DataFrame:
@@ -121,8 +130,14 @@ def _describe(run: RunFolder) -> dict[str, Any]:
         "ood_fingerprint": record.get("ood_fingerprint", ""),
         "classifier": record.get("encoders", {}).get("classifier", ""),
         "checkpoint_chosen_by": record.get("checkpoint_chosen_by") or _USUAL_CHOICE[record.get("command", "fit")],
+        "training": _training(settings.values if settings else {}),
         "version": record.get("versions", {}).get("dfc", "unknown"),
     }
+
+
+def _training(values: dict[str, Any]) -> str:
+    """The network and the budget in words, as far as the config has them."""
+    return ", ".join(words.format(values[key]) for key, words in _BUDGET.items() if values.get(key) not in (None, -1))
 
 
 def _add_tested_detectors(runs: pd.DataFrame, repeats: pd.DataFrame, results: list[pd.DataFrame]) -> list[str]:
@@ -160,29 +175,17 @@ def _read_rows(run: RunFolder, name: str) -> pd.DataFrame:
 
 
 def _caveats(runs: pd.DataFrame) -> list[str]:
-    notes, quick = [], []
+    notes = []
     for (dataset, _), group in runs.groupby(["dataset", "recipe"]):
         variants = dict(list(group.groupby("method")))
         plainest = min(variants, key=len)
         first = variants[plainest]
         for method, members in variants.items():
             variant = members["variant"].iloc[0]
-            if variant.is_quick:
-                quick.append(f"{method} on {dataset}")
             if method != plainest and (not variant.is_told_by_name or _is_quick(first) != variant.is_quick):
                 notes.append(f"On {dataset}, {method} is kept apart from {plainest}: {_differences(members, first)}.")
     if (runs["method"] != runs["recipe"]).any():
         notes.append("Brackets after a method's name say how those runs differ. Each name is averaged on its own.")
-    if quick:
-        notes.append(f"Made with the quick preset, so not comparable with published figures: {_some(quick)}.")
-    if departures := _departures(runs):
-        notes.append(f"Published figures are of another recipe than these runs: {_some(departures, '; ', 12)}.")
-    if fewer := sorted(set(runs["dataset"][(runs["target_domain"] != "") & (runs["held_out_classes"] != "")])):
-        notes.append(f"Runs on {_some(fewer)} hold out classes, so their accuracy is not comparable with DomainBed's.")
-    sets = ", ".join(sorted(set(published.domain_bench()["ood_set"]) - {""}))
-    unlike = runs[runs["dataset"].isin(DOMAIN_BENCH) & ~runs["ood_sets"].isin(["", sets])]
-    for used, names in unlike.groupby("ood_sets")["dataset"].unique().items():
-        notes.append(f"Runs on {_some(list(names))} have the OOD sets [{used}]; published means are over [{sets}].")
     for method, group in runs[runs["ood_sets"] != ""].groupby("method"):
         tasks = group.drop_duplicates("task").groupby("ood_sets")["task"].agg(list)
         if len(tasks) > 1:
@@ -193,6 +196,23 @@ def _caveats(runs: pd.DataFrame) -> list[str]:
                 f"The datasets of {method} have different seeds. A mean over datasets uses every run; "
                 "its spread and intervals use the seeds that all of them have."
             )
+    return notes
+
+
+def _unlike_published(runs: pd.DataFrame) -> list[str]:
+    notes = []
+    groups = runs.groupby(["dataset", "method"])
+    quick = [f"{method} on {dataset}" for (dataset, method), members in groups if _is_quick(members)]
+    if quick:
+        notes.append(f"Made with the quick preset, so not comparable with published figures: {_some(quick)}.")
+    if departures := _departures(runs):
+        notes.append(f"Published figures are of another recipe than these runs: {_some(departures, '; ', 12)}.")
+    if fewer := sorted(set(runs["dataset"][(runs["target_domain"] != "") & (runs["held_out_classes"] != "")])):
+        notes.append(f"Runs on {_some(fewer)} hold out classes, so their accuracy is not comparable with DomainBed's.")
+    sets = ", ".join(sorted(set(published.domain_bench()["ood_set"]) - {""}))
+    unlike = runs[runs["dataset"].isin(DOMAIN_BENCH) & ~runs["ood_sets"].isin(["", sets])]
+    for used, names in unlike.groupby("ood_sets")["dataset"].unique().items():
+        notes.append(f"Runs on {_some(list(names))} have the OOD sets [{used}]; published means are over [{sets}].")
     return notes
 
 

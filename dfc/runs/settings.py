@@ -121,6 +121,16 @@ class Settings:
             changes.pop("ood.detectors", None)
         return changes
 
+    def dropped_rows(self, saved: "Settings") -> list[str]:
+        """The detectors and percentiles that the saved run asked for, and these settings do not."""
+        own = self._rows()
+        return [row for row in saved._rows() if row not in own]
+
+    def _rows(self) -> list[str]:
+        ood = self.config.get("ood", {})
+        percentiles = [f"percentile {percentile:g}" for percentile in ood.get("percentiles") or ()]
+        return list(dict.fromkeys([*(ood.get("detectors") or ()), *(ood.get("custom") or ()), *percentiles]))
+
     def resuming_conflicts(self, saved: "Settings") -> dict[str, Difference]:
         """The training changes, less a greater length: a run may be trained on."""
         changes = self.training_changes(saved).items()
@@ -176,6 +186,14 @@ def refuse_conflicts(conflicts: Mapping[str, Difference], source: object) -> Non
         lines = [f"  {key}: {pair.now!r} now, {pair.saved!r} there" for key, pair in conflicts.items()]
         heading, advice = f"These settings conflict with those of {source}:", "Leave them out, or start a new run."
         raise DfcError("\n".join([heading, *lines, advice]))
+
+
+def dropping_notice(rows: Iterable[str]) -> str:
+    """For a repeated command, whose own `--ood.*` settings replace those that `dfc evaluate` has added."""
+    return (
+        f"This command does not ask for {', '.join(dict.fromkeys(rows))}, so those rows leave the results. "
+        "They are kept in earlier/, and `dfc evaluate` adds them again."
+    )
 
 
 def _bound(length: int | None) -> float:

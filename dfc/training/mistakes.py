@@ -9,7 +9,7 @@ from argparse import ArgumentParser
 import jsonargparse
 
 from dfc.configs import plain_key
-from dfc.errors import DfcError, UsageError, suggestion
+from dfc.errors import DfcError, UsageError, parsing_error, suggestion
 from dfc.runs.settings import Settings
 from dfc.training import layering
 
@@ -40,7 +40,7 @@ def explain(complaint: str, flags: layering.Flags, base: Settings | None, parser
             ):
                 continue  # its class is the mistake
             return UsageError(f"There is no option --{key}.{suggestion(f'--{key}', [f'--{name}' for name in known])}")
-    return UsageError(" ".join(complaint.split())[:600])
+    return parsing_error(complaint)
 
 
 def refuse_nulls(section: str, chosen: jsonargparse.Namespace) -> None:

@@ -148,6 +148,14 @@ def test_ours_against_the_strongest_baseline(add_run, runs):
     assert_paired(cell(table, dataset=ALL_EACH_OWN, **where), own.mean(0), (fpr["knn"][0] + fpr["vim"][1]) / 2)
 
 
+def test_a_users_detector_is_compared_behind_the_filter_too_and_never_with_itself(add_run, runs):
+    fpr = {"knn": (60, 30), "own": (20, 9), "df_own": (20, 2)}
+    for seed in range(2):
+        add_run(seed=seed, fpr=fpr, config={"ood": {"custom": {"own": {"class_path": "mine.Own"}}}})
+    compared = tables(runs)["strongest_baseline"].data
+    assert set(zip(compared["detector"], compared["baseline"], strict=True)) == {("own", "knn"), ("df_own", "knn")}
+
+
 def test_the_teachers_published_means_stand_only_beside_their_own_datasets(add_run, runs):
     def add(datasets):
         return {

@@ -44,6 +44,17 @@ def test_the_page_is_self_contained_and_agrees_with_the_tables(add_run, runs):
     assert rf"{mean} $\pm${sd} (31.3)" in (out / "summary.tex").read_text()
 
 
+def test_a_tables_own_file_warns_of_its_published_figures_and_the_report_gives_the_budget(add_run, runs):
+    budget = {"model": {"backbone": "resnet18"}, "trainer": {"max_epochs": 2, "max_steps": -1}}
+    add_run(config={"quick": True} | budget)
+    out = write(runs)
+    for name, is_warned in {"summary.tex": True, "summary.md": True, "accuracy.tex": False}.items():
+        assert ("quick preset" in (out / name).read_text()) == is_warned
+    for name in ("report.md", "index.html"):
+        text = (out / name).read_text()
+        assert "CE ResNet: resnet18, 2 epoch(s)." in text and text.count("quick preset") == 1
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_users_names_stay_text(add_run, runs):
     add_run(

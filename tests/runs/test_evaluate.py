@@ -157,6 +157,14 @@ def test_flags_that_it_does_not_take(run, capsys, flag, words):
     assert words in line
 
 
+def test_a_detector_that_cannot_be_imported_is_named(program, run, capsys):
+    for command in (["evaluate", run], ["fit", *program.flags()]):
+        with pytest.raises(SystemExit):
+            dfc(*command, "--ood.custom={mean: {class_path: not_there.Mean}}")
+        said = capsys.readouterr().err
+        assert "No module named 'not_there'" in said and "PYTHONPATH" in said and "Union" not in said
+
+
 def test_a_named_run_is_evaluated_again_and_never_retrained(program, passes, capsys):
     flags = program.flags("--run_name=r", "--ood.save_guard=false")
     dfc("fit", *flags)
@@ -169,7 +177,8 @@ def test_a_named_run_is_evaluated_again_and_never_retrained(program, passes, cap
         dfc("fit", *flags, "--ood.save_guard=true", f"--ood.false_alarm_rate={rate}")
         assert Guard.load(run).false_alarm_rate == rate
     assert not passes and (run / "checkpoints/last.ckpt").read_bytes() == checkpoint
-    assert "already finished" not in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "already finished" not in said and said.count("does not ask for percentile 98,") == 1
     dfc("fit", "--resume", run)
     assert "already finished" in capsys.readouterr().err
 
@@ -184,7 +193,8 @@ def test_a_sweep_is_evaluated_again_and_never_retrained(program, capsys):
     for more, is_done in ((["--config=guards.yaml"], False), (["--config=guards.yaml"], True), ([], False)):
         capsys.readouterr()
         dfc(*sweep, *more)
-        assert ("1 already finished" in capsys.readouterr().out) == is_done
+        said = capsys.readouterr().out
+        assert ("1 already finished" in said) == is_done and ("does not ask for percentile 98," in said) == (not more)
         assert ("df98_knn" in table(run, "scores")) == bool(more) and (run / "guard").is_dir()
     assert (
         list(Path("runs").glob("[!.]*")) == [run] and (run / "checkpoints/last.ckpt").stat().st_mtime_ns == checkpoint
