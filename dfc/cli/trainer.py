@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 # Advice that does not apply: the store needs no workers, values are logged by epoch and are equal on all ranks,
 # and layering one method over another is meant to drop arguments.
 _NOISE = (
-    *("LightningCLI's args parameter", "does not have many workers", "smaller than the logging interval"),
+    *("does not have many workers", "smaller than the logging interval"),
     *("sync_dist=True", "WeightAveraging callback", "Due to class_path change", "but have no logger configured"),
     *("DistributedSampler", "LeafSpec", "callbacks used to create the checkpoint", "The `srun` command is available"),
 )

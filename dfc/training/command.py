@@ -1,5 +1,6 @@
 """A `fit`, `validate`, `test` or `predict` command line, parsed by LightningCLI into settings. Nothing is run."""
 
+import warnings
 from argparse import ArgumentError
 from dataclasses import replace
 from pathlib import Path
@@ -53,6 +54,8 @@ class Command(ParsingCLI):
         layers = flags if base is None else [("--config", base.text), *flags]
         # An abbreviated flag would not be recognised as explicit, and `quick` would override it.
         strict = {"allow_abbrev": False, "exit_on_error": False}
+        # Lightning prints both lists, config and all, if the process has arguments of its own.
+        warnings.filterwarnings("ignore", "LightningCLI's args parameter")
         try:
             super().__init__(
                 args=[name, *layering.join_flags(layers)],

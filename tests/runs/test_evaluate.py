@@ -73,6 +73,13 @@ def test_a_multi_source_run_has_accuracy_and_its_targets_features(program, passe
     assert not passes
 
 
+@pytest.mark.slow
+def test_computing_features_again_prints_no_config(run):
+    shutil.rmtree(run / "features")
+    ended = subprocess.run([sys.executable, "-m", "dfc", "evaluate", run], capture_output=True, text=True, check=True)
+    assert (run / "features").is_dir() and "seed_everything" not in ended.stderr
+
+
 def test_a_new_or_changed_set_alone_is_computed_and_only_once(program, run, passes):
     folders = {name: str(program.shared / name) for name in ("noise", "tuning")} | {"a/b": "more"}
     for count, expected in ((11, 11), (11, 0), (12, 12)):
