@@ -25,7 +25,7 @@ def another_cpu() -> Iterator[Line]:
         return
     scratch, folder = Path(os.environ["DFC_CACHE"]), DATASETS["eurosat"].folder
     sample = read_user_data(folder).sample(_FITTED + _SCORED)
-    given, kept = np.split(np.random.default_rng(0).permutation(_FITTED + _SCORED), [_FITTED])
+    given, kept = np.split(np.random.default_rng(0).permutation(len(sample.labels)), [-_SCORED])
     fitted(folder, sample.take(given), "fast").export(scratch / "guard.onnx")
     files = [folder / name for name in sample.images.names[kept]]
 
