@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
     add("--project", help="its name, or team/name (default: WANDB_PROJECT, or else dfc)")
     add("--name", default="Seeds compared", help="the saved view's name")
     add("--datasets", nargs="+", metavar="NAME", help="show only these (default: all)")
-    add("--detectors", nargs="+", metavar="NAME", help="detectors in the final results (default: the built-in ones)")
+    add("--detectors", nargs="+", metavar="NAME", help="detectors in the final results (default: the default table)")
     add("--curves", nargs="+", metavar="NAME", help="detectors drawn over the epochs (default: knn pt_knn df_knn)")
     add("--dry-run", action="store_true", help="list the panels and their keys, and contact no server")
     args = parser.parse_args(argv)

@@ -9,7 +9,8 @@ import wandb_workspaces.workspaces as ws
 from wandb.sdk.lib.service.service_connection import WandbApiFailedError
 
 from dfc.errors import DfcError
-from dfc.experiments.labels import DETECTORS, KINDS, label
+from dfc.experiments.labels import KINDS, label
+from dfc.ood.suite import DEFAULT_NAMES
 
 # A group differs in the seed alone, so its band is the spread across seeds.
 GROUPS = ("dataset", "method", "target_domain", "settings")
@@ -38,7 +39,7 @@ def build_workspace(
     name: str = "Seeds compared",
     *,
     datasets: Sequence[str] = (),
-    detectors: Sequence[str] = tuple(DETECTORS),
+    detectors: Sequence[str] = DEFAULT_NAMES,
     curves: Sequence[str] = CURVES,
 ) -> ws.Workspace:
     """`detectors` get final results, and `curves` a panel over the epochs. Building contacts no server."""
