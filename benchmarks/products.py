@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.measure import Line, in_turns, threads
 from benchmarks.speeds import plain_network
@@ -13,6 +14,7 @@ from dfc.guard.speeds import SPEEDS, at_speed
 from dfc.networks import dinov2
 from dfc.ood import kernel, neighbours
 from dfc.products import gram, product
+from dfc.sessions import open_session
 
 _SIDE, _WIDTH, _BLOCKS, _IMAGES = 2048, 384, 12, 5
 Work = Callable[[], object]
@@ -24,10 +26,19 @@ def network_operations(size: int, blocks: int = _BLOCKS) -> float:
     return 2 * (blocks * (12 * tokens * _WIDTH**2 + 2 * tokens**2 * _WIDTH) + 3 * size**2 * _WIDTH)
 
 
+def _in_onnx_runtime(square: torch.Tensor) -> Work:
+    left = helper.make_tensor_value_info("left", TensorProto.UINT8, square.shape)
+    out = helper.make_tensor_value_info("out", TensorProto.INT32, square.shape)
+    node = helper.make_node("MatMulInteger", ["left", "right"], ["out"])
+    graph = helper.make_graph([node], "square", [left], [out], [numpy_helper.from_array(square.numpy(), "right")])
+    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
+    return partial(open_session(model.SerializeToString(), 1).run, None, {"left": square.byte().numpy()})
+
+
 def _square_products(dtype: torch.dtype) -> list[Work]:
     square = torch.randint(-60, 60, (_SIDE, _SIDE)).to(dtype)
     if dtype == torch.int8:
-        return [partial(torch._int_mm, square, square.T)]
+        return [_in_onnx_runtime(square), partial(torch._int_mm, square, square.T)]  # torch's crawls without VNNI
     other = square.clone()  # NumPy would halve the work of a matrix with itself
     return [lambda: square @ other.T, lambda: square.numpy() @ other.numpy().T, partial(product, square, other.T)]
 

@@ -1,14 +1,14 @@
 """Large matrix products near the core's peak, whoever made the core.
 
 Torch multiplies with MKL, which picks its best kernels on Intel's cores alone. oneDNN, which torch also carries, and
-NumPy's OpenBLAS pick theirs by instruction set.
+NumPy's OpenBLAS pick theirs by instruction set. With AVX2 alone MKL is the faster, on AMD's cores too.
 """
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 16, 1 << 15  # smaller products do not repay a kernel that is built for their shape
 
 

@@ -17,6 +17,11 @@ from dfc.features.sets import ImageSet
 from dfc.products import gram, product, use_fast_products
 
 
+@pytest.fixture(autouse=True)
+def onednn_on_any_cpu(monkeypatch):
+    monkeypatch.setattr("dfc.products._HAS_ONEDNN", torch.backends.mkldnn.is_available())
+
+
 @pytest.fixture
 def images():
     return ArrayImages.of(np.random.default_rng(0).integers(0, 256, (40, 20, 24, 3), dtype=np.uint8))
