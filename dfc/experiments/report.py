@@ -37,8 +37,9 @@ def write_report(study: Study, out: Path, title: str) -> list[Table]:
     }
     for table in tables:
         files[f"{table.name}.csv"] = formats.to_csv(table.data)
-        files[f"{table.name}.md"] = formats.to_markdown(_standing_alone(table, study))
-        files[f"{table.name}.tex"] = formats.to_latex(_standing_alone(table, study))
+        alone = _standing_alone(table, study)
+        files[f"{table.name}.md"] = formats.to_markdown(alone)
+        files[f"{table.name}.tex"] = formats.to_latex(alone)
     replace_report(out, _page(study, tables, title), files)
     return tables
 
