@@ -133,7 +133,7 @@ def _archives(name):
 
 
 def downloads(name):
-    """Contents by file name. Each single-domain set holds 60 usable images of 6 classes, and each domain 18."""
+    """GuardState by file name. Each single-domain set holds 60 usable images of 6 classes, and each domain 18."""
     source = (DATASETS | OOD_SETS)[name].source
     names = [download.name for download in source.downloads] or ["archive.zip"]
     if name in ("fashion", "mnist"):

@@ -25,8 +25,8 @@ from dfc.features import ranks
 from dfc.features.encoder import DomainEncoder, Encoders
 from dfc.features.sets import ImageSet
 from dfc.guard import storage
-from dfc.guard.card import report_card
 from dfc.guard.from_run import fit_run_guard
+from dfc.guard.report_card import report_card
 from dfc.models.own import encoder_of, recipe_of, warn_of_batch_hooks
 from dfc.ood.detectors.domain_filter import check_enough_for_k
 from dfc.ood.precision import full_precision

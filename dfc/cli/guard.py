@@ -11,8 +11,8 @@ from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
 
 if TYPE_CHECKING:
-    from dfc.guard.contents import Contents
     from dfc.guard.guard import Guard
+    from dfc.guard.state import GuardState
 
 
 def main(argv: list[str]) -> int:
@@ -132,7 +132,7 @@ def _discover(arguments: argparse.Namespace) -> None:
     print(*summary, f"Wrote {out / DISCOVERIES} and {out / PAGE}", sep="\n")
 
 
-def _guard_for_images(arguments: argparse.Namespace) -> "Contents":
+def _guard_for_images(arguments: argparse.Namespace) -> "GuardState":
     from dfc.features.inputs import check_paths
     from dfc.guard import storage
 

@@ -16,9 +16,9 @@ from dfc.evaluation.stored import StoredFeatures
 from dfc.experiments.run import stored_features
 from dfc.features.encoder import Device, Encoders, choose_device
 from dfc.guard import storage
-from dfc.guard.card import report_card
-from dfc.guard.contents import Contents
 from dfc.guard.from_run import SAVED, fit_run_guard
+from dfc.guard.report_card import report_card
+from dfc.guard.state import GuardState
 from dfc.ood.precision import full_precision
 from dfc.ood.suite import Suite
 from dfc.runs.checkpoints import read_checkpoint
@@ -34,7 +34,7 @@ _OF_AN_EVALUATION = ("tuning_set", "ood_fingerprint", "detectors", "guard", "fil
 @dataclass(frozen=True)
 class _GuardChange:
     is_stale: bool = False  # the one that is there must go
-    new: Contents | None = None
+    new: GuardState | None = None
     status: str | None = None  # for the record
 
 

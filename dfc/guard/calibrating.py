@@ -10,8 +10,8 @@ import torch
 
 from dfc.data.splits.scenes import THUMBNAIL, near_duplicate_groups
 from dfc.errors import DfcError
-from dfc.guard.contents import Contents
 from dfc.guard.scoring import Judged, judge_inputs
+from dfc.guard.state import GuardState
 from dfc.ood.conformal import check_enough, images_needed
 from dfc.ood.record import Features
 
@@ -22,7 +22,7 @@ _FEWEST_OF_A_CLASS = 5
 _MOSTLY_ALARMS = 0.25  # and at least five times the rate
 
 
-def calibrated(contents: Contents, inputs: Any, rate: float) -> Contents:
+def calibrated(contents: GuardState, inputs: Any, rate: float) -> GuardState:
     """A copy that ranks its scores among those of `inputs`: one image of each scene, and none that it was fitted on."""
     images_needed(rate)
     judged = list(judge_inputs(contents, inputs, contents.false_alarm_rate, THUMBNAIL))
@@ -52,7 +52,7 @@ def calibrated(contents: Contents, inputs: Any, rate: float) -> Contents:
     return replace(contents, judge=judge, false_alarm_rate=rate, rehearsal=None, memory=memory)
 
 
-def _without_training_images(judged: list[Judged], contents: Contents, rate: float) -> list[Judged]:
+def _without_training_images(judged: list[Judged], contents: GuardState, rate: float) -> list[Judged]:
     """They score lower than new images do, which would then raise too many alarms."""
     features = torch.stack([one.spaces["domain"] for one in judged])
     is_own = torch.cat([contents.gallery.holds(rows) for rows in features.split(_ROWS)]).tolist()

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from dfc.data.readers.listing import as_text
 from dfc.errors import DfcError
-from dfc.guard.contents import TOO_OLD, Contents
 from dfc.guard.known import Known
 from dfc.guard.monitor import Monitor
 from dfc.guard.scoring import Judged
+from dfc.guard.state import TOO_OLD, GuardState
 from dfc.guard.verdicts import KINDS, Verdict
 from dfc.ood import kernel
 from dfc.ood.conformal import discoveries, p_values
@@ -45,7 +45,7 @@ class Discovery:
         return pd.DataFrame(rows, columns=list(COLUMNS)).astype({"p_value": float, "group": "Int64"})
 
 
-def discover(guard: Contents, inputs: Any, rate: float) -> Discovery:
+def discover(guard: GuardState, inputs: Any, rate: float) -> Discovery:
     """On average, at most `rate` of the scenes that are found are of known classes."""
     if not 0 < rate < 1:
         raise DfcError(f"The false discovery rate is a share between 0 and 1, such as 0.1, not {rate}.")
@@ -125,7 +125,7 @@ def _summary(judged: list[Judged], groups: list[int], monitor: Monitor, rate: fl
     return lines
 
 
-def _doubts(guard: Contents, passed: list[Verdict], has_found: bool) -> list[str]:
+def _doubts(guard: GuardState, passed: list[Verdict], has_found: bool) -> list[str]:
     """`passed` are the ordinary verdicts on the images that were not found."""
     lines, alarms = [], [verdict.verdict for verdict in passed if verdict.is_alarm]
     if (guard.classes and KINDS[2] in alarms) or len(alarms) > 2 * guard.false_alarm_rate * len(passed):

@@ -13,9 +13,9 @@ from dfc.data.readers.user_data import read_user_data
 from dfc.errors import DfcError
 from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
-from dfc.guard.contents import Contents
 from dfc.guard.from_arrays import as_matrix, as_names
 from dfc.guard.parts import NO_CLASS
+from dfc.guard.state import GuardState
 from dfc.guard.trial import RATES, Trial, joined
 from dfc.ood.precision import full_precision
 from dfc.ood.record import Features
@@ -26,12 +26,12 @@ _ROWS = 1024  # judged at a time
 _STRAY_SHARE = 0.005  # of the images, too few to move a figure
 
 
-def usable_rates(guard: Contents) -> list[float]:
+def usable_rates(guard: GuardState) -> list[float]:
     """The guard's own rate, and those of RATES that it has enough calibration images for."""
     return sorted({guard.false_alarm_rate, *(rate for rate in RATES if rate >= guard.judge.lowest_rate)})
 
 
-def trial_of(guard: Contents, given: Any = None, labels: Any = None, **reading: Any) -> Trial:
+def trial_of(guard: GuardState, given: Any = None, labels: Any = None, **reading: Any) -> Trial:
     """On labelled images, or on rows of features with their `labels`. With neither, the guard's own rehearsal."""
     if given is None:
         if guard.rehearsal is None:
@@ -53,13 +53,13 @@ def trial_of(guard: Contents, given: Any = None, labels: Any = None, **reading: 
     return _try(guard, _in_batches(guard, ImageSet.of("the images", found.images)), found.labels)
 
 
-def _in_batches(guard: Contents, members: ImageSet) -> Iterator[Features]:
+def _in_batches(guard: GuardState, members: ImageSet) -> Iterator[Features]:
     for start in range(0, len(members), _ROWS):
         rows = np.arange(start, min(start + _ROWS, len(members)))
         yield read_features(guard.image_encoders(), members.take(rows), guard.device)
 
 
-def _try(guard: Contents, batches: Iterable[Features], labels: np.ndarray) -> Trial:
+def _try(guard: GuardState, batches: Iterable[Features], labels: np.ndarray) -> Trial:
     known = guard.classes or [NO_CLASS]
     names = [*known, *_unknown_classes(known, set(labels))]
     places = {name: place for place, name in enumerate(names)}

@@ -15,8 +15,8 @@ from dfc.extras import require
 from dfc.features.encoder import Encoders
 from dfc.features.int8 import PLACEHOLDER, Int8Network
 from dfc.files import refuse_foreign, write_file
-from dfc.guard.contents import Contents
 from dfc.guard.exported import FORMAT_VERSION, VIEWS
+from dfc.guard.state import GuardState
 from dfc.guard.verdicts import KINDS
 from dfc.networks import graphs
 
@@ -50,7 +50,7 @@ def resize_like_pillow(images: Tensor, view: Preprocessing) -> Tensor:
 
 
 class _Graph(nn.Module):
-    def __init__(self, contents: Contents, rate: float) -> None:
+    def __init__(self, contents: GuardState, rate: float) -> None:
         super().__init__()
         self.encoders, self.judge, self.rate = copy.deepcopy(contents.image_encoders()).cpu(), contents.judge, rate
 
@@ -67,7 +67,7 @@ def _view_lengths(encoders: Encoders) -> list[int]:
     return [3 * encoder.preprocessing.size**2 for encoder in encoders.roles.values()]
 
 
-def export_onnx(contents: Contents, path: Path, rate: float) -> None:
+def export_onnx(contents: GuardState, path: Path, rate: float) -> None:
     """Write the graph, with its verdicts, classes and rate as metadata."""
     require("Exporting", "onnx", "onnxscript")
     refuse_foreign(path, _MARK, "an exported guard")

@@ -10,13 +10,13 @@ import torch
 
 from dfc.errors import DfcError
 from dfc.features.sets import Listing
-from dfc.guard.card import cautions
-from dfc.guard.contents import Contents
 from dfc.guard.gallery import Gallery
 from dfc.guard.layered_judge import LayeredJudge
 from dfc.guard.memory import Examples, Memory
 from dfc.guard.parts import NO_CLASS
 from dfc.guard.rehearsal import leave_classes_out, rehearse
+from dfc.guard.report_card import cautions
+from dfc.guard.state import GuardState
 from dfc.ood.conformal import check_enough, images_needed
 from dfc.ood.detectors.fused import Fused, layered_terms
 from dfc.ood.kernel import MOST_LANDMARKS
@@ -91,7 +91,7 @@ def _check_per_class(calibration: Listing, plan: Plan) -> None:
 
 def fit_guard(
     parts: Mapping[str, Members], read: Callable[[Members], Features], plan: Plan, fitted: Fused | None = None
-) -> Contents:
+) -> GuardState:
     """A guard with no encoders yet, from parts that passed `check_promise`.
 
     `fitted` spares the work of fitting `layered_fused` where an evaluation has done so on the same parts.
@@ -128,7 +128,7 @@ def fit_guard(
             sizes = _scenes_by_class(parts["train"], len(plan.classes))
             rehearsal = replace(rehearsal, learnt_from=sizes, uncovered=_uncovered(parts, plan)[1])
     memory = Memory.of(judge, learnt, calibration, plan.rate)
-    guard = Contents(None, judge, plan.classes, gallery, plan.rate, rehearsal=rehearsal, memory=memory)
+    guard = GuardState(None, judge, plan.classes, gallery, plan.rate, rehearsal=rehearsal, memory=memory)
     for caution in cautions(guard):
         log.warning(caution)
     return guard

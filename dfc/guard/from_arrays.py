@@ -12,14 +12,14 @@ from dfc.data.collection import Collection
 from dfc.data.images import ArrayImages, texts
 from dfc.errors import DfcError
 from dfc.features.sets import ImageSet
-from dfc.guard.contents import Contents
 from dfc.guard.fitting import Plan, check_promise, fit_guard
 from dfc.guard.parts import NO_CLASS, as_sets, deal
+from dfc.guard.state import GuardState
 from dfc.ood.checks import checked_matrix
 from dfc.ood.record import Features, as_tensor
 
 
-def fit_on_arrays(features: Any, labels: Any, groups: Any, rate: float, seed: int, per_class: bool) -> Contents:
+def fit_on_arrays(features: Any, labels: Any, groups: Any, rate: float, seed: int, per_class: bool) -> GuardState:
     """Rows are dealt as images are, so equal rows and groups stay in one part."""
     matrix = as_matrix(features)
     if matrix.shape[1] < 2:

@@ -17,9 +17,9 @@ from dfc.errors import DfcError
 from dfc.features.encoder import Encoders
 from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
-from dfc.guard.contents import Contents
 from dfc.guard.fitting import Plan, check_promise, fit_guard
 from dfc.guard.parts import NO_CLASS, as_sets, relabelled
+from dfc.guard.state import GuardState
 from dfc.ood import suspects
 from dfc.ood.detectors.fused import frozen_space
 from dfc.ood.precision import full_precision
@@ -56,7 +56,7 @@ def never_trained_on(unseen: Collection, trained: Collection, *, grouped: bool) 
 
 def fit_on_images(
     parts: dict[str, Collection], encoders: Encoders, named: Sequence[str] | None, plan: Plan, device: torch.device
-) -> Contents:
+) -> GuardState:
     """`named` are the classes in the order that the user gave, if any; `plan.classes` is filled in here."""
     classes = [str(name) for name in named] if named is not None and len(named) else parts["train"].classes
     head = encoders.head

@@ -4,8 +4,8 @@ import logging
 
 from dfc.errors import DfcError
 from dfc.evaluation.final import FinalEvaluation
-from dfc.guard.contents import Contents
 from dfc.guard.fitting import Plan, check_promise, fit_guard
+from dfc.guard.state import GuardState
 from dfc.ood.suite import Suite
 
 log = logging.getLogger(__name__)
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 SAVED = "saved"
 
 
-def fit_run_guard(evaluation: FinalEvaluation, suite: Suite, rate: float) -> tuple[Contents | None, str]:
+def fit_run_guard(evaluation: FinalEvaluation, suite: Suite, rate: float) -> tuple[GuardState | None, str]:
     """A guard that lacks only its encoders, and SAVED; or None, and the reason. All ranks must call it."""
     parts = evaluation.sets.parts
     plan = Plan(classes=evaluation.sets.classes, rate=rate, has_classifier=True)

@@ -12,16 +12,16 @@ from dfc.errors import DfcError
 from dfc.features.encoder import ClassifierEncoder, Device, DomainEncoder, Encoders, choose_device
 from dfc.guard import from_images, storage
 from dfc.guard.calibrating import calibrated
-from dfc.guard.card import report_card
-from dfc.guard.contents import Contents
 from dfc.guard.discovering import discover
 from dfc.guard.evaluating import trial_of, usable_rates
 from dfc.guard.fitting import PARTS, Plan
 from dfc.guard.from_arrays import fit_on_arrays
 from dfc.guard.monitor import Monitor
 from dfc.guard.parts import deal
+from dfc.guard.report_card import report_card
 from dfc.guard.scoring import is_one_input, judge_inputs
 from dfc.guard.speeds import at_speed, speed_named
+from dfc.guard.state import GuardState
 from dfc.guard.timing import speed_line
 from dfc.guard.updating import updated
 from dfc.guard.verdicts import Verdict
@@ -39,7 +39,7 @@ class Guard:
     Images from the source that it was calibrated on raise an alarm at no more than `false_alarm_rate`, on average.
     """
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: GuardState) -> None:
         """Use `fit`, `fit_features` or `load`."""
         self._contents = contents
         contents.judge.cpu()

@@ -5,9 +5,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from dfc.guard.contents import Contents
 from dfc.guard.layered_judge import LayeredJudge
 from dfc.guard.memory import Examples
+from dfc.guard.state import GuardState
 from dfc.guard.verdicts import Verdict
 from dfc.ood import kernel
 from dfc.ood.bursts import Bursts
@@ -19,7 +19,7 @@ from dfc.ood.neighbours import unit
 class Known:
     """A guard of version 1 has only its gallery to offer, and no calibration images."""
 
-    def __init__(self, guard: Contents) -> None:
+    def __init__(self, guard: GuardState) -> None:
         self.guard = guard
         self.space = guard.judge.space if isinstance(guard.judge, LayeredJudge) else "domain"
 

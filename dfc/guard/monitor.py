@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from dfc.data.readers.listing import as_text
-from dfc.guard.contents import TOO_OLD, Contents
 from dfc.guard.known import Known
 from dfc.guard.scoring import Judged, is_one_input, judge_batches
+from dfc.guard.state import TOO_OLD, GuardState
 from dfc.guard.verdicts import KINDS, UNREADABLE, Tally, Verdict
 from dfc.ood.bursts import Bursts
 from dfc.ood.conformal import chance_of_alarms
@@ -44,7 +44,7 @@ class Monitor:
 
     drift_at: int | None = None  # how many images had come when the running test first found most of the latest changed
 
-    def __init__(self, guard: Contents, rate: float | None = None, *, is_stream: bool = True) -> None:
+    def __init__(self, guard: GuardState, rate: float | None = None, *, is_stream: bool = True) -> None:
         """The order of the images means nothing, and there is no running test, unless it `is_stream`."""
         self._is_stream = is_stream
         self.known, self.rate = Known(guard), guard.rate(rate)

@@ -10,12 +10,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dfc.guard.contents import Contents
 from dfc.guard.judge import Finding
 from dfc.guard.layered_judge import LayeredJudge
 from dfc.guard.memory import Examples
 from dfc.guard.parts import NO_CLASS
 from dfc.guard.rehearsal import rehearse
+from dfc.guard.state import GuardState
 from dfc.ood import kernel
 from dfc.ood.conformal import images_needed
 from dfc.ood.record import Features, required
@@ -28,7 +28,7 @@ _FAVOUR, _MOST_SHORTFALL = 0.25, 8  # for 30 images beside 150, half as much aga
 _MOST_OF_A_CLASS = 100  # scenes that its own ranks rest on, unless the rate needs more
 
 
-def relearn(guard: Contents, examples: Examples, taught: Features, taught_scenes: Tensor) -> Contents:
+def relearn(guard: GuardState, examples: Examples, taught: Features, taught_scenes: Tensor) -> GuardState:
     """Changes the guard's judge. `taught` are those of the `examples` whose classes it was not first fitted with."""
     judge, memory, needed = guard.layered_judge(), guard.remembered(), images_needed(guard.false_alarm_rate)
     rows = _distinct(taught, taught_scenes, max(_MOST_OF_A_CLASS, needed))

@@ -11,8 +11,8 @@ from torch import Tensor
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.features.inputs import is_single
 from dfc.features.streaming import Frame, stream_features
-from dfc.guard.contents import Contents
 from dfc.guard.from_arrays import as_matrix
+from dfc.guard.state import GuardState
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
 from dfc.ood.precision import full_precision
 from dfc.ood.record import Features, as_tensor
@@ -31,14 +31,14 @@ class Judged(NamedTuple):
 
 
 def judge_inputs(
-    contents: Contents, inputs: Any, rate: float, thumbnail: Preprocessing | None = None
+    contents: GuardState, inputs: Any, rate: float, thumbnail: Preprocessing | None = None
 ) -> Iterator[Judged]:
     """In order. The guard's kind decides what `inputs` are: a 2-D array is a grey image, or rows of features."""
     return chain.from_iterable(judge_batches(contents, inputs, rate, thumbnail))
 
 
 def judge_batches(
-    contents: Contents, inputs: Any, rate: float, thumbnail: Preprocessing | None = None
+    contents: GuardState, inputs: Any, rate: float, thumbnail: Preprocessing | None = None
 ) -> Iterator[list[Judged]]:
     """The same, as many at a time as were judged together."""
     if contents.encoders is None:
@@ -49,14 +49,16 @@ def judge_batches(
     return (list(_judge_frames(contents, frames, features, rate)) for frames, features in batches)
 
 
-def is_one_input(contents: Contents, inputs: Any) -> bool:
+def is_one_input(contents: GuardState, inputs: Any) -> bool:
     """Whether this is one image, or one row of features, rather than several."""
     if contents.encoders is None:
         return not isinstance(inputs, Iterator) and as_tensor(inputs).ndim == 1
     return is_single(inputs)
 
 
-def _judge_frames(contents: Contents, frames: list[Frame], features: Features | None, rate: float) -> Iterator[Judged]:
+def _judge_frames(
+    contents: GuardState, frames: list[Frame], features: Features | None, rate: float
+) -> Iterator[Judged]:
     readable = iter([] if features is None else _judge(contents, features, rate))
     for frame in frames:
         if frame.fault is not None:
@@ -66,7 +68,7 @@ def _judge_frames(contents: Contents, frames: list[Frame], features: Features | 
             yield one._replace(verdict=replace(one.verdict, path=frame.path), thumbnail=frame.views.get("thumbnail"))
 
 
-def _judge(contents: Contents, features: Features, rate: float) -> list[Judged]:
+def _judge(contents: GuardState, features: Features, rate: float) -> list[Judged]:
     with full_precision(features.features.device):
         finding = contents.judge.examine(features)
         columns = [column.tolist() for column in (*contents.judge.decide(finding, rate), finding.is_foreign)]

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from dfc.errors import DfcError
 from dfc.features.encoder import Device, choose_device
 from dfc.files import refuse_foreign, write_file
-from dfc.guard.contents import Contents
 from dfc.guard.descriptions import States, describe, rebuild
 from dfc.guard.gallery import Gallery
 from dfc.guard.layered_judge import LayeredJudge
 from dfc.guard.memory import Memory
+from dfc.guard.state import GuardState
 from dfc.guard.trial import Trial
 from dfc.guard.version1_judge import Version1Judge
 from dfc.locations import turn_at
@@ -46,7 +46,7 @@ def check_destination(folder: Path) -> None:
     refuse_foreign(folder / _DESCRIPTION, b'"tensors_sha256"', "a guard's description")
 
 
-def save(contents: Contents, folder: Path) -> None:
+def save(contents: GuardState, folder: Path) -> None:
     """Replace any guard that is there."""
     check_destination(folder)
     gallery = contents.gallery
@@ -78,7 +78,7 @@ def save(contents: Contents, folder: Path) -> None:
             earlier.unlink()
 
 
-def load(folder: Path, module: nn.Module | None = None, device: Device = None) -> Contents:
+def load(folder: Path, module: nn.Module | None = None, device: Device = None) -> GuardState:
     """`folder` is a guard's, or a run's."""
     if (run := RunFolder(folder)).exists:
         folder = run.guard
@@ -124,7 +124,7 @@ def _from_version_1(description: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _build(description: dict[str, Any], states: States, module: nn.Module | None, device: torch.device) -> Contents:
+def _build(description: dict[str, Any], states: States, module: nn.Module | None, device: torch.device) -> GuardState:
     described = description["encoders"]
     if described is None and module is not None:
         raise DfcError("This guard was fitted on arrays; load it without `classifier`.")
@@ -137,7 +137,7 @@ def _build(description: dict[str, Any], states: States, module: nn.Module | None
     rehearsal = Trial(**(description["rehearsal"] | states["rehearsal"])) if description.get("rehearsal") else None
     classes, rate = description["classes"], description["false_alarm_rate"]
     memory = Memory(states["memory"]) if states["memory"] else None
-    return Contents(encoders, judge, classes, gallery, rate, device, recipe, rehearsal, memory)
+    return GuardState(encoders, judge, classes, gallery, rate, device, recipe, rehearsal, memory)
 
 
 def _joined(states: States) -> dict[str, Tensor]:

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from dfc.features.int8 import Int8Network
-from dfc.guard.contents import Contents
 from dfc.guard.scoring import judge_inputs
+from dfc.guard.state import GuardState
 
 _FRAME = (480, 640, 3)
 _FEWEST_FRAMES, _MOST_FRAMES, _SECONDS = 3, 15, 0.3
 
 
-def speed_line(guard: Contents) -> list[str]:
+def speed_line(guard: GuardState) -> list[str]:
     """A line for the report card, unless the guard takes arrays."""
     if guard.encoders is None:
         return []
@@ -30,7 +30,7 @@ def speed_line(guard: Contents) -> list[str]:
     ]
 
 
-def _delay(guard: Contents) -> float:
+def _delay(guard: GuardState) -> float:
     """The median leaves out the first call, which builds the kernels."""
     frame = np.random.default_rng(0).integers(0, 256, _FRAME, dtype=np.uint8)
     delays: list[float] = []

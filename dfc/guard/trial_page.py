@@ -8,9 +8,9 @@ import pandas as pd
 
 from dfc.errors import DfcError
 from dfc.files import refuse_foreign, write_file
-from dfc.guard.card import cautions, report_card
-from dfc.guard.contents import Contents
 from dfc.guard.evaluating import usable_rates
+from dfc.guard.report_card import cautions, report_card
+from dfc.guard.state import GuardState
 from dfc.guard.trial import Trial
 from dfc.sheets import as_cell
 
@@ -28,7 +28,7 @@ def check_folder(out: Path) -> None:
         refuse_foreign(out / name, mark, "a guard's evaluation")
 
 
-def write_trial(guard: Contents, trial: Trial, out: Path) -> list[str]:
+def write_trial(guard: GuardState, trial: Trial, out: Path) -> list[str]:
     """Write both files, and return the lines to print."""
     check_folder(out)
     table, is_forecast = trial.table(usable_rates(guard)), trial is guard.rehearsal
@@ -72,7 +72,7 @@ def _wide(rows: pd.DataFrame) -> pd.DataFrame:
     return wide
 
 
-def _drawing(guard: Contents, trial: Trial) -> dict[str, object]:
+def _drawing(guard: GuardState, trial: Trial) -> dict[str, object]:
     """Curves as SVG points in a 500 × 300 frame: the share of alarms against the rate."""
     highest, images = max(_HIGHEST_RATE, guard.false_alarm_rate), trial.images()
     rates = np.linspace(guard.judge.lowest_rate, highest, _POINTS)

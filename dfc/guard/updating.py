@@ -16,7 +16,6 @@ from dfc.data.splits.scenes import scene_numbers
 from dfc.errors import DfcError
 from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
-from dfc.guard.contents import Contents
 from dfc.guard.from_arrays import as_collection, as_matrix
 from dfc.guard.from_images import read_images
 from dfc.guard.gallery import Gallery
@@ -24,6 +23,7 @@ from dfc.guard.known import Known
 from dfc.guard.memory import Examples
 from dfc.guard.parts import NO_CLASS
 from dfc.guard.relearning import relearn
+from dfc.guard.state import GuardState
 from dfc.ood import kernel
 from dfc.ood.precision import full_precision
 from dfc.ood.record import Features, required
@@ -34,7 +34,7 @@ _STILL_ALARMS = 0.25
 _SAME = 1e-5  # a squared distance, over the squared length, that only float16's rounding explains
 
 
-def updated(guard: Contents, given: Any, labels: Any, groups: Any, **reading: Any) -> Contents:
+def updated(guard: GuardState, given: Any, labels: Any, groups: Any, **reading: Any) -> GuardState:
     """A copy that has also learnt labelled images, or rows of features with their `labels`."""
     memory = guard.remembered()
     found, features = _read(guard, given, labels, groups, reading)
@@ -70,7 +70,7 @@ def updated(guard: Contents, given: Any, labels: Any, groups: Any, **reading: An
 
 
 def _read(
-    guard: Contents, given: Any, labels: Any, groups: Any, reading: dict[str, Any]
+    guard: GuardState, given: Any, labels: Any, groups: Any, reading: dict[str, Any]
 ) -> tuple[Collection, Features]:
     if guard.encoders is None and not isinstance(given, str | Path):
         matrix = as_matrix(given, width=guard.gallery.features.shape[1])
@@ -90,7 +90,7 @@ def _read(
     return found, features
 
 
-def _check_accepted(guard: Contents, learnt: Features) -> None:
+def _check_accepted(guard: GuardState, learnt: Features) -> None:
     sample = learnt[fixed_sample(len(learnt), kernel.CHUNK)]
     share = (guard.judge(sample, guard.false_alarm_rate).kinds > 0).double().mean().item()
     if share > max(_STILL_ALARMS, 2 * guard.false_alarm_rate):
@@ -121,7 +121,7 @@ def _are_among(known: Known, features: Tensor, others: Tensor) -> Tensor:
     return is_among
 
 
-def _unused_scene(guard: Contents, old: Examples) -> int:
+def _unused_scene(guard: GuardState, old: Examples) -> int:
     taught = guard.remembered().taught
     return 1 + int(torch.cat([old.scenes, *([] if taught is None else [taught[1]])]).max())
 

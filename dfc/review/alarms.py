@@ -17,10 +17,10 @@ from dfc.data.readers.listing import as_text
 from dfc.errors import DfcError
 from dfc.files import write_file
 from dfc.guard import discovering
-from dfc.guard.contents import Contents
 from dfc.guard.monitor import Monitor
 from dfc.guard.outputs import score_to_file
 from dfc.guard.scoring import Judged
+from dfc.guard.state import GuardState
 from dfc.guard.verdicts import KINDS, Verdict
 from dfc.ood.discovery import NO_GROUP
 from dfc.review import page as pages
@@ -95,7 +95,7 @@ def score_with_page(monitor: Monitor, place: Path, images: Sequence[Path], out: 
     )
 
 
-def discover_to_folder(guard: Contents, place: Path, images: Sequence[Path], out: Path, rate: float) -> list[str]:
+def discover_to_folder(guard: GuardState, place: Path, images: Sequence[Path], out: Path, rate: float) -> list[str]:
     """Write the table and the page, and return the summary. `place` is the guard's folder."""
     guard.image_encoders()
     pages.check_folder(out, _DISCOVERIES_TITLE, DISCOVERIES, discovering.COLUMNS)
@@ -120,7 +120,7 @@ def discover_to_folder(guard: Contents, place: Path, images: Sequence[Path], out
 
 
 def _write(
-    guard: Contents,
+    guard: GuardState,
     place: Path,
     images: Sequence[Path],
     out: Path,
@@ -138,7 +138,7 @@ def _write(
     pages.write_page(page, out, guard.image_encoders().roles["domain"], guard.device)
 
 
-def _sections(guard: Contents, alarms: list[_Alarm], groups: list[int], *, is_batch: bool) -> list[Section]:
+def _sections(guard: GuardState, alarms: list[_Alarm], groups: list[int], *, is_batch: bool) -> list[Section]:
     """The groups, largest first; then the images that are in none, by kind."""
     members: dict[int | str, list[_Alarm]] = {}
     strongest_first = sorted(zip(alarms, groups, strict=True), key=lambda pair: -(pair[0].first.verdict.score or 0))
@@ -167,7 +167,7 @@ def _heading(key: int | str, alarms: list[_Alarm]) -> tuple[str, str]:
     return f"Unknown class, in no group: {images}", "Rare things, or odd images of known classes."
 
 
-def _card(guard: Contents, alarm: _Alarm, *, is_batch: bool) -> Card:
+def _card(guard: GuardState, alarm: _Alarm, *, is_batch: bool) -> Card:
     verdict, gallery = alarm.first.verdict, guard.gallery
     (rows,) = gallery.nearest(alarm.first.spaces["domain"][None], NEIGHBOURS)
     neighbours = [Picture(gallery.names[row], gallery.labels[row], partial(gallery.picture, row)) for row in rows]

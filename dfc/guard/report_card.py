@@ -4,7 +4,7 @@ import pandas as pd
 from scipy import stats
 
 from dfc.features.int8 import Int8Encoder
-from dfc.guard.contents import Contents
+from dfc.guard.state import GuardState
 from dfc.guard.trial import Trial
 from dfc.ood.conformal import images_needed, rate_margin
 
@@ -19,7 +19,7 @@ _MOST_NAMED = 5
 _FEWEST_LEFT_OUT = 10  # images, for a class's own share to mean something
 
 
-def report_card(guard: Contents) -> list[str]:
+def report_card(guard: GuardState) -> list[str]:
     """Accuracy, false alarms and the forecast, as far as the guard's rehearsal tells them."""
     trial, rate = guard.rehearsal, guard.false_alarm_rate
     if len(guard.classes) < 2:
@@ -43,7 +43,7 @@ def report_card(guard: Contents) -> list[str]:
     return [*lines, *_forecast(guard, trial, unknown, accuracy)]
 
 
-def cautions(guard: Contents) -> list[str]:
+def cautions(guard: GuardState) -> list[str]:
     """Of classes that are likely to get more than their share of the false alarms."""
     if guard.rehearsal is None or len(guard.classes) < 2:
         return []
@@ -65,7 +65,7 @@ def cautions(guard: Contents) -> list[str]:
     return [caution if promised else caution + offer]
 
 
-def _false_alarms(guard: Contents) -> str:
+def _false_alarms(guard: GuardState) -> str:
     rate, images = guard.false_alarm_rate, len(guard.judge.calibration)
     low, high = rate_margin(images, rate)
     promise = f"False alarms: at most {100 * rate:g}% on average"
@@ -81,7 +81,7 @@ def _false_alarms(guard: Contents) -> str:
     return f"{promise}, and for each class{but}. Over all classes, this guard's own rate is likely below {high:.1%}."
 
 
-def _of_taught(guard: Contents) -> list[str]:
+def _of_taught(guard: GuardState) -> list[str]:
     promised, lines = {guard.classes[place] for place in guard.judge.promised_classes}, []
     if held := [name for name in guard.taught if name in promised]:
         lines.append(
@@ -110,7 +110,7 @@ def _each_alone(trial: Trial, accuracy: float) -> list[str]:
     return [line]
 
 
-def _forecast(guard: Contents, trial: Trial, unknown: pd.DataFrame, accuracy: float) -> list[str]:
+def _forecast(guard: GuardState, trial: Trial, unknown: pd.DataFrame, accuracy: float) -> list[str]:
     caught, by_class, has_classifier = unknown["alarms"].iloc[0], unknown.iloc[1:], len(guard.judge.terms) > 1
     is_sizeable = by_class["images"] >= _FEWEST_LEFT_OUT
     each = by_class.loc[is_sizeable, "alarms"] if is_sizeable.sum() > 1 else by_class["alarms"]

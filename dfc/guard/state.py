@@ -18,7 +18,7 @@ TOO_OLD = "This guard is of format version 1, and keeps too little of its images
 
 
 @dataclass(frozen=True)
-class Contents:
+class GuardState:
     """Encoders and a judge."""
 
     encoders: Encoders | None  # None for a guard that is called on arrays of features
