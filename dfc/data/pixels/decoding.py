@@ -19,12 +19,12 @@ _JPEG_END = b"\xff\xd9"
 _WHITE_16 = 65535
 
 
-def read_image(path: Path, draft_side: int | None = None) -> Image.Image:
+def read_image(source: Path | bytes, draft_side: int | None = None) -> Image.Image:
     """The file's picture, whatever its name says, as `to_rgb` gives it. Any fault raises `UnreadableImage`."""
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+        if isinstance(source, Path) and not stat.S_ISREG(source.stat().st_mode):  # opening a pipe would wait for ever
             raise UnreadableImage("not a regular file, but a pipe, a device or a folder")
-        with path.open("rb") as file:
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
             tiff.check_bands(file)
             return to_rgb(_load(file, draft_side), draft_side)
     except UnreadableImage:
