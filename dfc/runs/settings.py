@@ -30,6 +30,7 @@ ADDED = {
     "data.group_near_duplicates": Added(True, False),
     "ood.filter_precision": Added("float32", "float32"),
     "model.average_mask": Added(False, True),
+    "model.normalise_features": Added(True, False),
 }
 
 _MACHINE_TRAINER_KEYS = (
