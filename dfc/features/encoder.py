@@ -133,11 +133,11 @@ class ClassifierEncoder(Encoder):
 
     @property
     def offers(self) -> set[str]:
-        return {"features", *self.network.variant_names, *(["logits", "head"] if self.head else [])}
+        return self.network.offers()
 
     @property
     def head(self) -> Head | None:
-        return Head.of(self.network.linear_head())
+        return Head.of(self.network.linear_head()) if "head" in self.offers else None
 
     def forward(self, images: Tensor) -> Spaces:
         encoding = self.network(images)

@@ -1,14 +1,18 @@
 """What the training methods share: the backbone, the optimiser, exact validation and the checkpoint's form."""
 
+import io
 import math
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import IO, Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torchmetrics.functional.classification import multiclass_stat_scores
 
 from dfc.data.batch import Batch
@@ -18,9 +22,10 @@ from dfc.features import ranks
 from dfc.models.averaging import moving_average
 from dfc.models.schedule import ScheduleName, rate_factor
 from dfc.networks.backbone import Backbone
-from dfc.networks.blueprint import blueprint_of, build_from
-from dfc.networks.classifier import BackboneClassifier, Encoding
+from dfc.networks.blueprint import backbone_from, blueprint_of, describe_backbone
+from dfc.networks.classifier import BackboneClassifier, Encoding, LinearClassifier
 from dfc.networks.weights import find_weights
+from dfc.runs.imports import refuse_foreign_imports
 from dfc.runs.weights import resolve_network
 
 OptimizerName = Literal["sgd", "adam", "adamw"]
@@ -36,19 +41,32 @@ class _Validated(NamedTuple):
 
 
 class Task(Protocol):
-    """What a module reads from its DataModule."""
+    """What `build_network` is told of the data, by the DataModule or by a checkpoint."""
 
+    @property
+    def image_size(self) -> int:
+        """The side of the network's input, in pixels."""
+
+    @property
+    def classes(self) -> list[str]:
+        """The known classes, by label."""
+
+    @property
+    def source_domains(self) -> list[str]:
+        """The domains that train, in the order of `Batch.domains`."""
+
+
+class _StoredTask(NamedTuple):
     image_size: int
-
-    @property
-    def classes(self) -> list[str]: ...
-
-    @property
-    def source_domains(self) -> list[str]: ...
+    classes: list[str]
+    source_domains: list[str]
 
 
 class ClassifierModule(LightningModule):
-    """The base of the training methods. The network is built once the data has told the number of classes.
+    """The base of the training methods, dfc's and your own. By itself it trains a linear head with cross-entropy.
+
+    Override `losses` for another loss, and `build_network` for another network. The arguments of a subclass become
+    `--model.*` flags, and are kept in `self.hparams`.
 
     Args:
         backbone: Any timm or Hugging Face image model.
@@ -66,10 +84,20 @@ class ClassifierModule(LightningModule):
         average_from_step: Validate and save the mean of the weights from this step on (SMA).
         channels_last: Use that memory format in training, except on Apple's GPUs.
         compile: Run the backbone through torch.compile in training.
+
+    Raises:
+        DfcError: If a setting of the optimiser is out of range.
+
+    Example:
+        class Smoothed(ClassifierModule):
+            def losses(self, batch):
+                logits = self.network(batch.images).logits
+                return {"loss": functional.cross_entropy(logits, batch.labels, label_smoothing=0.1)}
     """
 
     network: BackboneClassifier
     classes: list[str]
+    _built_layers: frozenset[tuple[str, type]] = frozenset()
 
     def __init__(
         self,
@@ -96,19 +124,41 @@ class ClassifierModule(LightningModule):
         self._validated: list[_Validated] = []
 
     def build_network(self, backbone: Backbone, task: Task) -> BackboneClassifier:
-        """The method's network around a backbone."""
-        raise NotImplementedError
+        """Build what becomes `self.network`. It is called again whenever a checkpoint is loaded, with no data at hand.
+
+        Args:
+            backbone: With the starting weights, or with random ones that a checkpoint will replace.
+            task: The classes, the source domains and the image size.
+
+        Returns:
+            The network that validation, detectors and the guard read.
+        """
+        return LinearClassifier(backbone, len(task.classes))
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        """Everything to log; `loss` is minimised."""
-        raise NotImplementedError
+        """Compute a training step's loss.
+
+        Args:
+            batch: This device's share of the augmented batch.
+
+        Returns:
+            Scalars, each logged as `train/<name>`. The one called `loss` is minimised.
+        """
+        return {"loss": nn.functional.cross_entropy(self.network(batch.images).logits, batch.labels)}
 
     def validation_output(self, images: Tensor) -> Tensor:
-        """What `validation_metrics` is given for each image."""
-        return self.network(images).logits
+        """What `validation_metrics` is given, a row for each image. By default the logits."""
+        if (logits := self.network(images).logits) is None:
+            raise DfcError("Your network gives no logits, so override validation_output and validation_metrics.")
+        return logits
 
     def validation_metrics(self, outputs: Tensor, labels: Tensor, domains: Tensor) -> dict[str, float]:
-        """Accuracy is the unweighted mean over source domains: DomainBed's training-domain validation."""
+        """Compute what is logged as `val/<name>`, from every validation image once, whatever the number of devices.
+
+        Returns:
+            `accuracy`, in percent, chooses the best checkpoint. It is the unweighted mean over source domains, which
+            is DomainBed's training-domain validation.
+        """
         masks, classes = [domains == domain for domain in domains.unique()], outputs.shape[1]
         # From counts, in float64, so that equal accuracies tie exactly.
         counts = torch.stack([multiclass_stat_scores(outputs[own], labels[own], classes, "micro") for own in masks])
@@ -117,7 +167,7 @@ class ClassifierModule(LightningModule):
         return {"accuracy": 100 * accuracy.item(), "loss": nn.functional.cross_entropy(outputs, labels).item()}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """For the optimiser."""
+        """The optimiser's groups, as torch takes them. A group may have its own `lr` and `weight_decay`."""
         return [{"params": list(self.parameters())}]
 
     def unaveraged_parameters(self) -> list[Tensor]:
@@ -140,7 +190,7 @@ class ClassifierModule(LightningModule):
         """Build the network for the task's classes, or check that the one there has them."""
         if not hasattr(self, "network"):
             name, weights = self.find_start()
-            self._adopt(self.build_network(Backbone(name, task.image_size, weights), task), task.classes)
+            self._build(Backbone(name, task.image_size, weights), task)
         elif self.classes != task.classes:
             raise DfcError(f"The model was trained on the classes {self.classes}, but the data has {task.classes}.")
 
@@ -153,17 +203,74 @@ class ClassifierModule(LightningModule):
         if trainer.strategy.root_device.type == "mps":  # BatchNorm's gradients have been wrong there
             self.network.backbone.use_channels_last(False)
 
+    def describe_network(self) -> dict[str, Any]:
+        """The plain values from which `on_load_checkpoint` builds the network again."""
+        custom = {"kind": "custom", "method": type(self).__name__, **describe_backbone(self.network.backbone)}
+        blueprint = blueprint_of(self.network) or custom
+        return {"network": blueprint, "classes": self.classes, "source_domains": self._source_domains}
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["network"] = blueprint_of(self.network)
-        checkpoint["classes"] = self.classes
+        checkpoint.update(self.describe_network())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Needs neither the data nor the pretrained weights."""
-        if not hasattr(self, "network") and checkpoint["network"]:
-            self._adopt(build_from(checkpoint["network"]), checkpoint["classes"])
+        if not hasattr(self, "network") and (blueprint := checkpoint["network"]):
+            # Older checkpoints have no names for the domains, and only INSURE's have their number.
+            numbered = [str(number) for number in range(blueprint.get("options", {}).get("domains", 1))]
+            task = _StoredTask(blueprint["size"], checkpoint["classes"], checkpoint.get("source_domains", numbered))
+            self._build(backbone_from(blueprint), task)
+            if blueprint["kind"] == "custom" and not self.network.is_custom:  # its tensors may well fit
+                raise DfcError(f"This checkpoint's network is built by {blueprint['method']}. Load it with that class.")
 
-    def _adopt(self, network: BackboneClassifier, classes: list[str]) -> None:
-        self.network, self.classes = network, classes
+    @classmethod
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: str | Path | IO[bytes],
+        map_location: Any = None,
+        hparams_file: str | Path | None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        allow: Collection[str] = (),
+        **kwargs: Any,
+    ) -> Self:
+        """Lightning's own, except that the checkpoint cannot have it import other people's code.
+
+        Args:
+            checkpoint_path: A path, an address or an open file.
+            map_location: As in `torch.load`.
+            hparams_file: A YAML or CSV file that replaces the stored hyperparameters.
+            strict: Whether the tensors must match the network's exactly.
+            weights_only: False trusts the checkpoint wholly, and unpickles whatever it holds.
+            allow: Classes outside dfc, torch and Lightning that its hyperparameters may name, or their packages.
+            kwargs: Hyperparameters that replace the stored ones.
+
+        Returns:
+            The module, with the network that its class builds and the checkpoint's weights.
+
+        Raises:
+            DfcError: If the checkpoint names a class that is not allowed.
+        """
+        if weights_only is False:
+            return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, False, **kwargs)
+        if isinstance(checkpoint_path, str | Path):
+            content = get_filesystem(checkpoint_path).cat_file(str(checkpoint_path))
+        else:
+            content = checkpoint_path.read()
+        outline = torch.load(io.BytesIO(content), map_location="meta", weights_only=True)
+        # Only a checkpoint from LightningCLI has one. Without it, hyperparameters reach the class as plain values.
+        if stored := [part for part in outline.values() if isinstance(part, dict) and "_instantiator" in part]:
+            stored += [outline.get(key) for key in ("hyper_parameters", "hparams", "module_arguments")]
+            allowed = [f"{cls.__module__}.{cls.__qualname__}", *([allow] if isinstance(allow, str) else allow)]
+            refuse_foreign_imports(stored, allowed, checkpoint_path, 'pass allow=["{}"]')
+        return super().load_from_checkpoint(io.BytesIO(content), map_location, hparams_file, strict, True, **kwargs)
+
+    def _build(self, backbone: Backbone, task: Task) -> None:
+        network = self.build_network(backbone, task)
+        if not isinstance(network, BackboneClassifier):
+            raise DfcError(f"build_network must return a dfc.models.BackboneClassifier, not {type(network).__name__}.")
+        network.is_custom = not type(self).build_network.__module__.startswith("dfc.")
+        self.network, self.classes, self._source_domains = network, task.classes, task.source_domains
+        self._built_layers = _layer_kinds(network)
         if self.hparams["channels_last"]:
             network.backbone.use_channels_last()
 
@@ -206,11 +313,16 @@ class ClassifierModule(LightningModule):
         return self.network(images)
 
     def on_train_start(self) -> None:
+        if changed := sorted({name for name, _ in _layer_kinds(self.network) ^ self._built_layers}):
+            raise DfcError(
+                f"The layer {changed[0]} was changed after build_network, so a checkpoint would be loaded into another "
+                "network than the one that was trained. Make the change in build_network."
+            )
         if self.hparams["compile"]:
             self.network.backbone.compile_for_training()
         if self.hparams["freeze_batch_norm"]:  # Lightning restores each layer's mode after validation
             for layer in self.modules():
-                if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                if isinstance(layer, _BatchNorm):
                     layer.eval()
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
@@ -224,6 +336,8 @@ class ClassifierModule(LightningModule):
     def training_step(self, batch: Batch) -> Tensor:
         batch = self._as_batch(batch)
         losses = self.losses(batch)
+        if not isinstance(losses, dict) or "loss" not in losses:
+            raise DfcError(f'{type(self).__name__}.losses must return a dictionary such as {{"loss": loss}}.')
         rate = torch.full((), self.trainer.optimizers[0].param_groups[0]["lr"], device=self.device)
         values = {f"train/{name}": value for name, value in (losses | {"lr": rate}).items()}
         self.log_dict(values, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch.labels))
@@ -254,3 +368,9 @@ class ClassifierModule(LightningModule):
 
     def predict_step(self, batch: Batch) -> Encoding:
         return self(self._as_batch(batch).images)
+
+
+def _layer_kinds(network: nn.Module) -> frozenset[tuple[str, type]]:
+    """Without BatchNorm, which DDP exchanges for its synchronised form."""
+    layers = network.named_modules(prefix="network")
+    return frozenset((name, type(layer)) for name, layer in layers if not isinstance(layer, _BatchNorm))

@@ -90,11 +90,6 @@ class InsureModule(ClassifierModule):
             backbone, len(task.classes), domains, settings["initial_mask_logit"], settings["inference_mask"]
         )
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """The same weights can be tested with either kind of mask."""
-        super().on_load_checkpoint(checkpoint)
-        self.network.inference_mask = self.network.options["inference_mask"] = self.hparams["inference_mask"]
-
     def parameter_groups(self) -> list[dict[str, Any]]:
         steps = self.trainer.estimated_stepping_batches
         self._steps = steps if 0 < steps < math.inf else _REFERENCE_STEPS

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from dfc.datamodules.base import ImageDataModule
 from dfc.datamodules.own import BATCH_HOOKS, OwnData
 from dfc.features.encoder import ClassifierEncoder
+from dfc.models.base import ClassifierModule
 from dfc.networks.blueprint import blueprint_of
 from dfc.networks.classifier import ForeignClassifier, as_classifier
 
@@ -40,6 +41,8 @@ def recipe_of(module: LightningModule, config: dict[str, Any] | None) -> dict[st
     if blueprint_of(as_classifier(module)) or kind.__module__ == "__main__":
         return None
     recipe = config or {"class_path": f"{kind.__module__}.{kind.__qualname__}", "init_args": dict(module.hparams)}
+    if isinstance(module, ClassifierModule):  # it has no network until its `on_load_checkpoint` is given this
+        recipe = recipe | {"checkpoint": module.describe_network()}
     try:
         return json.loads(json.dumps(recipe))
     except TypeError:  # a hyperparameter that is an object

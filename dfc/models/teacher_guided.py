@@ -39,6 +39,7 @@ class TeacherGuidedModule(ClassifierModule):
     # Not buffers, so that checkpoints, weight averaging and DDP's broadcasts leave them out.
     _targets: Tensor  # [training images, the teacher's width]
     _target_rows: Tensor  # [the dataset's images] each training image's row there
+    _stored_teacher_width: int | None = None  # so that a checkpoint loads without its teacher
 
     def __init__(
         self,
@@ -62,7 +63,12 @@ class TeacherGuidedModule(ClassifierModule):
                 "Teacher-guided training looks up each image's target, and your DataModule's batches do not say which "
                 "images they hold. Give the images as a folder or a CSV file, with configs/folder.yaml."
             )
-        return StudentNetwork(backbone, len(task.classes), self._load_teacher(whole=False).network.width)
+        teacher_width = self._stored_teacher_width or self._load_teacher(whole=False).network.width
+        return StudentNetwork(backbone, len(task.classes), teacher_width)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._stored_teacher_width = (checkpoint["network"] or {}).get("options", {}).get("teacher_width")
+        super().on_load_checkpoint(checkpoint)
 
     def on_fit_start(self) -> None:
         """Collective: the ranks share the teacher's work. A resumed run reads the same targets from the cache."""

@@ -17,7 +17,7 @@ from dfc.networks.weights_file import WeightsFile
 
 
 class Backbone(nn.Module):
-    """Maps RGB floats in [0, 1] to `width` features.
+    """Maps RGB floats in [0, 1] to `width` features. `model` is the library's own module, without its head.
 
     Args:
         name: A timm name, a repository on the Hugging Face hub, or a folder that either library wrote.

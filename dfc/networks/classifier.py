@@ -14,13 +14,21 @@ from dfc.networks.foreign_input import Feed, find_feed
 from dfc.networks.modes import evaluating as evaluating
 from dfc.networks.modes import trying_out
 
+_RESERVED_SPACES = {"features", "logits", "head", "domain", "layers"}
+
 
 class Encoding(NamedTuple):
-    """What a classifier returns for a batch. An encoder names its parts as spaces."""
+    """What a network returns for a batch.
 
-    features: Tensor  # [B, D] what the head reads
-    logits: Tensor | None = None  # [B, C]
-    variants: dict[str, Tensor] | None = None  # other features that detectors may read, as `knn@name`
+    Attributes:
+        features: [B, D], what the head reads, and detectors too.
+        logits: [B, C]. Without them, detectors that need logits are listed as not applicable.
+        variants: Other features by name, each [B, width]. A detector reads them as in `knn@name`.
+    """
+
+    features: Tensor
+    logits: Tensor | None = None
+    variants: dict[str, Tensor] | None = None
 
 
 class Classifier(nn.Module):
@@ -35,17 +43,59 @@ class Classifier(nn.Module):
         """The layer that maps the features to the logits, if there are any."""
         return None
 
+    def offers(self) -> set[str]:
+        """The names of its spaces, and `head` if detectors may use `linear_head`. Call `probe` first."""
+        return {"features", *self.variant_names, *(["logits", "head"] if self.linear_head() else [])}
+
     def forward(self, images: Tensor) -> Encoding:
         raise NotImplementedError
 
 
 class BackboneClassifier(Classifier):
-    """One of this package's networks, which can be built again from `options` and the backbone's name and size."""
+    """The base of a method's network. Its `forward` maps RGB floats in [0, 1] to an `Encoding`.
+
+    Args:
+        backbone: The one that `build_network` was given.
+        options: The other arguments of one of dfc's own networks, by which a guard builds it again.
+
+    Example:
+        class Wide(BackboneClassifier):
+            def __init__(self, backbone, classes):
+                super().__init__(backbone)
+                self.head = nn.Linear(backbone.width, classes)
+
+            def forward(self, images):
+                features = self.backbone(images).relu()
+                return Encoding(features, self.head(features))
+    """
+
+    is_custom = False  # a user's code built it, and may have changed anything in it
 
     def __init__(self, backbone: Backbone, **options: Any) -> None:
         super().__init__()
         self.backbone = backbone
         self.options = options
+        self._found_offers: set[str] | None = None
+
+    def linear_head(self) -> nn.Linear | None:
+        """The layer named `head`, if it is linear. Detectors use it only if it makes the logits from the features."""
+        head = getattr(self, "head", None)
+        return head if isinstance(head, nn.Linear) else None
+
+    def offers(self) -> set[str]:
+        return self._found_offers or super().offers()
+
+    def probe(self, image_size: int) -> None:
+        """A user's network shows what it offers in a pass, so that it need declare nothing."""
+        if not self.is_custom:
+            return
+        images = _probe_images(image_size, image_size, self.backbone.mean.device)
+        with trying_out(self, images.device):
+            encoding = _checked(self(images), len(images), type(self).__name__)
+            found = {"features", *(encoding.variants or {})}
+            if encoding.logits is not None:
+                found |= {"logits", "head"} if _makes_logits(self.linear_head(), encoding) else {"logits"}
+        self._found_offers = found
 
 
 class LinearClassifier(BackboneClassifier):
@@ -54,9 +104,6 @@ class LinearClassifier(BackboneClassifier):
     def __init__(self, backbone: Backbone, classes: int) -> None:
         super().__init__(backbone, classes=classes)
         self.head = nn.Linear(backbone.width, classes)
-
-    def linear_head(self) -> nn.Linear:
-        return self.head
 
     def forward(self, images: Tensor) -> Encoding:
         features = self.backbone(images)
@@ -112,10 +159,7 @@ class ForeignClassifier(Classifier):
 
     def _probe(self, height: int, width: int) -> tuple[Feed, FoundHead]:
         device = next(self.module.parameters()).device
-        # Noise on four tints, from a generator that is no one else's.
-        generator = torch.Generator().manual_seed(0)
-        noise, tints = (torch.rand(4, 3, *size, generator=generator) for size in [(height, width), (1, 1)])
-        images = ((noise + 3 * tints) / 4).to(device)
+        images = _probe_images(height, width, device)
         with trying_out(self.module, device):
             feed = find_feed(self.module, images, self.mean, self.std)
             inputs = feed.prepare(images, self.mean, self.std)
@@ -128,3 +172,32 @@ def as_classifier(module: nn.Module) -> Classifier:
     """The module itself, its `network`, or an adapter around it."""
     network = getattr(module, "network", module)
     return network if isinstance(network, Classifier) else ForeignClassifier(module)
+
+
+def _probe_images(height: int, width: int, device: torch.device) -> Tensor:
+    """Noise on four tints, from a generator that is no one else's."""
+    generator = torch.Generator().manual_seed(0)
+    noise, tints = (torch.rand(4, 3, *size, generator=generator) for size in [(height, width), (1, 1)])
+    return ((noise + 3 * tints) / 4).to(device)
+
+
+def _checked(encoding: object, rows: int, network: str) -> Encoding:
+    if not isinstance(encoding, Encoding):
+        raise DfcError(f"{network}.forward must return Encoding(features, logits), not {type(encoding).__name__}.")
+    if taken := sorted(_RESERVED_SPACES & set(encoding.variants or {})):
+        raise DfcError(f"{network} has a variant called {taken[0]!r}, a name that dfc uses. Give it another.")
+    logits = {} if encoding.logits is None else {"logits": encoding.logits}
+    for name, values in {"features": encoding.features, **logits, **(encoding.variants or {})}.items():
+        if not isinstance(values, Tensor) or values.ndim != 2 or len(values) != rows:
+            given = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+            raise DfcError(f"{network}'s {name} must have one row an image, but {rows} images gave {given}.")
+    return encoding
+
+
+def _makes_logits(head: nn.Linear | None, encoding: Encoding) -> bool:
+    """Whether its weights do so as a plain linear map, which is how detectors apply them."""
+    features, logits, _ = encoding
+    if head is None or logits is None or head.weight.shape != (logits.shape[1], features.shape[1]):
+        return False
+    error = functional.linear(features, head.weight, head.bias) - logits
+    return bool(error.norm() <= 1e-2 * logits.norm())  # TF32 rounds to 1e-3

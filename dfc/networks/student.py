@@ -17,9 +17,6 @@ class StudentNetwork(BackboneClassifier):
         self.head = nn.Linear(width, classes)
         self.teacher_head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, teacher_width))
 
-    def linear_head(self) -> nn.Linear:
-        return self.head
-
     def forward(self, images: Tensor) -> Encoding:
         features = self.backbone(images)
         return Encoding(features, self.head(features), {"student": self.teacher_head(features)})

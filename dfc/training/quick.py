@@ -1,6 +1,7 @@
 """What `quick: true` means for each method."""
 
 import logging
+import pkgutil
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from jsonargparse import Namespace
 
 from dfc.configs import plain_key
 from dfc.errors import DfcError
+from dfc.models import InsureModule, SupConModule, TeacherGuidedModule
 from dfc.networks import dinov2
 from dfc.networks.backbone import Backbone
 from dfc.networks.weights import find_weights
@@ -48,7 +50,7 @@ _BY_METHOD: dict[str, dict[str, Any]] = {
     "erm_sma": _DOMAINBED,
     "insure": _DOMAINBED,
 }
-_METHOD_OF_MODULE = {"SupConModule": "supcon", "InsureModule": "insure", "TeacherGuidedModule": "tgt"}
+_METHOD_OF_MODULE = {SupConModule: "supcon", InsureModule: "insure", TeacherGuidedModule: "tgt"}
 _MULTI_SOURCE = {
     "data.init_args.batch_size": 16,
     "data.init_args.max_images": 10_000,
@@ -60,8 +62,9 @@ _MULTI_SOURCE = {
 def resolve_quick(config: Namespace, explicit: set[str]) -> None:
     """Put the quick values in the place of all but the `explicit` ones, so that a saved config repeats as it is."""
     is_multi_source = "data.init_args.steps_per_epoch" in config
-    module = config.get("model.class_path", "").rpartition(".")[2]
-    nearest = _METHOD_OF_MODULE.get(module, "erm" if is_multi_source else "ce_resnet")  # for a method's own name
+    module = pkgutil.resolve_name(config["model.class_path"])
+    related = (method for base, method in _METHOD_OF_MODULE.items() if issubclass(module, base))
+    nearest = next(related, "erm" if is_multi_source else "ce_resnet")  # for a method's own name
     values = _EVERY_METHOD | _BY_METHOD.get(config.method, _BY_METHOD[nearest])
     if is_multi_source:
         values |= _MULTI_SOURCE

@@ -1,6 +1,7 @@
 """INSURE on vectors whose class, domain and noise coordinates are known."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,6 @@ from torch import nn
 from dfc.configs import read_yaml
 from dfc.data.batch import Batch
 from dfc.models import InsureModule
-from dfc.networks.insure import InsureNetwork
 
 CLASSES, DOMAINS, NOISE = 4, 3, 25
 
@@ -19,10 +19,13 @@ CLASSES, DOMAINS, NOISE = 4, 3, 25
 class Coordinates(nn.Identity):
     width = CLASSES + DOMAINS + NOISE
 
+    def use_channels_last(self):
+        pass
+
 
 class OnVectors(InsureModule):
     def configure_model(self):
-        self.network = InsureNetwork(Coordinates(), CLASSES, DOMAINS, self.hparams["initial_mask_logit"], "hard")
+        self._build(Coordinates(), SimpleNamespace(classes=range(CLASSES), source_domains=range(DOMAINS)))
         self.network.to_mean.requires_grad_(False)  # so that z keeps the known coordinates
 
 

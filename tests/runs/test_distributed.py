@@ -89,6 +89,13 @@ def test_fit_and_test_on_two_processes_score_as_one_does(program, method, monkey
     assert table(run, "metrics")[keys].iloc[-1].to_dict() == pytest.approx({key: logged[key] for key in keys}, rel=1e-4)
 
 
+def test_a_users_own_network_trains_on_two_processes_and_scores_as_on_one(program):
+    own = "--model=tests.runs.own_methods.Cosine"
+    run = launch("fit", *program.flags(*TWO, own, "--ood.detectors=[knn, energy]"))
+    scores = [table(folder, "scores")[["knn", "energy"]] for folder in (run, program.test(run, own))]
+    pd.testing.assert_frame_equal(*scores, rtol=1e-3, atol=1e-4)
+
+
 def test_the_best_epoch_is_tested_and_epochs_without_validation_do_not_hang(program):
     """A terminal's bar reads the metrics on rank 0 alone, which is a collective."""
     flags = [*TWO, "--trainer.enable_progress_bar=true", "--trainer.callbacks+=TQDMProgressBar", "--ood.enabled=false"]
