@@ -10,11 +10,13 @@ def main(argv: list[str]) -> int:
     """Run the command, and return its exit status."""
     parser = Parser(
         prog="dfc check",
-        description="Try this machine's GPUs, process groups, weights, W&B account and folders, and give a verdict "
-        "on each. The exit status is 1 if any has FAILED.",
+        description="Try this machine's GPUs, shared memory, process groups, weights, W&B account and folders, "
+        "and give a verdict on each. The exit status is 1 if any has FAILED.",
     )
     parser.add_argument(
-        "checks", nargs="*", help="any of devices collective scores throughput weights wandb data cache (default: all)"
+        "checks",
+        nargs="*",
+        help="any of devices shm collective scores throughput weights wandb data cache (default: all)",
     )
     names = parser.parse_args(argv).checks
     from dfc.experiments.checkup import CHECKS, run_checks

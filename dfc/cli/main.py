@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import dfc
 from dfc.errors import DfcError, UsageError, suggestion
-from dfc.training.orphans import end_with_launcher
+from dfc.training.job import run_as_rank
 
 _TRAINER_COMMANDS = {
     "fit": "train, then evaluate the best checkpoint",
@@ -36,12 +36,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     _show_messages()
     _print_in_any_encoding()
+    if command in _TRAINER_COMMANDS:
+        return run_as_rank(lambda: _run(command, arguments))
+    if command in _OTHER_COMMANDS:
+        return _run(command, arguments)
+    return _answer_without_command(command)
+
+
+def _run(command: str, arguments: list[str]) -> int:
     try:
         if command in _TRAINER_COMMANDS:
-            end_with_launcher()
             return importlib.import_module("dfc.cli.trainer").main(command, arguments)
-        if command in _OTHER_COMMANDS:
-            return importlib.import_module(f"dfc.cli.{command}").main(arguments)
+        return importlib.import_module(f"dfc.cli.{command}").main(arguments)
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise SystemExit(2) from None  # as argparse ends
@@ -59,6 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _answer_without_command(command: str) -> int:
     if command == "--version":
         print(dfc.__version__)
         return 0

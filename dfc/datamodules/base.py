@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from dfc.data.batch import Batch
 from dfc.data.collection import Collection, describe_skipped
 from dfc.data.images import Images
+from dfc.data.pixels.ahead import for_sending
 from dfc.data.pixels.augmentation import AUGMENTATIONS, AugmentationName, to_float
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.pixels.store import Pixels, StoredPixels, open_pixels
@@ -211,4 +212,4 @@ class ImageDataModule(LightningDataModule):
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         # Its own generator, since every pass over a loader draws a seed and would shift training's random numbers.
         options: dict[str, Any] = {"num_workers": workers, "pin_memory": on_gpu, "generator": torch.Generator()}
-        return _Loader(dataset, batch_size=None, sampler=batches, **options)
+        return _Loader(dataset, batch_size=None, sampler=batches, collate_fn=for_sending, **options)

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from dfc.data.pixels.ahead import SHARED_MEMORY
 from dfc.data.sources.catalogue import DATASETS
 from dfc.data.sources.ood_sets import OOD_SETS
 from dfc.errors import DfcError
@@ -25,6 +26,11 @@ _LITTLE_ROOM = 20 * _GIB  # a decoded dataset may take 16
 _FEATURE_TOLERANCE = 1e-4  # float32 stays near 1e-6, and TF32 gives 1e-3
 _SCORE_TOLERANCE = 1e-2
 _LAGGING = 0.7  # of the fastest GPU's speed, by which a DDP run is held back
+_SHARED_MEMORY_A_GPU = 2 * _GIB  # eight loader workers with two batches each, and NCCL's buffers
+_CUDA_12 = (
+    "Builds for CUDA 13 need driver 580 or later, and a GPU newer than the V100. For others, run "
+    "`pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126`."
+)
 
 
 class Finding(NamedTuple):
@@ -42,15 +48,34 @@ def _devices() -> Finding:
     if not _gpus():
         reason = "is built without CUDA" if torch.version.cuda is None else f"for CUDA {torch.version.cuda} sees no GPU"
         if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-            return Finding("FAILED", f"NVIDIA's driver is installed, but torch {reason}. See what nvidia-smi says.")
+            found = f"NVIDIA's driver is installed, but torch {reason}. See what nvidia-smi says."
+            return Finding("FAILED", found + _older_build_advice())
         where = "Apple's GPU, which is not checked here" if torch.backends.mps.is_available() else "the CPU"
         return Finding("warning", f"torch {reason}, so training uses {where}.")
     described = []
     for gpu in _gpus():
-        torch.ones(1, device=gpu).add(1).cpu()  # fails if torch has no kernels for it
+        try:
+            torch.ones(1, device=gpu).add(1).cpu()
+        except RuntimeError as error:  # the driver is too old, or torch has no kernels for this GPU
+            return Finding("FAILED", f"torch cannot use {gpu}: {_first_line(error)}{_older_build_advice()}")
         free, total = torch.cuda.mem_get_info(gpu)
         described.append(f"{gpu} {torch.cuda.get_device_name(gpu)}, {free / _GIB:.0f} of {total / _GIB:.0f} GiB free")
     return Finding("ok", "; ".join(described))
+
+
+def _older_build_advice() -> str:
+    return f" {_CUDA_12}" if int((torch.version.cuda or "0").partition(".")[0]) >= 13 else ""
+
+
+def _shared_memory() -> Finding:
+    if not SHARED_MEMORY.is_dir():
+        return Finding("skipped", f"this system has no {SHARED_MEMORY}.")
+    free, wanted = shutil.disk_usage(SHARED_MEMORY).free, _SHARED_MEMORY_A_GPU * max(1, len(_gpus()))
+    found = f"{SHARED_MEMORY} has {free >> 20:,} MiB free."
+    if free >= wanted:
+        return Finding("ok", found)
+    effect = "dfc's loaders will pass batches more slowly, your own may hang, and NCCL may fail."
+    return Finding("warning", f"{found} {effect} Give Docker --shm-size {wanted // _GIB}g, or --ipc host.")
 
 
 def _collective() -> Finding:
@@ -123,6 +148,7 @@ def _cache() -> Finding:
 
 CHECKS: dict[str, Callable[[], Finding]] = {
     "devices": _devices,
+    "shm": _shared_memory,
     "collective": _collective,
     "scores": _scores,
     "throughput": _throughput,
@@ -139,5 +165,8 @@ def run_checks(names: list[str]) -> Iterator[tuple[str, Finding]]:
         try:
             yield name, CHECKS[name]()
         except Exception as error:  # drivers and NCCL have errors of many kinds
-            lines = str(error).strip().splitlines() or [type(error).__name__]
-            yield name, Finding("FAILED", lines[0])
+            yield name, Finding("FAILED", _first_line(error))
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -64,9 +64,11 @@ def search_with_faiss(bank: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Te
     if bank.is_cuda:
         import faiss.contrib.torch_utils  # teaches knn_gpu to take CUDA tensors
 
-        return faiss.knn_gpu(
-            _gpu_resources(), queries, bank, k, metric=faiss.METRIC_INNER_PRODUCT, device=bank.device.index
-        )
+        # faiss is handed torch's stream for the current device alone. On another it would race with torch.
+        with torch.cuda.device(bank.device):
+            return faiss.knn_gpu(
+                _gpu_resources(), queries, bank, k, metric=faiss.METRIC_INNER_PRODUCT, device=bank.device.index
+            )
     cosines, rows = faiss.knn(queries.numpy(), bank.numpy(), k, metric=faiss.METRIC_INNER_PRODUCT)
     return torch.from_numpy(cosines), torch.from_numpy(rows)
 

@@ -1,6 +1,8 @@
 import hashlib
 import shlex
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,6 +15,8 @@ from dfc.data.sources import download, transfer
 from dfc.data.sources.catalogue import DATASETS
 from dfc.data.sources.download import Download
 from dfc.data.sources.ood_sets import OOD_SETS, load_ood_set
+from dfc.errors import DfcError
+from dfc.locations import JOB_VARIABLE
 from tests import publishers
 from tests.support import dfc, table, write_classes, write_noise
 
@@ -115,6 +119,31 @@ def test_each_out_of_domain_set_downloads_and_reads(name, serve):
 def test_an_archive_put_in_place_by_hand_needs_no_network(name):
     publishers.put_by_hand(name)
     assert len(DATASETS[name].load().images) == 60
+
+
+def test_a_failed_download_holds_for_the_jobs_other_ranks_and_not_for_the_next_job(serve, monkeypatch):
+    server = serve("svhn")
+    server.refusals = [404]
+    monkeypatch.setenv(JOB_VARIABLE, "first")
+    for _rank in range(2):
+        with pytest.raises(DfcError, match="404 Not Found"):
+            load_ood_set("svhn", None)
+    assert server.requests == 1
+    monkeypatch.setenv(JOB_VARIABLE, "second")
+    assert len(load_ood_set("svhn", None)) == 60 and not list(Path("data/ood").glob("*.failed"))
+
+
+@pytest.mark.slow
+def test_two_ranks_go_on_without_a_set_whose_download_failed_once(serve, program):
+    server = serve("svhn")
+    server.refusals = [404]
+    Path("local.py").write_text(
+        "import sys\nfrom dfc.cli.main import main\nfrom dfc.data.sources.ood_sets import OOD_SETS, Download\n"
+        f"OOD_SETS['svhn'].source.downloads[:] = {OOD_SETS['svhn'].source.downloads!r}\nsys.exit(main())\n"
+    )
+    flags = ["--trainer.devices=2", "--trainer.strategy=ddp", "--ood.sets=[svhn]", "--ood.detectors=[knn]"]
+    subprocess.run([sys.executable, "local.py", "fit", *program.flags(*flags, "--run_name=r")], check=True, timeout=300)
+    assert server.requests == 1 and set(table(Path("runs/r"), "results")["ood_set"]) == {"adjacent", "noise"}
 
 
 @pytest.mark.parametrize("fault", ["404 Not Found", "checksum", "web page"])

@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -52,6 +53,28 @@ def test_a_driver_without_a_usable_gpu_fails(check, monkeypatch):
     for driver, verdict in ((None, "warning"), ("nvidia-smi", "FAILED")):
         monkeypatch.setattr(checkup.shutil, "which", lambda _, driver=driver: driver)
         assert [found for found, _ in check("devices", "scores")] == [verdict, "skipped"]
+
+
+@pytest.mark.parametrize(("gpus", "cuda", "is_advised"), [(0, "13.0", True), (1, "13.0", True), (1, "12.6", False)])
+def test_an_old_gpu_or_driver_is_told_of_the_cuda_12_build(check, monkeypatch, gpus, cuda, is_advised):
+    def without_kernels(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nMore lines")
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(checkup.shutil, "which", lambda _: "nvidia-smi")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch, "ones", without_kernels)
+    [(verdict, detail)] = check("devices")
+    assert verdict == "FAILED" and ("whl/cu126" in detail) == is_advised
+
+
+@pytest.mark.parametrize(("free", "verdict"), [(64 << 20, "warning"), (64 << 30, "ok")])
+def test_a_containers_small_shared_memory_is_noticed(check, monkeypatch, free, verdict):
+    monkeypatch.setattr(checkup, "SHARED_MEMORY", Path())
+    monkeypatch.setattr(checkup.shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    [(found, detail)] = check("shm")
+    assert found == verdict and ("--shm-size" in detail) == (verdict == "warning")
 
 
 def test_a_mistyped_check_is_refused(capsys):

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -148,6 +149,19 @@ def test_two_slurm_tasks_make_one_run_and_prepare_before_the_timeout_counts(prog
     (run,) = Path("runs").iterdir()
     assert record(run)["finished"] and record(run)["processes"] == 2
     assert Path("timeout").read_text() == "1:00:00"
+
+
+@pytest.mark.parametrize(("launcher", "rank"), [("srun", 0), ("srun", 1), ("lightning", 1)])
+def test_an_error_on_one_rank_ends_both_within_seconds(program, launcher, rank):
+    flags = program.flags(*TWO, "--ood.enabled=false", "--trainer.callbacks+=tests.runs.failing.FailAsUnderNccl")
+    flags.append(f"--trainer.callbacks.rank={rank}")
+    if launcher == "srun":
+        statuses, errors = zip(*slurm_tasks(flags, flags), strict=True)
+    else:  # the pipes stay open until the last rank has ended
+        ended = subprocess.run([*COMMAND, "fit", *flags], capture_output=True, text=True, timeout=200)
+        statuses, errors = [ended.returncode], [ended.stderr]
+    assert all(statuses) and "no room on purpose" in "".join(errors)
+    assert time.time() - Path("failed").stat().st_mtime < 30  # where the peer and the exit would each wait 300 s
 
 
 def test_ranks_with_different_images_are_refused(program):

@@ -1,3 +1,5 @@
+import contextlib
+import importlib
 import subprocess
 from pathlib import Path
 
@@ -82,6 +84,24 @@ def test_the_gpu_finds_the_cpus_neighbours(search):
     bank, queries = neighbours.unit(torch.randn(3000, 64)), neighbours.unit(torch.randn(200, 64))
     cosines, _ = getattr(neighbours, search)(bank.cuda(), queries.cuda(), 50)
     torch.testing.assert_close(cosines.cpu(), (queries @ bank.T).sort(descending=True).values[:, :50])
+
+
+def test_faiss_searches_with_the_banks_device_current(monkeypatch):
+    """Only then is it given torch's stream."""
+    faiss, current = pytest.importorskip("faiss"), []
+
+    @contextlib.contextmanager
+    def device(chosen):
+        current.append(chosen)
+        yield
+        current.pop()
+
+    importlib.import_module("faiss.contrib.torch_utils")
+    monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(neighbours, "_gpu_resources", lambda: None)
+    monkeypatch.setattr(faiss, "knn_gpu", lambda *_, device, **__: (device, list(current)), raising=False)
+    bank = torch.eye(3).cuda()
+    assert neighbours.search_with_faiss(bank, bank, 1) == (bank.device.index, [bank.device])
 
 
 def test_a_guard_moves_between_devices(program, shared):

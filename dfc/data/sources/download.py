@@ -1,5 +1,6 @@
 """Getting a publisher's files into a dataset's folder, whole or not at all."""
 
+import contextlib
 import filecmp
 import hashlib
 import logging
@@ -15,6 +16,7 @@ from pathlib import Path
 from dfc.data.readers.listing import is_hidden, list_images
 from dfc.data.sources.transfer import transfer
 from dfc.errors import DfcError
+from dfc.locations import JOB_VARIABLE
 from dfc.locks import locked
 from dfc.progress import progress_bar
 
@@ -79,7 +81,8 @@ class Source:
         try:
             with locked(folder.with_name(f".{folder.name}.lock")):
                 if not self.is_present(folder):  # another job may have fetched it meanwhile
-                    self._fetch(folder)
+                    with _once_a_job(folder.with_name(f".{folder.name}.failed")):
+                        self._fetch(folder)
         except (OSError, DfcError) as error:
             directions = "".join(f"  {line}\n" for line in self.directions)
             raise DfcError(
@@ -109,6 +112,22 @@ class Source:
             shutil.rmtree(staging, ignore_errors=True)
         if not self.is_present(folder):
             raise DfcError("the files there hold no images.")
+
+
+@contextlib.contextmanager
+def _once_a_job(note: Path) -> Iterator[None]:
+    """A failure holds for the job's other ranks, which would each wait as long, or get what the first one lacks."""
+    job = os.environ.get(JOB_VARIABLE)
+    failed_job, _, cause = note.read_text(errors="replace").partition("\n") if note.is_file() else ("", "", "")
+    if job == failed_job:
+        raise DfcError(cause)
+    try:
+        yield
+    except (OSError, DfcError) as error:
+        if job is not None:
+            note.write_text(f"{job}\n{error}", errors="replace")
+        raise
+    note.unlink(missing_ok=True)
 
 
 def archives_in(folder: Path) -> list[Path]:
