@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from dfc.data.cache import make_room, mark_used
 from dfc.errors import DfcError
 from dfc.features.tensor_file import DamagedFile, read_about, read_tensors, write_tensors
 from dfc.locations import cache_folder
@@ -34,6 +35,7 @@ class FeatureCache:
         for shard in sorted(self.folder.glob("*.safetensors")):
             try:
                 if hits := list(wanted & self._rows_of(shard).keys()):
+                    mark_used(shard)
                     rows = [self._rows[shard][digest] for digest in hits]
                     yield Shard(hits, {name: part[rows] for name, part in read_tensors(shard).items()})
                     wanted.difference_update(hits)
@@ -42,6 +44,7 @@ class FeatureCache:
 
     def write(self, digests: Sequence[str], spaces: Spaces) -> None:
         """Add a shard."""
+        make_room(sum(values.nbytes for values in spaces.values()))
         try:
             write_tensors(self.folder / f"{uuid.uuid4().hex}.safetensors", spaces, list(digests))
         except DfcError as error:

@@ -1,16 +1,20 @@
+import errno
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from dfc.data import cache
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.pixels.store import StoredPixels, open_pixels
 from dfc.data.readers.user_data import read_user_data
+from dfc.errors import DfcError
 from dfc.features import indexed
 from dfc.features.encoder import DomainEncoder
 from dfc.features.sets import ImageSet
@@ -82,3 +86,71 @@ def test_the_store_equals_streaming_and_mends_itself():
     assert isinstance(stored, StoredPixels) and not isinstance(streamed, StoredPixels)
     stored.file.write_bytes(b"cut short")
     assert torch.equal(open_pixels(images, view, 1)[everything], streamed[everything])
+
+
+def store(folder, size=20):
+    return open_pixels(read_user_data(folder).images, Preprocessing(size), 1)
+
+
+@pytest.fixture
+def folders(monkeypatch):
+    """Three, with room in the cache for the stores of two."""
+    monkeypatch.setenv("DFC_CACHE_GB", str(2.6 * 36 * 1204 / 1e9))
+    return [write_classes(name, seed=seed) for seed, name in enumerate("abc")]
+
+
+def test_the_least_recently_used_store_is_evicted_and_the_users_files_are_not(folders):
+    first, second = (store(folder).file for folder in folders[:2])
+    mine = [Path("cache/pixels-2/notes.u8"), Path("cache/mine", first.name)]
+    for file in mine:
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(bytes(10**6))
+        os.utime(file, (0, 0))
+    store(folders[0])
+    third = store(folders[2]).file
+    assert [file.exists() for file in (first, second, third, *mine)] == [True, False, True, True, True]
+
+
+def test_a_store_in_use_is_spared_however_old(folders):
+    in_use, idle = store(folders[0]), store(folders[1]).file
+    os.utime(in_use.file, (0, 0))
+    store(folders[2])
+    assert in_use.file.exists() and not idle.exists()
+
+
+def test_without_flock_a_store_is_spared_for_a_week(folders, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "no flock")
+
+    monkeypatch.setattr(cache, "fcntl", SimpleNamespace(flock=unsupported, LOCK_SH=0, LOCK_EX=0, LOCK_NB=0))
+    files = [store(folder).file for folder in folders]
+    os.utime(files[1], (0, 0))
+    cache.make_room(0)
+    assert [file.exists() for file in files] == [True, False, True]
+
+
+def test_a_growing_folder_keeps_three_stores_and_a_moved_one_shares_its_store():
+    other_size = store(write_classes("images"), size=8).file
+    for each in range(13, 19):
+        latest = store(write_classes("images", each=each)).file
+    assert len(list(Path("cache").rglob("*.u8"))) == 3 + 1 and other_size.exists()
+    assert store(Path("images").rename("moved")).file == latest
+
+
+def test_features_are_evicted_by_their_last_use_and_computed_again(encode, monkeypatch):
+    first, _ = encode()
+    (shard,) = Path("cache").rglob("*.safetensors")
+    monkeypatch.setenv("DFC_CACHE_GB", str(2.5 * shard.stat().st_size / 1e9))
+    assert [encode(size)[1] for size in (48, 32, 64, 32, 48)] == [36, 0, 36, 0, 36]
+    monkeypatch.setenv("DFC_CACHE_GB", "0")
+    encode(64)
+    again, computed = encode()
+    assert computed == 36 and torch.equal(again, first)
+
+
+def test_a_dataset_beyond_the_limit_is_streamed_and_a_bad_limit_is_refused(folders, monkeypatch):
+    assert not isinstance(store(folders[0], size=64), StoredPixels)
+    for limit in ("50GB", "-1", "nan"):
+        monkeypatch.setenv("DFC_CACHE_GB", limit)
+        with pytest.raises(DfcError, match="DFC_CACHE_GB must be a number"):
+            store(folders[0])

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from dfc.data.cache import holding
-from dfc.data.images import Images, content_hash
+from dfc.data.cache import holding, keep_for, keep_latest, make_room, size_limit
+from dfc.data.images import FileImages, Images, content_hash
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.pixels.threads import map_in_threads
 from dfc.files import remove_partials, replacing
@@ -21,6 +21,7 @@ from dfc.progress import progress_bar
 log = logging.getLogger(__name__)
 
 _CHECKSUM_BYTES = 4
+_EARLIER_STORES = 2  # of one folder at one size: other samples of it, or what it held before images were added
 
 
 class Pixels:
@@ -49,10 +50,17 @@ class StoredPixels(Pixels):
         self._key = content_hash(f"{images.fingerprint}{preprocessing}".encode()).hexdigest()
         self._record_bytes = 3 * preprocessing.size**2 + _CHECKSUM_BYTES
         self._checked = np.zeros(len(images), dtype=bool)
-        self.file: Path = cache_folder("pixels-2") / f"{self._key}.u8"
+        folder, size = cache_folder("pixels-2"), len(images) * self._record_bytes
+        source = images.root if isinstance(images, FileImages) else self._key
+        series = content_hash(f"{source!r}{preprocessing}".encode()).hexdigest()[:8]
+        self.file: Path = folder / f"{self._key}.{series}.u8"
         with holding(self.file):
-            if not self.file.exists() or self.file.stat().st_size != len(images) * self._record_bytes:
+            self.file = next(folder.glob(f"{self._key}*.u8"), self.file)  # the same images may have lain elsewhere
+            if not self.file.exists() or self.file.stat().st_size != size:
+                keep_latest(folder.glob(f"*.{series}.u8"), _EARLIER_STORES)
+                make_room(size)
                 self._write()
+            keep_for(self, self.file)
 
     def __getitem__(self, indices: np.ndarray) -> torch.Tensor:
         positions = np.asarray(indices)
@@ -105,8 +113,8 @@ class StoredPixels(Pixels):
 
 
 def open_pixels(images: Images, preprocessing: Preprocessing, max_store_gb: float) -> Pixels:
-    """Stored pixels if they fit in `max_store_gb`, or else streamed ones."""
-    fits = _bytes_needed(images, preprocessing) <= max_store_gb * 1e9
+    """Stored pixels if they fit in `max_store_gb` and in the cache, or else streamed ones."""
+    fits = _bytes_needed(images, preprocessing) <= min(max_store_gb * 1e9, size_limit())
     return StoredPixels(images, preprocessing) if fits else Pixels(images, preprocessing)
 
 
