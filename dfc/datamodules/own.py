@@ -27,7 +27,6 @@ from dfc.errors import DfcError
 
 log = logging.getLogger(__name__)
 
-BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 _ADAPTER = "_dfc_adapter"
 
 
@@ -46,9 +45,6 @@ class OwnData(ImageDataModule):
     """The images behind a user's loaders, with the resizing and the normalisation that lead back to their tensors."""
 
     def __init__(self, own: LightningDataModule) -> None:
-        for hook in BATCH_HOOKS:
-            if is_overridden(hook, own):
-                raise DfcError(f"A guard could not repeat what your DataModule does in {hook}. Move it to the dataset.")
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         loaders = _set_up(own, seed)
         with seeded(seed):  # so that augmented images are the same whenever they are read
@@ -57,7 +53,8 @@ class OwnData(ImageDataModule):
         self.name = re.sub("_?data_?module$", "", type(own).__name__.lower()) or "own"
         self.preprocessing, self.normalisation = self._loaded.preprocessing, self._loaded.normalisation
         self.shows_whole = self.preprocessing.fit == "squash"
-        self.has_test_loader = "test" in loaders
+        self.own, self.has_test_loader = own, "test" in loaders
+        self._held_back = loaders["val" if "val" in loaders else "test"]
         self._groups_near_duplicates = getattr(own, "group_near_duplicates", True)
         self._show()
 
@@ -80,6 +77,11 @@ class OwnData(ImageDataModule):
         unknown = torch.full_like(labels, -1)
         return Batch(self._loaded.normalisation.undo(images), labels, unknown + 1, unknown, torch.ones(len(labels)))
 
+    def held_back_batch(self, images: int) -> Any:
+        """That many, as the user's loader gives them."""
+        dataset = self._held_back.dataset
+        return self._held_back.collate_fn([dataset[row] for row in range(min(images, len(dataset)))])
+
     def _show(self) -> None:
         view, (mean, std) = self.preprocessing, vars(self._loaded.normalisation).values()
         resizing = "squashed" if view.fit == "squash" else f"cropped to the central {view.crop_fraction:.0%}"
@@ -87,7 +89,8 @@ class OwnData(ImageDataModule):
         if not isinstance(self._loaded.collection.images, FileImages):
             log.warning(
                 "dfc cannot repeat how your loaders make these images, so it evaluates on their tensors. The guard's "
-                f"rate holds for images that come as those do, {view.size} px square; for others, `guard calibrate`."
+                f"rate holds for images that come as those do, {view.size} px square and in the same order of "
+                "channels; for others, `guard calibrate`."
             )
 
 

@@ -13,6 +13,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.data import DistributedSampler
 from torchmetrics.functional.classification import multiclass_stat_scores
 
 from dfc.data.batch import Batch
@@ -353,13 +354,15 @@ class ClassifierModule(LightningModule):
         self._validated.append(_Validated(batch.indices.cpu(), outputs.cpu(), batch.labels.cpu(), batch.domains.cpu()))
 
     def on_validation_epoch_end(self) -> None:
-        batches = [batch for share in ranks.gather(self._validated) for batch in share]
+        shares = [_joined(share) for share in ranks.gather(self._validated)]
         self._validated = []
-        indices, outputs, labels, domains = (torch.cat(column) for column in zip(*batches, strict=True))
+        if (shares[0].indices < 0).any():
+            shares = _numbered(shares, self.trainer.val_dataloaders)
+        indices, outputs, labels, domains = _joined(shares)
         if not outputs.isfinite().all():
             raise DfcError("Training has diverged: the network's output is not finite. Lower --model.lr.")
-        # Ranks get equal batches by repeating images; here each counts once. A user's own loader gives no indices.
-        once = np.arange(len(indices)) if (indices < 0).any() else np.unique(indices.numpy(), return_index=True)[1]
+        # Ranks get equal batches by repeating images; here each counts once.
+        once = np.unique(indices.numpy(), return_index=True)[1]
         metrics = self.validation_metrics(outputs[once], labels[once], domains[once])
         self.log_dict({f"val/{name}": value for name, value in metrics.items()}, prog_bar=True)
 
@@ -368,6 +371,21 @@ class ClassifierModule(LightningModule):
 
     def predict_step(self, batch: Batch) -> Encoding:
         return self(self._as_batch(batch).images)
+
+
+def _joined(parts: list[_Validated]) -> _Validated:
+    return _Validated(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+
+def _numbered(shares: list[_Validated], loader: Any) -> list[_Validated]:
+    """A user's loader gives no indices. Its sampler deals images to the ranks in turn, then repeats the first ones."""
+    sampler: Any = getattr(loader, "sampler", None)
+    is_padded = isinstance(sampler, DistributedSampler)
+    numbered = []
+    for rank, share in enumerate(shares):
+        positions = torch.arange(len(share.indices)) * len(shares) + rank
+        numbered.append(share._replace(indices=positions % len(sampler.dataset) if is_padded else positions))
+    return numbered
 
 
 def _layer_kinds(network: nn.Module) -> frozenset[tuple[str, type]]:

@@ -1,20 +1,16 @@
 """Any LightningModule, dfc's or a user's own, as evaluation and guards see it."""
 
+import importlib
 import json
-import logging
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from dfc.datamodules.base import ImageDataModule
-from dfc.datamodules.own import BATCH_HOOKS, OwnData
 from dfc.features.encoder import ClassifierEncoder
 from dfc.models.base import ClassifierModule
 from dfc.networks.blueprint import blueprint_of
 from dfc.networks.classifier import ForeignClassifier, as_classifier
-
-log = logging.getLogger(__name__)
 
 
 def encoder_of(module: LightningModule, data: ImageDataModule) -> ClassifierEncoder:
@@ -23,16 +19,6 @@ def encoder_of(module: LightningModule, data: ImageDataModule) -> ClassifierEnco
     if isinstance(network, ForeignClassifier) and data.normalisation is not None:
         network = ForeignClassifier(module, data.normalisation.mean, data.normalisation.std)
     return ClassifierEncoder(network, data.preprocessing)
-
-
-def warn_of_batch_hooks(module: LightningModule, data: ImageDataModule) -> None:
-    """They are harmless if they only augment in training, which cannot be told from outside."""
-    for hook in BATCH_HOOKS:
-        if isinstance(data, OwnData) and is_overridden(hook, module):
-            log.warning(
-                f"Evaluation and the guard call your module's forward alone, not its {hook}. If that changes images "
-                "outside training too, as by normalising them, their results are wrong until you move it into forward."
-            )
 
 
 def recipe_of(module: LightningModule, config: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -47,3 +33,8 @@ def recipe_of(module: LightningModule, config: dict[str, Any] | None) -> dict[st
         return json.loads(json.dumps(recipe))
     except TypeError:  # a hyperparameter that is an object
         return None
+
+
+def warn_of_batch_hooks(module: LightningModule, data: ImageDataModule) -> None:
+    """The name by which the callback calls `check_evaluation_matches_validation`."""
+    importlib.import_module("dfc.models.own_check").check_evaluation_matches_validation(module, data)

@@ -97,6 +97,16 @@ def test_a_users_own_network_trains_on_two_processes_and_scores_as_on_one(progra
     pd.testing.assert_frame_equal(*scores, rtol=1e-3, atol=1e-4)
 
 
+def test_a_users_validation_images_count_once_although_the_ranks_are_padded(program, monkeypatch):
+    flags = [flag for flag in program.flags() if not flag.startswith(("--config", "--data"))]
+    flags += ["--data=tests.runs.own.Folders", f"--data.root={program.shared / 'shapes'}"]
+    run = launch("fit", "--model=CrossEntropyModule", *flags, *TWO, "--ood.enabled=false")  # 61 validation images
+    logged = {}
+    monkeypatch.setattr(ClassifierModule, "log_dict", lambda _, values, **__: logged.update(values))
+    dfc("validate", f"--ckpt_path={run}/checkpoints/last.ckpt", "--data=tests.runs.own.Folders")
+    assert table(run, "metrics")["val/loss"].dropna().item() == pytest.approx(logged["val/loss"], rel=1e-5)
+
+
 def test_the_best_epoch_is_tested_and_epochs_without_validation_do_not_hang(program):
     """A terminal's bar reads the metrics on rank 0 alone, which is a collective."""
     flags = [*TWO, "--trainer.enable_progress_bar=true", "--trainer.callbacks+=TQDMProgressBar", "--ood.enabled=false"]

@@ -19,6 +19,7 @@ from dfc.data.images import ArrayImages, texts
 from dfc.data.pixels.decoding import UnreadableImage, read_image
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.readers.folders import read_files
+from dfc.data.readers.loader_checks import check_channel_order, check_same_numbers, numbers_by_folder, paths_of
 from dfc.errors import DfcError
 
 _BATCH = 256
@@ -73,20 +74,23 @@ def read_loaders(loaders: Mapping[str, data.DataLoader], owner: object) -> Loade
     images, labels = next(_batches(loaders[unaugmented], probed))
     normalisation = _find_normalisation(images, loaders[unaugmented].dataset, owner)
 
+    if known := paths_of(loaders[unaugmented].dataset):
+        check_channel_order([known[row] for row in probed], normalisation.undo(images))
+
     files = {name: _files_of(loader.dataset, rows[name]) for name, loader in loaders.items()}
     view = None
-    if all(files.values()):
+    if all(files.values()) and all(_has_listed_labels(loaders[name], rows[name], files[name]) for name in loaders):
         view = _find_view(_files_of(loaders[unaugmented].dataset, probed), normalisation.undo(images), labels)
     splits = [name for name in loaders for _ in rows[name]]
     if view is not None:
         paths, numbers = zip(*itertools.chain(*files.values()), strict=True)
-        classes = _class_names(max(numbers), loaders["train"].dataset, owner)
+        classes = _agreed_classes(loaders, rows, np.array(numbers), owner)
         root = Path(os.path.commonpath([path.parent for path in paths]))
         relative = [path.relative_to(root).as_posix() for path in paths]
         return Loaded(read_files(root, relative, [classes[n] for n in numbers], splits), classes, view, normalisation)
 
     pixels, labels = _read_tensors(loaders, rows, normalisation, images.shape[1:])
-    classes = _class_names(int(labels.max()), loaders["train"].dataset, owner)
+    classes = _agreed_classes(loaders, rows, labels.numpy(), owner)
     collection = Collection(ArrayImages.of(pixels), texts(classes)[labels.numpy()], texts(splits))
     return Loaded(collection, classes, Preprocessing(images.shape[-1], "squash"), normalisation)
 
@@ -166,6 +170,23 @@ def _files_of(dataset: Any, rows: np.ndarray) -> list[tuple[Path, int]]:
         return []
 
 
+def _has_listed_labels(loader: data.DataLoader, rows: np.ndarray, files: list[tuple[Path, int]]) -> bool:
+    """Whether it gives the labels that its dataset lists, going by one image of each class."""
+    listed, first = np.unique([label for _, label in files], return_index=True)
+    return torch.cat([labels for _, labels in _batches(loader, rows[first])]).tolist() == listed.tolist()
+
+
+def _listed_numbers(dataset: Any) -> dict[str, int]:
+    """By its `classes`, unless a transform renumbers them."""
+    for inner in _wrapped(dataset):
+        if getattr(inner, "target_transform", None) is not None:
+            break
+        names = getattr(inner, "classes", None)
+        if isinstance(names, list | tuple) and len(set(names)) == len(names):
+            return {str(name): number for number, name in enumerate(names)}
+    return {}
+
+
 def _find_view(files: list[tuple[Path, int]], pixels: Tensor, labels: Tensor) -> Preprocessing | None:
     """The resizing that makes the loader's images from these files, if it is one that a guard can repeat."""
     try:
@@ -179,6 +200,21 @@ def _find_view(files: list[tuple[Path, int]], pixels: Tensor, labels: Tensor) ->
     errors = [np.abs(np.stack(list(map(view, originals))) - 255 * pixels.numpy()).mean() for view in views]
     is_repeated = min(errors) <= _MOST_GREY_LEVELS_APART and [label for _, label in files] == labels.tolist()
     return views[np.argmin(errors)] if is_repeated else None
+
+
+def _agreed_classes(
+    loaders: Mapping[str, data.DataLoader], rows: Mapping[str, np.ndarray], labels: np.ndarray, owner: Any
+) -> list[str]:
+    """The classes by label, if that means the same in every loader. `labels` holds each loader's in turn."""
+    numbers, ends = {}, np.cumsum([len(own) for own in rows.values()])
+    for (name, loader), own in zip(loaders.items(), np.split(labels, ends[:-1]), strict=True):
+        paths = paths_of(loader.dataset)
+        by_folder = numbers_by_folder([paths[row] for row in rows[name]], own.tolist()) if paths else {}
+        numbers[name] = by_folder or _listed_numbers(loader.dataset)
+    check_same_numbers(numbers)
+    names = _class_names(int(labels.max()), loaders["train"].dataset, owner)
+    # The folders' labels come from the loader itself, and so allow for a target_transform.
+    return sorted(names, key=numbers["train"].__getitem__) if numbers["train"].keys() == set(names) else names
 
 
 def _class_names(highest: int, dataset: Any, owner: Any) -> list[str]:
