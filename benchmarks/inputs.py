@@ -1,4 +1,4 @@
-"""Augmented training images per CPU second on one thread, against ImageFolder with PIL."""
+"""Decoded and augmented images per CPU second on one thread, against Pillow and against ImageFolder."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from sklearn.datasets import load_sample_image
 from torch.utils.data import DataLoader
 from torchvision import transforms
@@ -15,6 +15,7 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.measure import Line, in_turns, seconds
 from dfc.data.pixels.augmentation import AugmentationName
+from dfc.data.pixels.decoding import read_image
 from dfc.data.sources.catalogue import DATASETS
 from dfc.datamodules import FolderDataModule
 
@@ -34,8 +35,29 @@ def inputs() -> Iterator[Line]:
     torch.set_num_threads(1)
     yield _compare("EuroSAT", eurosat, "flip_crop", _FLIP_CROP, "≥ 6")
     yield _compare("SupCon views", eurosat, "supcon", _SUPCON, "≥ 3")
-    yield _compare("1,280 × 854 photos", _photos(), "flip_crop", _FLIP_CROP, "≥ 50")
+    yield _compare("1,280 × 854 photos", photos := _photos(), "flip_crop", _FLIP_CROP, "≥ 50")
+    for what, folder, count in [
+        ("64 px tiles", eurosat / "Forest", 1000),
+        ("1,280 × 854 photos", photos / "china", 10),
+    ]:
+        for suffix in ("jpg", "png"):
+            yield _decoding(what, sorted(folder.iterdir())[:count], suffix)
     torch.set_num_threads(threads)
+
+
+def _decoding(what: str, originals: list[Path], suffix: str) -> Line:
+    """Against the least that gives an upright RGB image, with no checks and no other formats."""
+    files = [Path(os.environ["DFC_CACHE"], f"{number}.{suffix}") for number in range(len(originals))]
+    for original, file in zip(originals, files, strict=True):
+        Image.open(original).save(file)
+    ours, theirs = in_turns(
+        lambda: [read_image(file).size for file in files],
+        lambda: [ImageOps.exif_transpose(Image.open(file)).convert("RGB").size for file in files],
+        rounds=15,
+        clock=time.process_time,
+    )
+    detail = f"{len(files) / ours:,.0f} against {len(files) / theirs:,.0f} images with Pillow alone"
+    return Line(f"Decoding per CPU second: {what} as .{suffix}", theirs / ours, "≥ 0.95", detail)
 
 
 def _photos() -> Path:

@@ -1,12 +1,14 @@
 """A dataset as read from disk, before any split."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from dfc.data.images import Images
+from dfc.data.pixels.mapping import PixelMapping, ValueRange
+from dfc.errors import DfcError
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,20 @@ class Collection:
     def take(self, indices: np.ndarray) -> Self:
         columns = {name: value[indices] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         return replace(self, images=self.images.take(indices), **columns)
+
+    def choose_mapping(self, bands: Sequence[int] | None = None, value_range: ValueRange = None) -> PixelMapping | None:
+        """The pixel mapping for these images, in which any given validation and test images have no say."""
+        is_split = self.given_splits is not None and "train" in self.given_splits
+        training = self.images.take(np.flatnonzero(self.given_splits == "train")) if is_split else self.images
+        return training.choose_mapping(bands, value_range)
+
+    def mapped(self, mapping: PixelMapping | None) -> Self:
+        """With its images seen through `mapping`. Those that do not fit it are skipped, but never a whole class."""
+        images, kept, misfits = self.images.mapped(mapping)
+        if lost := sorted(set(self.labels) - set(self.labels[kept])):
+            which = f"of the classes {lost} " if len(kept) else ""
+            raise DfcError(f"No image {which}can be used. {describe_skipped(misfits, most=3)}")
+        return replace(self.take(kept), images=images, skipped=self.skipped | misfits)
 
     def sample(self, limit: int | None) -> Self:
         """About `limit` images, the same for every seed, with every class, split and domain in its proportion."""

@@ -2,15 +2,18 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
-from dfc.data.pixels.decoding import UnreadableImage, read_image, to_8_bits, to_rgb, white_level
+from dfc.data.pixels.decoding import profile_of, read_image, to_rgb
+from dfc.data.pixels.mapping import ORDINARY, PixelMapping, Profile, ValueRange, choose_mapping
+from dfc.data.pixels.raster import Raster, UnreadableImage, bands_last
 from dfc.errors import DfcError
 
 
@@ -32,6 +35,8 @@ class Images(ABC):
     digests: np.ndarray  # [N] 32 hex digits that depend on the content alone
     sizes: np.ndarray  # [N, 2] width and height, upright
     locations: np.ndarray  # [N] where the subclass finds each image
+    mapping: PixelMapping | None = field(default=None, kw_only=True)  # `open` applies it to the images that it fits
+    profiles: dict[Any, Profile] = field(default_factory=dict, kw_only=True, repr=False)  # by location, where known
 
     def __len__(self) -> int:
         return len(self.names)
@@ -48,6 +53,31 @@ class Images(ABC):
     @property
     def fingerprint(self) -> str:
         return content_hash("".join(self.digests).encode()).hexdigest()
+
+    def choose_mapping(self, bands: Sequence[int] | None = None, value_range: ValueRange = None) -> PixelMapping | None:
+        """The pixel mapping for a model that learns from these images. What the user gave is kept."""
+        return choose_mapping({name: self.profile(row) for row, name in enumerate(self.names)}, bands, value_range)
+
+    def mapped(self, mapping: PixelMapping | None, *, are_foreign: bool = False) -> tuple[Self, np.ndarray, dict]:
+        """The images that fit `mapping`, with it; their positions; and by name, why the others do not.
+
+        Images that `are_foreign`, as an out-of-domain set's photographs, also stay if they need no mapping.
+        """
+        faults = {}
+        for row in range(len(self)):
+            profile = self.profile(row)
+            fault = profile.fault if mapping is None else mapping.misfit(profile.type)
+            if fault and (profile.fault or not are_foreign):
+                faults[row] = fault
+        kept = np.delete(np.arange(len(self)), list(faults))
+        return replace(self.take(kept), mapping=mapping), kept, {self.names[row]: why for row, why in faults.items()}
+
+    def profile(self, index: int) -> Profile:
+        """The type and the range of an image's values."""
+        return self.profiles.get(self.locations[index], ORDINARY)
+
+    def _mapping_for(self, index: int) -> PixelMapping | None:
+        return None if self.mapping is None or self.mapping.misfit(self.profile(index).type) else self.mapping
 
     @abstractmethod
     def open(self, index: int, draft_side: int | None = None) -> Image.Image:
@@ -68,7 +98,7 @@ class FileImages(Images):
 
     def open(self, index: int, draft_side: int | None = None) -> Image.Image:
         try:
-            return read_image(self.path(index), draft_side)
+            return read_image(self.path(index), draft_side, self._mapping_for(index), clips=True)
         except UnreadableImage as error:
             raise DfcError(f"{self.path(index)} was readable when the run began but is not now: {error}") from error
 
@@ -91,9 +121,18 @@ class ArrayImages(Images):
         )
 
     def open(self, index: int, draft_side: int | None = None) -> Image.Image:
-        return to_rgb(to_8_bits(self.array[self.locations[index]], self._white), draft_side)
+        return to_rgb(self._raster(index), draft_side, self._mapping_for(index))
+
+    def profile(self, index: int) -> Profile:
+        is_ordinary = self.array.dtype == np.uint8 and self.array.shape[3:] in ((), (1,), (3,))
+        if not is_ordinary and self.locations[index] not in self.profiles:
+            self.profiles[self.locations[index]] = profile_of(self._raster(index))[0]
+        return super().profile(index)
+
+    def _raster(self, index: int) -> Raster:
+        return Raster(bands_last(self.array[self.locations[index]]), self._white)
 
     @cached_property
-    def _white(self) -> int:
+    def _white(self) -> int | None:
         # Judged from all the rows: one dark image says nothing about the depth.
-        return white_level(self.array)
+        return 65535 if self.array.dtype.kind in "iu" and self.array.itemsize > 1 and self.array.max() > 255 else None

@@ -125,7 +125,7 @@ class ImageDataModule(LightningDataModule):
     @cached_property
     def splits(self) -> Splits:
         """Reads the data on first use."""
-        whole = self.load()
+        whole = self.load().mapped(None)
         held_out = choose_held_out(whole.classes, self.seed, self.held_out_fraction, self.held_out_classes)
         splits = self.split(whole.sample(self.max_images), held_out)
         if whole.skipped:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -53,7 +52,7 @@ def stream_features(
 
 
 def _load(views: Mapping[str, Preprocessing], draft_side: int | None, image: Any) -> Frame:
-    path = str(image) if isinstance(image, Path) else None
+    path = inputs.path_of(image)
     try:
         opened = inputs.open_image(image, draft_side)
     except UnreadableImage as error:

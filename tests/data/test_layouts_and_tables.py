@@ -1,10 +1,12 @@
 import io
+import json
 import os
 import unicodedata
 import zipfile
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 
 from dfc.data.readers.user_data import read_user_data
@@ -92,6 +94,64 @@ def test_tables_as_tools_write_them(text):
     assert read_table(text) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("encoding", "label"),
+    [("cp1252", "ÉÈ – 5 µm"), ("cp1252", "é"), ("utf-16", "猫"), ("utf-8", "猫"), ("utf-8-sig", "Ã")],
+)
+def test_a_table_in_each_encoding(encoding, label):
+    write("0.png", "1.png")
+    Path("t.csv").write_bytes(("file,label\r\n" + f"0.png,{label}\r\n1.png,犬\r\n" * 100).encode(encoding, "replace"))
+    assert read_user_data("t.csv").labels[0] == label
+
+
+def test_a_workbook_gives_what_its_csv_gives():
+    write("0.png", "1.png", "2.png")
+    book = openpyxl.Workbook()
+    book.active.append(["Notes", "on the images"])
+    sheet = book.create_sheet("Labels")
+    for row in [["Week 12"], [], [None, "ID", "Label"], [None, 0, 7], [], [None, 1.0, "007"], [None, "2", " né "]]:
+        sheet.append(row)
+    book.save("t.xlsx")
+    assert read_user_data("t.xlsx").labels.tolist() == ["7", "007", "né"]
+    book.copy_worksheet(sheet)
+    book.save("t.xlsx")
+    with pytest.raises(DfcError, match="several sheets"):
+        read_user_data("t.xlsx")
+
+
+@pytest.mark.parametrize("is_in_splits", [False, True])
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_a_hugging_face_folder_is_labelled_by_its_metadata(suffix, is_in_splits):
+    labels = {"train/part0/0.png": "cat", "train/part0/1.png": "dog", "test/2.png": "cat", "test/3.png": -1}
+    write(*(f"x/{file}" for file in [*labels, "train/unlisted.png"]))
+    for folder in ["train/", "test/"] if is_in_splits else [""]:
+        rows = [(file.removeprefix(folder), label) for file, label in labels.items() if file.startswith(folder)]
+        as_json = [json.dumps({"file_name": file, "label": label}) for file, label in rows]
+        lines = as_json if suffix == "jsonl" else ["file_name,label", *(f"{file},{label}" for file, label in rows)]
+        Path(f"x/{folder}metadata.{suffix}").write_text("\n".join(lines))
+    found = read_user_data("x", flat_label="")
+    assert list(zip(found.labels, found.given_splits, strict=True)) == [
+        ("cat", "test"),
+        ("cat", "train"),
+        ("dog", "train"),
+    ]
+    assert set(found.skipped) == {"test/3.png", "train/unlisted.png"}
+
+
+def test_metadata_that_holds_captions_leaves_the_classes_to_the_folders(caplog):
+    write("x/cat/0.png", "x/dog/0.png")
+    Path("x/metadata.csv").write_text("file_name,text\ncat/0.png,asleep\n")
+    assert read_user_data("x").classes == ["cat", "dog"]
+    assert "metadata.csv has no `label` column" in caplog.text
+
+
+@pytest.mark.parametrize("classes", [["cat"], ["cat", "dog"]])
+def test_cvats_folder_of_untagged_images_is_no_class(classes):
+    write(*(f"x/{name}/0.png" for name in [*classes, "no_label"]))
+    found = read_user_data("x", flat_label="cat")
+    assert found.labels.tolist() == classes and found.skipped == {"no_label/0.png": "it has no label"}
+
+
 def test_accents_may_be_stored_either_way():
     write("a.png", unicodedata.normalize("NFD", "é.png"))
     assert read_table("file,label\na.png,x\né.png,y\n") == [("a.png", "x"), ("é.png", "y")]
@@ -109,6 +169,11 @@ def test_one_label_may_hold_a_separator(labels):
         ('file,label,note\n0.png,a,"blurred\n1.png,b,ok\n', "line 2: a quote is not closed"),
         ('file,label,note\n0.png,a,"blurred\n1.png,b,5"\n2.png,b,ok\n', "line 2: a quote is not closed"),
         ('id,label,note\n0,a,ok\n1,b,"blurred\n2,b,ok\n', "line 3: a quote is not closed"),
+        ('file,label,note\n0.png,a,"\n1.png,b,"\n2.png,b,ok\n', "line 2: a quote is not closed"),
+        ('note,file,label\n"dim,0.png,a\n",1.png,b\n', "line 2: a quote is not closed"),
+        ('id,note,label\n0,",a\n1,",b\n', "line 2: a quote is not closed"),
+        ('file,label\n0.png,a\n1.png,""""\n', "line 3: a cell holds a ditto mark"),
+        ("file,label\ntrain/0.png,a\nTrain/1.png,b\n", r"line 3: every image of the classes \['b'\] is missing"),
         ("file,label\n0.png,c\n1.png,a;b\n", "line 3: 1.png has several labels"),
         ('file,label\n0.png,a\n1.png,b\n2.png,"a, b"\n', "several labels"),
         ('image,choice\n0.png,"{""choices"": [""a"", ""b""]}"\n', "several labels"),
@@ -150,9 +215,9 @@ def test_an_npz_with_a_false_header(shape):
 
 
 def test_doubtful_classes_get_a_warning(capsys):
-    dfc("data", "check", write_classes("x", names=["cat", "Cat", "dog", "cat dog", "no_label"]), "--k=5")
+    dfc("data", "check", write_classes("x", names=["cat", "Cat", "dog", "cat dog", "unlabeled"]), "--k=5")
     warnings = capsys.readouterr().err
-    assert all(names in warnings for names in ("['Cat', 'cat']", "['cat dog']", "['no_label']"))
+    assert all(names in warnings for names in ("['Cat', 'cat']", "['cat dog']", "['unlabeled']"))
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,14 @@
 import os
-import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from dfc.data.images import ArrayImages
 from dfc.data.pixels.decoding import UnreadableImage, read_image, to_rgb
+from dfc.features.inputs import each_image, open_image
 from tests.support import save
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
@@ -15,19 +16,7 @@ GREY = RGB[..., 0]
 
 
 def write_planes(planes, photometric, order="<"):
-    """An uncompressed TIFF with one strip for each plane, which Pillow cannot write."""
-    count, height, width = planes.shape
-    content = planes.astype(planes.dtype.newbyteorder(order)).tobytes()
-    size = len(content) // count
-    offsets = [8 + size * number for number in range(count)]
-    tags = {256: [width], 257: [height], 258: [8 * planes.itemsize] * count, 259: [1], 262: [photometric]}
-    tags |= {273: offsets, 277: [count], 278: [height], 279: [size] * count, 284: [2]}
-    entries = b""
-    for tag, values in tags.items():
-        entries += struct.pack(f"{order}HHII", tag, 4, len(values), values[0] if len(values) == 1 else 8 + len(content))
-        content += struct.pack(f"{order}{len(values)}I", *values)
-    header = (b"II*\0" if order == "<" else b"MM\0*") + struct.pack(f"{order}I", 8 + len(content))
-    Path("a.tif").write_bytes(header + content + struct.pack(f"{order}H", len(tags)) + entries + bytes(4))
+    tifffile.imwrite("a.tif", planes, photometric=photometric, planarconfig="separate", byteorder=order)
     return Path("a.tif")
 
 
@@ -36,12 +25,13 @@ def write_planes(planes, photometric, order="<"):
 def test_a_tiff_in_separate_planes(kind, scale, order):
     path = write_planes(RGB.transpose(2, 0, 1).astype(kind) * scale, photometric=2, order=order)
     assert (np.asarray(read_image(path)) == RGB).all()
-    assert (np.asarray(to_rgb(Image.open(path))) == RGB).all()
+    assert np.array_equal([open_image(one) for one in each_image([Image.open(path)])], [RGB])
 
 
 def test_a_deep_tiff_in_which_white_is_zero():
     path = save(Path("a.tif"), GREY.astype(np.uint16) * 257, tiffinfo={262: 0})
     assert (np.asarray(read_image(path))[..., 0] == 255 - GREY).all()
+    assert (np.asarray(to_rgb(Image.open(path)))[..., 0] == 255 - GREY).all()
 
 
 @pytest.mark.parametrize("kind", ["int8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32"])
@@ -74,9 +64,10 @@ def test_a_dark_image_is_read_where_its_depth_is_known():
         (lambda: to_rgb(RGB.astype(complex)), "not pixels"),
         (lambda: to_rgb(np.full((4, 4), np.nan)), "outside 0 to 1"),
         (lambda: read_image(save(Path("a.tif"), GREY.astype(np.int32))), "int32"),
-        (lambda: read_image(save(Path("a.tif"), GREY, tiffinfo={339: 2})), "signed"),
+        (lambda: read_image(save(Path("a.tif"), GREY, tiffinfo={339: 2})), "int8"),
         (lambda: read_image(save(Path("a.tif"), Image.fromarray(RGB).convert("RGBX"), big_tiff=True)), "4 bands"),
-        (lambda: read_image(write_planes(GREY[None], photometric=0)), "separate planes"),
+        (lambda: read_image(write_planes(np.zeros((4, 6, 8), np.uint16), "separated")), "separate planes"),
+        (lambda: to_rgb(np.dstack([RGB, GREY])), "4 bands"),
         (lambda: os.mkfifo("a.png") or read_image(Path("a.png")), "pipe"),
     ],
 )

@@ -2,111 +2,106 @@
 
 import io
 import stat
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from dfc.data.pixels import tiff
-from dfc.data.pixels.unreadable import UnreadableImage
+from dfc.data.pixels import formats
+from dfc.data.pixels.mapping import ORDINARY, PixelMapping, Profile, by_full_range
+from dfc.data.pixels.raster import TOO_LARGE, PixelType, Raster, UnreadableImage, bands_last, check_size
 
-__all__ = ["MAX_PIXELS", "UnreadableImage", "read_image", "to_8_bits", "to_rgb", "white_level"]
-
-MAX_PIXELS = 80_000_000
-_TOO_LARGE = f"past the limit of {MAX_PIXELS:,} pixels; cut it into tiles or scale it down"
 _JPEG_END = b"\xff\xd9"
-_WHITE_16 = 65535
 
 
-def read_image(source: Path | bytes, draft_side: int | None = None) -> Image.Image:
-    """The file's picture, whatever its name says, as `to_rgb` gives it. Any fault raises `UnreadableImage`."""
+def read_image(
+    source: Path | bytes, draft_side: int | None = None, mapping: PixelMapping | None = None, *, clips: bool = False
+) -> Image.Image:
+    """The file's picture, whatever its name says, as `to_rgb` gives it. Any fault raises `UnreadableImage`.
+
+    An animated file is unreadable unless `clips` asks for its first frame.
+    """
+    decoded = decode(source, draft_side, every_bit=mapping is not None)
+    if not clips and is_clip(decoded):
+        raise UnreadableImage("an animated clip; give its frames one by one, or save it as a video")
+    return to_rgb(decoded, draft_side, mapping)
+
+
+def decode(source: Path | bytes, draft_side: int | None = None, *, every_bit: bool = True) -> Image.Image | Raster:
+    """A file's pixels, before any mapping. Without `every_bit`, 16-bit colour keeps its top 8 bits, as in Pillow."""
+    kind = None
     try:
         if isinstance(source, Path) and not stat.S_ISREG(source.stat().st_mode):  # opening a pipe would wait for ever
             raise UnreadableImage("not a regular file, but a pipe, a device or a folder")
         with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
-            tiff.check_bands(file)
-            return to_rgb(_load(file, draft_side), draft_side)
+            kind = formats.format_of(file.read(formats.HEADER_BYTES))
+            file.seek(0)
+            if kind == "DICOM":
+                return formats.read_dicom(file)
+            if kind == "TIFF" and (raster := formats.read_tiff(file)):
+                return raster if every_bit else _top_8_bits(raster)
+            image = formats.open_heic(file) if kind == "HEIC" else Image.open(file)
+            check_size(*image.size)
+            return (every_bit and formats.read_deep_colour(image, file)) or _load(image, file, draft_side)
     except UnreadableImage:
         raise
     except Image.DecompressionBombError:
-        raise UnreadableImage(_TOO_LARGE) from None
+        raise UnreadableImage(TOO_LARGE) from None
     except UnidentifiedImageError:
-        raise UnreadableImage("not in an image format that Pillow reads") from None
-    except Exception as error:  # Pillow's decoders raise many types on damaged files
-        raise UnreadableImage(getattr(error, "strerror", None) or str(error)) from error
+        raise UnreadableImage("not in an image format that dfc reads") from None
+    except Exception as error:  # decoders raise many types on damaged files
+        cause = " ".join((getattr(error, "strerror", None) or str(error)).split())[:300]
+        raise UnreadableImage(f"a {kind} file that cannot be decoded: {cause}" if kind else cause) from error
 
 
-def to_rgb(image: Image.Image | np.ndarray, draft_side: int | None = None) -> Image.Image:
-    """Apply the EXIF rotation, scale deep images by their full range, and lay transparency over white.
+def to_rgb(
+    image: Image.Image | np.ndarray | Raster, draft_side: int | None = None, mapping: PixelMapping | None = None
+) -> Image.Image:
+    """Apply the EXIF rotation and the `mapping`, and lay transparency over white.
 
     With a `draft_side` it is halved for as long as both sides stay that long, which a JPEG's decoder does for free.
     """
-    if isinstance(image, np.ndarray):
-        image = _from_array(image)
-    _check_size(*image.size)
-    tiff.mend_planes(image)
-    white = _WHITE_16 if _declares_16_bits(image) else None
-    is_negative = tiff.white_is_zero(image)
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        image = _from_array(np.asarray(image), white)
-        if is_negative:  # Pillow applies "white is zero" only up to 8 bits
-            image = ImageOps.invert(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    halvings = 0 if draft_side is None else (min(image.size) // draft_side).bit_length() - 1
-    return image.reduce(2**halvings) if halvings > 0 else image
+    try:
+        upright = _upright(image)
+        if mapping is not None or isinstance(upright, Raster):
+            pixels = (mapping or by_full_range)(_as_raster(upright))
+            upright = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        picture = _over_white(upright)
+    except UnreadableImage:
+        raise
+    except Exception as error:  # a user's PIL image is decoded only now, and EXIF data may be damaged
+        raise UnreadableImage(str(error)) from error
+    halvings = 0 if draft_side is None else (min(picture.size) // draft_side).bit_length() - 1
+    return picture.reduce(2**halvings) if halvings > 0 else picture
 
 
-def white_level(pixels: np.ndarray) -> int:
-    """The value that stands for white in an array of one image or of many. One that leaves it in doubt is refused."""
-    if pixels.dtype == np.uint8:
-        return 255
-    if pixels.dtype.kind not in "biuf":
-        raise UnreadableImage(f"{pixels.dtype} values are not pixels; convert them to uint8 or uint16")
-    if pixels.dtype == np.int64:  # NumPy's default type says nothing about the depth
-        raise UnreadableImage("int64 pixels have no known range; convert them to uint8 or uint16")
-    if pixels.dtype.kind in "bf":
-        return 1
-    if 0 < (brightest := int(pixels.max())) <= 255:
-        raise UnreadableImage(
-            f"{pixels.dtype} pixels no higher than {brightest} would be black as 16-bit values; if they are 8-bit "
-            "values, convert them to uint8"
-        )
-    return _WHITE_16
+def profile_of(image: Image.Image | Raster) -> tuple[Profile, tuple[int, int]]:
+    """What a mapping is chosen from, and the image's upright width and height."""
+    if isinstance(image, Image.Image) and not image.mode.startswith(("I", "F")):
+        return Profile(PixelType(bands=4, has_alpha=True)) if image.mode == "RGBA" else ORDINARY, to_rgb(image).size
+    upright = _upright(image)
+    if isinstance(upright, Image.Image):
+        return ORDINARY, upright.size
+    found, fault = upright.type, ""
+    try:
+        by_full_range(upright)
+    except UnreadableImage as error:
+        fault = str(error)
+    return Profile(found, () if found.kind == "8-bit" else upright.ranges(), fault), upright.values.shape[1::-1]
 
 
-def to_8_bits(pixels: np.ndarray, white: int) -> np.ndarray:
-    """Scale from 0 to `white` down, or up, to uint8."""
-    if pixels.dtype == np.uint8:
-        return pixels
-    if not 0 <= pixels.min() <= pixels.max() <= white:
-        raise UnreadableImage(f"{pixels.dtype} pixels lie outside 0 to {white}; rescale them to 8 or 16 bits")
-    return np.rint(pixels.astype(np.float32) * (255 / white)).astype(np.uint8)
+def is_clip(image: Image.Image | Raster) -> bool:
+    """Whether `decode` gave the first of several frames."""
+    return isinstance(image, Image.Image) and image.info.get("is_clip", False)
 
 
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise UnreadableImage(_TOO_LARGE)
-    if width * height == 0:
-        raise UnreadableImage("it has no pixels")
-
-
-def _open(file: BinaryIO, draft_side: int | None) -> Image.Image:
-    image = Image.open(file)
-    _check_size(*image.size)
-    tiff.check_pages(image)
-    tiff.mend_planes(image)
-    if draft_side is not None:
+def _load(image: Image.Image, file: BinaryIO, draft_side: int | None) -> Image.Image:
+    # The further images of these formats are previews, depth maps and layers.
+    has_frames = image.format not in ("MPO", "PSD", "TIFF") and getattr(image, "is_animated", False)
+    if draft_side is not None and image.format in ("JPEG", "MPO"):
         image.draft(None, (draft_side, draft_side))
-    return image
-
-
-def _load(file: BinaryIO, draft_side: int | None) -> Image.Image:
-    image = _open(file, draft_side)
     try:
         image.load()
     except OSError:
@@ -115,25 +110,49 @@ def _load(file: BinaryIO, draft_side: int | None) -> Image.Image:
         # Published datasets hold JPEGs that lack only their last bytes. Closed with an end marker they decode,
         # with mid-grey wherever data is missing; a wholly grey last tenth means that real content is lost.
         file.seek(0)
-        image = _open(io.BytesIO(file.read() + _JPEG_END), draft_side)
+        image = Image.open(io.BytesIO(file.read() + _JPEG_END))
+        image.draft(None, (draft_side, draft_side) if draft_side else None)
         if np.isin(np.asarray(image)[-max(1, image.height // 10) :], (127, 128)).all():  # CMYK is stored inverted
             raise
+    image.info["is_clip"] = has_frames
     return image
 
 
-def _declares_16_bits(image: Image.Image) -> bool:
-    """Pillow's mode "I" has 32 bits and no known range, unless it came from a format or a header that says 16."""
-    if image.mode == "I":
-        return image.format in ("PNG", "PPM") or tiff.bits(image) == 16
-    return image.mode.startswith("I;16")
+def _top_8_bits(raster: Raster) -> Raster:
+    is_deep_colour = raster.values.dtype == np.uint16 and raster.values.shape[2] >= 3 and raster.type.is_picture
+    return replace(raster, values=(raster.values >> 8).astype(np.uint8)) if is_deep_colour else raster
 
 
-def _from_array(array: np.ndarray, white: int | None = None) -> Image.Image:
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[..., 0]
-    if array.ndim != 2 and array.shape[2:] not in ((3,), (4,)):
-        channels_first = array.ndim == 3 and len(array) in (1, 3, 4)
-        fault = "has its channels first" if channels_first else "is multi-band or no image"
-        raise UnreadableImage(f"shape {array.shape} {fault}; give height × width, with 1, 3 or 4 channels last")
-    _check_size(array.shape[1], array.shape[0])
-    return Image.fromarray(to_8_bits(array, white or white_level(array)))
+def _upright(image: Image.Image | np.ndarray | Raster) -> Image.Image | Raster:
+    """An 8-bit picture as a PIL image, and anything else as a Raster."""
+    if not isinstance(image, Image.Image):
+        raster = image if isinstance(image, Raster) else Raster(bands_last(image))
+        if raster.values.dtype == np.uint8 and raster.values.shape[2] in (1, 3) and not raster.is_stack:
+            return Image.fromarray(raster.values if raster.values.shape[2] == 3 else raster.values[..., 0])
+        return raster
+    check_size(*image.size)
+    image.load()
+    turned = ImageOps.exif_transpose(image) if ExifTags.Base.Orientation in image.getexif() else image  # it copies
+    if not image.mode.startswith(("I", "F")):
+        return turned
+    values = bands_last(np.asarray(turned))
+    # Pillow's mode "I" has 32 bits and no known range, unless it came from a format that has 16.
+    has_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+    values = values.astype(np.uint16, copy=False) if has_16_bits else values
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:  # white is zero
+        values = formats.negative(values)  # Pillow does this only up to 8 bits
+    if has_16_bits and "transparency" in image.info:
+        values = np.dstack([values, (values != image.info["transparency"]) * np.uint16(65535)])
+    return Raster(values, 65535 if has_16_bits else None)
+
+
+def _as_raster(image: Image.Image | Raster) -> Raster:
+    if isinstance(image, Raster):
+        return image
+    return Raster(np.asarray(image if image.mode == "RGBA" else _over_white(image)))
+
+
+def _over_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
-import numpy as np
 from PIL import Image
 
 Item = TypeVar("Item")
@@ -63,6 +62,4 @@ def _chunks(items: Iterator[Item], most_items: int, enough_bytes: int) -> Iterat
 def _bytes_held(item: object) -> int:
     if isinstance(item, Image.Image):
         return 4 * item.width * item.height
-    if isinstance(item, np.ndarray):
-        return item.nbytes
-    return len(item) if isinstance(item, bytes) else 0
+    return len(item) if isinstance(item, bytes) else getattr(item, "nbytes", 0)

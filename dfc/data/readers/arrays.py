@@ -10,7 +10,7 @@ import numpy as np
 
 from dfc.data.collection import Collection
 from dfc.data.images import ArrayImages, texts
-from dfc.data.pixels.decoding import UnreadableImage, to_8_bits, to_rgb, white_level
+from dfc.data.pixels.raster import UnreadableImage, bands_last
 from dfc.errors import DfcError
 
 
@@ -37,11 +37,10 @@ def read_medmnist(path: Path, splits: Sequence[str] = ("train", "val", "test")) 
         labels = [_read_member(archive, f"{split}_labels") for split in present]
         parts = [_read_member(archive, f"{split}_images") for split in present]
         _check_labels(path, labels, parts)
-        if len({white_level(part) for part in parts if part.size}) > 1:
+        if len({(part.dtype.kind == "f", part.itemsize == 1) for part in parts if part.size}) > 1:
             raise DfcError(f"{path} mixes pixel types: {[str(part.dtype) for part in parts]}. Use one for all splits.")
         images = np.concatenate(parts)
-        for extreme in (images.min(axis=0), images.max(axis=0)):
-            to_rgb(to_8_bits(extreme, white_level(images)))  # refuses a bad shape or range now, not in training
+        bands_last(images[0])  # refuses a bad shape now, not in training
     return Collection(
         ArrayImages.of(images),
         labels=texts([str(label) for part in labels for label in part.ravel()]),

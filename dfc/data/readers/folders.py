@@ -1,6 +1,7 @@
 """Folders of class folders, however they are wrapped, and folders of domains."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 
 from dfc.data.collection import Collection, describe_skipped, positions_by_key
 from dfc.data.images import texts
-from dfc.data.readers.listing import as_text, is_hidden, list_images
+from dfc.data.readers.listing import as_text, describe_ignored, is_hidden, list_images
 from dfc.data.readers.scan import scan_files
 from dfc.data.readers.split_names import SPLIT_NAMES, UNLABELLED, mentions_split, split_folders
 from dfc.errors import DfcError
@@ -17,6 +18,7 @@ from dfc.errors import DfcError
 log = logging.getLogger(__name__)
 
 _ANNOTATIONS = {"masks", "labels", "annotations"}
+_CVAT_UNTAGGED = "no_label"
 
 Tree = dict[str, tuple[str, ...]]  # file -> its folders below the level now looked at
 
@@ -35,16 +37,19 @@ def read_class_folders(root: Path, *, flat_label: str | None = None, nested: boo
         # An archive of one split often unpacks to train/train/.
         tree = {file: tree[file][2 if tree[file][1:2] == tree[file][:1] else 1 :] for file in splits}
     labels = {file: folders[-1 if nested else 0] for file, folders in tree.items() if folders}
+    untagged = {file for file, label in labels.items() if label == _CVAT_UNTAGGED}
+    labels = {file: label for file, label in labels.items() if file not in untagged}
     _refuse_annotations(root, set(labels.values()))
     if not labels and splits is not None:
         _refuse_flat_splits(root, splits, may_pool=flat_label is not None and all(map(mentions_split, tops)))
     empty = _folders_without_images(root, listed, {file: tree[file] for file in labels})
     if flat_label is not None and len(set(labels.values())) < 2:
-        labels, splits = dict.fromkeys(listed, flat_label), None
+        labels, splits = {file: flat_label for file in listed if not labels or file not in untagged}, None
     if not labels:
         raise DfcError(f"{root} has images but no class folders. Put each class in a folder of its own.")
     collection = read_files(root, list(labels), list(labels.values()), splits and [splits[file] for file in labels])
-    collection = replace(collection, skipped=broken_links | empty | collection.skipped)
+    unlabelled = {as_text(file): "it has no label" for file in sorted(untagged - labels.keys())}
+    collection = replace(collection, skipped=broken_links | empty | collection.skipped | unlabelled)
     return _noting_strays(collection, [file for file in listed if file not in labels], "a class folder")
 
 
@@ -99,7 +104,11 @@ def read_files(
 def _list_tree(root: Path) -> tuple[Tree, dict[str, str]]:
     """The images, and the links that lead nowhere with their faults."""
     broken_links: dict[str, str] = {}
-    tree = {file: tuple(as_text(file).split("/")[:-1]) for file in list_images(root, broken_links.__setitem__)}
+    ignored: Counter[str] = Counter()
+    files = list_images(root, broken_links.__setitem__, ignored=ignored)
+    tree = {file: tuple(as_text(file).split("/")[:-1]) for file in files}
+    if ignored:
+        log.info(describe_ignored(root, ignored))
     if not tree:
         links = f" {describe_skipped(broken_links)}" if broken_links else ""
         raise DfcError(f"{root} holds no images. Check the path, and unpack any archive first.{links}")
@@ -186,4 +195,7 @@ def _folders_without_images(root: Path, listed: Tree, labelled: Tree) -> dict[st
 
 def _noting_strays(collection: Collection, strays: list[str], place: str) -> Collection:
     reason = f"not in {place}, or in a second copy of the dataset"
-    return replace(collection, skipped=collection.skipped | {as_text(file): reason for file in strays})
+    names = map(as_text, strays)
+    return replace(
+        collection, skipped=collection.skipped | {name: reason for name in names if name not in collection.skipped}
+    )

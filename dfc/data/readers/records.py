@@ -1,14 +1,25 @@
-"""From a text file to rows of cells, losing none."""
+"""From a CSV file, a workbook or JSON Lines to a header and rows of cells, losing none."""
 
 import csv
 import io
+import json
+import logging
+import re
+import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dfc.data.readers.listing import is_image_name
 from dfc.errors import DfcError
 
+log = logging.getLogger(__name__)
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
 _DELIMITERS = ",;\t|"
+_MOST_TITLE_ROWS = 30
+
+Rating = Callable[[list[str]], int]  # how much a row looks like the header; 0 if it cannot be
 
 
 class Record(NamedTuple):
@@ -19,48 +30,108 @@ class Record(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    """The text of a UTF-8 file."""
+    """The text of a file in UTF-8, in UTF-16 with its byte-order mark, or else in Windows-1252."""
+    from bs4 import UnicodeDammit  # it tries encodings in order; those that guess take some valid UTF-8 for another
+
     if not path.is_file():  # opening a pipe would wait for ever
         raise DfcError(f"{path} is not a regular file. Save the table as one.")
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise DfcError(f'{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, "CSV UTF-8").') from None
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+    if "\0" in text or (text and decoded.contains_replacement_characters) or not encoding.startswith(("utf", "cp1252")):
+        raise DfcError(f'{path} is not text in a known encoding. Save it as UTF-8 (in a spreadsheet, "CSV UTF-8").')
+    if encoding == "cp1252":
+        log.info(f"{path} is read as Windows-1252. If its accents come out wrong, save it as UTF-8.")
+    return io.StringIO(text, newline=None).read()
 
 
-def read_records(table: Path) -> tuple[list[str], list[Record]]:
-    """The header and the rows that are not empty."""
-    text = read_text(table)
-    first_line = next((line for line in text.splitlines() if line.strip(f' "{_DELIMITERS}')), "")
-    delimiter = max(_DELIMITERS, key=first_line.count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    records: list[Record] = []
-    line = 1
-    try:
-        for cells in reader:
-            record = Record(line, [cell.strip() for cell in cells])
-            if any(record.cells):
-                records.append(record)
-                _check_swallows_no_row(table, record, delimiter, width=len(records[0].cells))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise DfcError(f"{table}, line {line}: {error}. Look for a quote that is not closed.") from error
+def read_records(table: Path, rate: Rating) -> tuple[list[str], list[Record]]:
+    """The header, which is the first of the rows at the top that `rate` best, and the rows below that are not empty."""
+    reader = {".xlsx": _read_workbook, ".jsonl": _read_json_lines}.get(table.suffix.lower(), _read_delimited)
+    records = [Record(line, [cell.strip("\0").strip() for cell in cells]) for line, cells in reader(table, rate)]
+    records = [record for record in records if any(record.cells)]
     if not records:
         raise DfcError(f"{table} is empty.")
-    return records[0].cells, records[1:]
+    at = max(range(min(len(records), _MOST_TITLE_ROWS)), key=lambda row: rate(records[row].cells))
+    if above := next((record for record in records[:at] if any(map(is_image_name, record.cells))), None):
+        raise DfcError(f"{table}, line {above.line}: an image is named above the header. Move the header to the top.")
+    return records[at].cells, records[at + 1 :]
 
 
-def _check_swallows_no_row(table: Path, record: Record, delimiter: str, width: int) -> None:
+def _read_delimited(table: Path, rate: Rating) -> list[Record]:
+    lines = list(io.StringIO(read_text(table)))
+    records: list[Record] = []
+    line = 1
+
+    def cells_of(start: int, delimiter: str) -> list[str]:
+        return next(csv.reader(lines[start : start + 1], delimiter=delimiter, skipinitialspace=True), [])
+
+    try:
+        tops = [start for start, text in enumerate(lines) if text.strip(f' "\n{_DELIMITERS}')][:_MOST_TITLE_ROWS]
+        start = max(tops, key=lambda at: max(rate(cells_of(at, one)) for one in _DELIMITERS), default=0)
+        delimiter = max(_DELIMITERS, key=lambda one: (rate(cells := cells_of(start, one)), len(cells)))
+        records += [
+            Record(at + 1, cells_of(at, delimiter)) for at in tops if at < start
+        ]  # a title's quotes end with it
+        reader, line = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True), start + 1
+        for cells in reader:
+            records.append(Record(line, cells))
+            _check_swallows_no_row(table, records[-1], delimiter)
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise DfcError(f"{table}, line {line}: {error}. Look for a quote that is not closed.") from error
+    return records
+
+
+def _check_swallows_no_row(table: Path, record: Record, delimiter: str) -> None:
     """A quoted note may span lines, but lines that look like rows mean a stray quote, even if a later one closes it."""
-    inner_rows = [line.split(delimiter) for cell in record.cells for line in cell.split("\n")[1:]]
-    names_an_image = any(is_image_name(cell) for cell in record.cells)
-    for cells in inner_rows:
-        if names_an_image:
-            is_row = len(cells) > 1 and any(is_image_name(cell.strip(' "')) for cell in cells)
-        else:
-            is_row = len(cells) >= width
-        if is_row:
+    names_an_image = any(is_image_name(cell.strip()) for cell in record.cells)
+    for cell in record.cells:
+        pieces = re.split(f"[{delimiter}\n]", cell) if "\n" in cell and delimiter in cell else []
+        if pieces and (not names_an_image or any(is_image_name(piece.strip(' "')) for piece in pieces)):
             raise DfcError(
                 f"{table}, line {record.line}: a quote is not closed, so the rows below would be lost in its cell. "
-                "Close it or delete it."
+                "Close it or delete it, and write out what any ditto marks stand for."
             )
+
+
+def _read_workbook(table: Path, rate: Rating) -> list[Record]:
+    import openpyxl
+
+    sheets = {}
+    try:
+        with table.open("rb") as file, warnings.catch_warnings(action="ignore"):  # about styles that it cannot keep
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # some programs state a wrong size
+                rows = enumerate(sheet.iter_rows(values_only=True), start=1)
+                sheets[sheet.title] = [Record(line, list(map(_as_text, row))) for line, row in rows if row]
+    except Exception as error:  # from zipfile, the XML parser or openpyxl itself
+        raise DfcError(f"{table} is damaged, locked or not an Excel workbook ({error}). Save it as CSV.") from error
+    ratings = {name: max([0, *(rate(cells) for _, cells in rows[:_MOST_TITLE_ROWS])]) for name, rows in sheets.items()}
+    best = [name for name, rating in ratings.items() if rating == max(ratings.values())]
+    if len(best) > 1 and ratings[best[0]]:
+        raise DfcError(
+            f"{table} has labels on several sheets, {best}. Put them on one, with a `split` column if needed."
+        )
+    return sheets[best[0]] if best else []
+
+
+def _read_json_lines(table: Path, _: Rating) -> list[Record]:
+    rows = {}
+    for line, text in enumerate(read_text(table).split("\n"), start=1):
+        try:
+            rows[line] = dict(json.loads(text.strip() or "{}").items())
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise DfcError(f"{table}, line {line}: each line must be one JSON object ({error}).") from error
+    header = list(dict.fromkeys(key for row in rows.values() for key in row))
+    return [Record(0, header), *(Record(at, [_as_text(row.get(key)) for key in header]) for at, row in rows.items())]
+
+
+def _as_text(value: Any) -> str:
+    """As it would stand in a CSV file."""
+    if isinstance(value, list) and len(value) < 2:
+        return _as_text(value[0]) if value else ""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return "" if value is None or value != value else str(value)

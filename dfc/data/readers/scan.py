@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +13,17 @@ import numpy as np
 from dfc.data.cache import holding
 from dfc.data.collection import describe_skipped
 from dfc.data.images import FileImages, content_hash, texts
-from dfc.data.pixels.decoding import UnreadableImage, read_image
+from dfc.data.pixels.decoding import decode, is_clip, profile_of
+from dfc.data.pixels.mapping import ORDINARY, Profile
+from dfc.data.pixels.raster import PixelType, UnreadableImage
 from dfc.data.pixels.threads import map_in_threads
 from dfc.data.readers.listing import as_text
 from dfc.errors import DfcError
 from dfc.files import write_file
 from dfc.locations import cache_folder
 from dfc.progress import progress_bar
+
+log = logging.getLogger(__name__)
 
 
 class Scan(NamedTuple):
@@ -34,12 +39,14 @@ class _Record(NamedTuple):
     digest: str
     width: int
     height: int
+    is_clip: bool
+    profile: Sequence | None  # a Profile's fields, unless it is the ordinary one
 
 
 def scan_files(root: Path, files: Sequence[str]) -> Scan:
     """The readable images among `files`, which are relative to `root`, and why each other file is left out."""
     root = root.resolve()
-    index_file = cache_folder("scans-2") / f"{content_hash(os.fsencode(root)).hexdigest()}.index"
+    index_file = cache_folder("scans-3") / f"{content_hash(os.fsencode(root)).hexdigest()}.index"
     skipped: dict[str, str] = {}
     with holding(index_file):
         index = _read_index(index_file)
@@ -58,12 +65,16 @@ def scan_files(root: Path, files: Sequence[str]) -> Scan:
     if not kept:
         raise DfcError(f"{root} holds no readable image." + (f" {describe_skipped(reasons)}" if reasons else ""))
     readable = [files[position] for position in kept]
+    if clips := [as_text(file) for file in readable if index[file].is_clip]:
+        log.warning(f"{len(clips):,} file(s) in {root} are animated, such as {clips[0]}; their first frames are used.")
+    unusual = {file: profile for file in readable if (profile := index[file].profile)}
     images = FileImages(
         names=texts([as_text(file) for file in readable]),
         digests=texts([index[file].digest for file in readable]),
-        sizes=np.array([index[file][2:] for file in readable]),
+        sizes=np.array([index[file][2:4] for file in readable]),
         locations=texts(readable),
         root=root,
+        profiles={file: Profile(PixelType(*found), *rest) for file, (found, *rest) in unusual.items()},
     )
     return Scan(images, np.array(kept), reasons)
 
@@ -100,8 +111,10 @@ def _stamp(root: Path, file: str) -> str:
 def _inspect(root: Path, file: str) -> _Record | str:
     stamp, path = _stamp(root, file), root / file
     try:
-        width, height = read_image(path).size
+        decoded = decode(path)
+        profile, size = profile_of(decoded)
         with path.open("rb") as content:
-            return _Record(stamp, hashlib.file_digest(content, content_hash).hexdigest(), width, height)
-    except (UnreadableImage, OSError) as error:
+            digest = hashlib.file_digest(content, content_hash).hexdigest()
+        return _Record(stamp, digest, *size, is_clip(decoded), None if profile == ORDINARY else profile)
+    except (UnreadableImage, OSError, ValueError) as error:
         return str(error)

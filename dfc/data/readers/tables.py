@@ -1,4 +1,4 @@
-"""Datasets described by a CSV file or by OpenOOD image lists."""
+"""Datasets described by a table, by a Hugging Face folder's metadata or by OpenOOD image lists."""
 
 import logging
 import re
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dfc.data.collection import Collection
 from dfc.data.readers.class_names import first_multi_label
 from dfc.data.readers.folders import read_files
-from dfc.data.readers.listing import is_image_name
+from dfc.data.readers.listing import as_text, is_hidden, is_image_name, list_images
 from dfc.data.readers.records import Record, read_records, read_text
 from dfc.data.readers.split_names import SPLIT_NAMES
 from dfc.data.readers.table_files import locate_files
@@ -32,6 +32,8 @@ _LABEL_COLUMNS = (
 _SPLIT_COLUMNS = ("split", "dataset", "subset", "set")
 _OWN_OUTPUTS = ({"verdict", "pvalue"}, {"issue", "score", "detail"})  # columns of the tables that dfc writes
 _TICKS = {"0": False, "0.0": False, "1": True, "1.0": True}
+_NAMES_BOTH = 2  # the rating of a header with a file column and a label column
+_DITTO_MARKS = {'"', "''", "〃", "”", "″"}
 _MULTI_LABEL = "Multi-label data is not supported; keep one."
 
 
@@ -45,7 +47,42 @@ class _Row(NamedTuple):
 
 def read_csv(table: Path, image_root: Path | None = None, group_column: str | None = None) -> Collection:
     """A header, then a row for each image, with its label in one column or as a 1 in its class's column."""
-    header, records = read_records(table)
+    return _collect(table, _read_rows(table, group_column), image_root)
+
+
+def find_metadata(root: Path) -> list[Path]:
+    """The tables that label a Hugging Face image folder: in it, in its splits, or in `data/<split>`."""
+    tables = []
+    for table in sorted(table for depth in range(3) for table in root.glob("*/" * depth + "metadata.*")):
+        is_table = table.suffix in (".csv", ".jsonl") and not any(map(is_hidden, table.relative_to(root).parts))
+        if is_table and "file_name" in read_text(table):
+            if _rate_as_header(read_records(table, _rate_as_header)[0]) == _NAMES_BOTH:
+                tables.append(table)
+            else:
+                log.warning(f"{table} has no `label` column, so it gives no labels.")
+    return tables
+
+
+def read_metadata(root: Path, tables: Sequence[Path], group_column: str | None = None) -> Collection:
+    """Paths start from each table's folder, and folders give the splits unless a column does."""
+    log.info(f"{root}: the labels are read from {', '.join(table.relative_to(root).as_posix() for table in tables)}.")
+    rows = []
+    for table in tables:
+        folder = table.parent.relative_to(root)
+        for row in _read_rows(table, group_column):
+            file = row.file and (folder / row.file.replace("\\", "/")).as_posix()
+            rows.append(row._replace(file=file, label="" if row.label == "-1" else row.label))  # -1 is a hidden label
+    splits = [next((name for name in row.file.split("/")[:-1] if name.lower() in SPLIT_NAMES), "") for row in rows]
+    if all(splits) and len(set(splits)) > 1 and not any(row.split for row in rows):
+        rows = [row._replace(split=split) for row, split in zip(rows, splits, strict=True)]
+    collection = _collect(tables[0], rows, root)
+    known = {*collection.images.names, *collection.skipped}
+    unlisted = {name: f"not in {tables[0].name}" for name in map(as_text, list_images(root)) if name not in known}
+    return replace(collection, skipped=collection.skipped | unlisted)
+
+
+def _read_rows(table: Path, group_column: str | None) -> list[_Row]:
+    header, records = read_records(table, _rate_as_header)
     columns = [_plain(name) for name in header]
     if any(marks <= set(columns) for marks in _OWN_OUTPUTS):
         raise DfcError(
@@ -59,8 +96,8 @@ def read_csv(table: Path, image_root: Path | None = None, group_column: str | No
     class_columns = _class_columns(header, records, besides=(file, split, group)) if label is None else {}
     if file is None or (label is None and not class_columns):
         raise DfcError(
-            f"{table} must start with a header that names a `file` and a `label` column, but its first row is "
-            f"{header}. Rename the columns, or delete any title above the header."
+            f"{table} needs a header that names a `file` and a `label` column, but the likeliest row is "
+            f"{textwrap.shorten(str(header), 300)}. Rename the columns."
         )
     if group_column and group is None:
         raise DfcError(f"{table} has no column {group_column!r} to group by; its columns are {header}.")
@@ -81,7 +118,7 @@ def read_csv(table: Path, image_root: Path | None = None, group_column: str | No
         rows.append(row)
     if split is not None and columns[split] != "split" and not any(row.split.lower() in SPLIT_NAMES for row in rows):
         rows = [row._replace(split="") for row in rows]  # a "dataset" column that names a source, not a split
-    return _collect(table, rows, image_root)
+    return rows
 
 
 def read_image_list(listing: Path, image_root: Path | None = None) -> Collection:
@@ -106,6 +143,13 @@ def list_row(place: str, line: str, split: str) -> _Row:
     if not is_image_name(files[0]) and is_image_name(files[0].rstrip("0123456789 \t")) and files[0][-1].isdigit():
         raise DfcError(f"{place}: the image has several labels. {_MULTI_LABEL}")
     return _Row(place, files[0], "" if int(number) < 0 else str(int(number)), split)  # -1 marks an OOD image
+
+
+def _rate_as_header(cells: list[str]) -> int:
+    names = {_plain(cell) for cell in cells} - {""}
+    if names.isdisjoint(_FILE_COLUMNS) or len(names) < 2:
+        return 0
+    return _NAMES_BOTH - names.isdisjoint(_LABEL_COLUMNS)
 
 
 def _plain(column: str) -> str:
@@ -142,6 +186,8 @@ def _collect(source: Path, rows: list[_Row], image_root: Path | None) -> Collect
             raise DfcError(f"{row.place}: the file name is empty.")
         if "\n" in file + row.label:
             raise DfcError(f"{row.place}: a file name or label spans lines. Look for a quote that is not closed.")
+        if not _DITTO_MARKS.isdisjoint((row.label, row.group)):
+            raise DfcError(f"{row.place}: a cell holds a ditto mark. Write out what it stands for.")
         if not row.label:
             unlabelled[file] = "it has no label"
             continue
@@ -163,4 +209,10 @@ def _collect(source: Path, rows: list[_Row], image_root: Path | None) -> Collect
     splits = [SPLIT_NAMES[row.split.lower()] for row in kept] if has_splits else None
     groups = [row.group for row in kept] if any(row.group for row in kept) else None
     collection = read_files(root, files, labels, splits, groups)
+    if lost := {as_text(label) for label in labels} - set(collection.classes):
+        row, file = next((row, file) for row, file in zip(kept, files, strict=True) if as_text(row.label) in lost)
+        raise DfcError(
+            f"{row.place}: every image of the classes {sorted(lost)[:10]} is missing or unreadable, such as "
+            f"{root / file} ({collection.skipped[as_text(file)]}). Correct those rows, or delete them."
+        )
     return replace(collection, skipped=collection.skipped | unlabelled)

@@ -9,7 +9,8 @@ from dfc.data.images import texts
 from dfc.data.readers.arrays import read_medmnist
 from dfc.data.readers.class_names import warn_of_odd_classes
 from dfc.data.readers.folders import read_class_folders
-from dfc.data.readers.tables import read_csv, read_image_list
+from dfc.data.readers.records import TABLE_SUFFIXES
+from dfc.data.readers.tables import find_metadata, read_csv, read_image_list, read_metadata
 from dfc.errors import DfcError
 from dfc.files import check_exists
 
@@ -22,25 +23,31 @@ def read_user_data(
     group_pattern: str | None = None,
     flat_label: str | None = None,
 ) -> Collection:
-    """Class folders, a table, an image list or an .npz. `flat_label` labels a folder that has no classes."""
+    """Class folders, a table, an image list or an .npz. `flat_label` labels a folder that has no classes.
+
+    Deep and multi-band images are read too, so pass the result through `Collection.mapped` before opening any.
+    """
     path = Path(path).expanduser()
     root = Path(image_root).expanduser() if image_root else None
     suffix = "" if path.is_dir() else path.suffix.lower()
     check_exists(path)
     if not path.is_dir() and not path.is_file():
         raise DfcError(f"{path} is a pipe or a device. Give a folder or a regular file.")
-    if group_column and (group_pattern or suffix not in (".csv", ".tsv")):
-        raise DfcError("A group comes from a column of a CSV file, or from a pattern on the path; give one of them.")
-    if path.is_dir():
+    metadata = find_metadata(path) if path.is_dir() else []
+    if group_column and (group_pattern or not (metadata or suffix in TABLE_SUFFIXES)):
+        raise DfcError("A group comes from a column of a table, or from a pattern on the path; give one of them.")
+    if metadata:
+        collection = read_metadata(path, metadata, group_column)
+    elif path.is_dir():
         collection = read_class_folders(path, flat_label=flat_label)
-    elif suffix in (".csv", ".tsv"):
+    elif suffix in TABLE_SUFFIXES:
         collection = read_csv(path, root, group_column)
     elif suffix == ".txt":
         collection = read_image_list(path, root)
     elif suffix == ".npz":
         collection = read_medmnist(path)
     else:
-        raise DfcError(f"{path} is not a folder, a .csv table, a .txt image list or a MedMNIST .npz file.")
+        raise DfcError(f"{path} is not a folder, a table (.csv, .xlsx, .jsonl), a .txt list or a MedMNIST .npz file.")
     warn_of_odd_classes(collection.classes)
     return _grouped(collection, group_pattern) if group_pattern else collection
 
