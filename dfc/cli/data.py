@@ -22,6 +22,7 @@ def main(argv: list[str]) -> int:
     check = commands.add_parser("check", help="report how your own images would be read and split, without training")
     check.add_argument("path", type=Path, help="class folders, a CSV, an image list or a MedMNIST .npz")
     add_reading_options(check)
+    add_mapping_options(check)
     check.add_argument("--held-out-classes", nargs="+", metavar="CLASS")
     check.add_argument("--seed", type=int, default=0, help="default: 0")
     check.add_argument("--k", type=int, default=50, help="the domain filter's K (default: 50)")
@@ -47,6 +48,13 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image-root", help="where the paths in a CSV or list start (default: its folder)")
     parser.add_argument("--group-column", help="the CSV column of the patient, slide or scene")
     parser.add_argument("--group-pattern", help="the same, as a regular expression on the path")
+
+
+def add_mapping_options(parser: argparse.ArgumentParser) -> None:
+    """The flags that say how deep and multi-band images become RGB."""
+    add = parser.add_argument
+    add("--bands", type=int, nargs="+", metavar="N", help="red, green and blue, counted from 1; or one band for grey")
+    add("--value-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="default: the images' own, unless 8-bit")
 
 
 def add_filter_options(parser: argparse.ArgumentParser, usual_size: str = "224") -> None:
@@ -128,8 +136,9 @@ def _check(arguments: argparse.Namespace) -> None:
     if arguments.k < 1:
         raise DfcError(f"--k must be at least 1, not {arguments.k}.")
     reading = {name: getattr(arguments, name) for name in ("image_root", "group_column", "group_pattern")}
+    found = read_user_data(arguments.path, **reading)
     text, splits = check_collection(
-        read_user_data(arguments.path, **reading),
+        found.mapped(found.choose_mapping(arguments.bands, arguments.value_range)),
         seed=arguments.seed,
         held_out_classes=arguments.held_out_classes,
         whole_images=arguments.whole_images,

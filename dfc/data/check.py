@@ -9,8 +9,6 @@ from dfc.data.pixels.preprocessing import shows_whole
 from dfc.data.splits import scenes
 from dfc.data.splits.stratified import PARTS, Splits, choose_held_out, split_collection
 
-_NEARLY_BLACK = 16  # what the brightest 12-bit value becomes in a 16-bit file
-
 
 class Findings(NamedTuple):
     """The report's text, and the splits that training would use."""
@@ -51,8 +49,8 @@ def _describe_pixels(collection: Collection, whole_images: bool | None) -> Itera
         yield f"Each image is cropped to its central square, which hides up to {hidden.max():.0%} of it."
     else:
         yield "Every image is square already, so none is squashed."
-    if scenes.thumbnails_of(collection.images).max() <= _NEARLY_BLACK:
-        yield "Every image is nearly black. If these are 8- to 12-bit values in 16-bit files, rescale them."
+    if collection.images.mapping is not None:
+        yield f"Pixel mapping: {collection.images.mapping} (see --bands and --value-range)."
 
 
 def _describe_scenes(given: Collection, grouped: Collection) -> Iterator[str]:

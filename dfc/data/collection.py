@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from dfc.data.images import Images
-from dfc.data.pixels.mapping import PixelMapping, ValueRange
+from dfc.data.pixels.mapping import PixelMapping
 from dfc.errors import DfcError
 
 
@@ -32,7 +32,9 @@ class Collection:
         columns = {name: value[indices] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         return replace(self, images=self.images.take(indices), **columns)
 
-    def choose_mapping(self, bands: Sequence[int] | None = None, value_range: ValueRange = None) -> PixelMapping | None:
+    def choose_mapping(
+        self, bands: Sequence[int] | None = None, value_range: Sequence[float] | None = None
+    ) -> PixelMapping | None:
         """The pixel mapping for these images, in which any given validation and test images have no say."""
         is_split = self.given_splits is not None and "train" in self.given_splits
         training = self.images.take(np.flatnonzero(self.given_splits == "train")) if is_split else self.images

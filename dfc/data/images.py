@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from dfc.data.pixels.decoding import profile_of, read_image, to_rgb
-from dfc.data.pixels.mapping import ORDINARY, PixelMapping, Profile, ValueRange, choose_mapping
+from dfc.data.pixels.mapping import ORDINARY, PixelMapping, Profile, choose_mapping
 from dfc.data.pixels.raster import Raster, UnreadableImage, bands_last
 from dfc.errors import DfcError
 
@@ -54,7 +54,14 @@ class Images(ABC):
     def fingerprint(self) -> str:
         return content_hash("".join(self.digests).encode()).hexdigest()
 
-    def choose_mapping(self, bands: Sequence[int] | None = None, value_range: ValueRange = None) -> PixelMapping | None:
+    @property
+    def mapping_key(self) -> str:
+        """What a cache of their pixels or features is keyed by, beside the digests, which are the files' own."""
+        return "" if self.mapping is None else repr(self.mapping)
+
+    def choose_mapping(
+        self, bands: Sequence[int] | None = None, value_range: Sequence[float] | None = None
+    ) -> PixelMapping | None:
         """The pixel mapping for a model that learns from these images. What the user gave is kept."""
         return choose_mapping({name: self.profile(row) for row, name in enumerate(self.names)}, bands, value_range)
 

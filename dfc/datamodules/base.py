@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -22,11 +22,13 @@ from dfc.data.pixels.store import Pixels, StoredPixels, open_pixels
 from dfc.data.pixels.threads import CORES
 from dfc.data.readers.loaders import Normalisation
 from dfc.data.sources.catalogue import DATASETS
+from dfc.data.splits.scenes import group_near_duplicates
 from dfc.data.splits.stratified import Splits, choose_held_out
 from dfc.datamodules.sampling import GlobalBatches, RepeatedBatches, ShuffledBatches
 from dfc.devices import sent_to
 from dfc.errors import DfcError
 from dfc.features import ranks
+from dfc.features.encoder import Encoder
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +69,7 @@ class ImageDataModule(LightningDataModule):
     name: str  # the dataset's, in the catalogue and in results
     normalisation: Normalisation | None = None  # of a user's own loaders; dfc's give floats in [0, 1]
     has_near_duplicates = False  # found and grouped, once the splits are made
+    scene_encoder: Callable[[bool], Encoder] | None = None  # given whether images are shown whole
 
     def __init__(
         self,
@@ -117,6 +120,12 @@ class ImageDataModule(LightningDataModule):
     def split(self, collection: Collection, held_out: list[str]) -> Splits:
         """Deal the images into parts."""
         raise NotImplementedError
+
+    def grouped(self, collection: Collection) -> Collection:
+        """With related images in one group, for `split`."""
+        scenes = group_near_duplicates(collection)
+        self.has_near_duplicates = scenes is not collection
+        return scenes
 
     def training_batches(self) -> ShuffledBatches:
         """Which images form each step."""

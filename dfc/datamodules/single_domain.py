@@ -10,7 +10,6 @@ from dfc.data.pixels.preprocessing import shows_whole
 from dfc.data.readers.listing import as_text
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.sources.demo import read_sample
-from dfc.data.splits.scenes import group_near_duplicates
 from dfc.data.splits.stratified import Splits, split_collection
 from dfc.datamodules.base import ImageDataModule
 
@@ -37,7 +36,7 @@ class FolderDataModule(SingleDomainDataModule):
     """Your own images.
 
     Args:
-        path: A folder of class folders, a CSV of file and label, an OpenOOD image list or a MedMNIST .npz.
+        path: A folder of class folders, a table of file and label, an OpenOOD image list or a MedMNIST .npz.
         name: The dataset's name in results. By default the last part of the path.
         image_root: Where the paths in a CSV or list start. By default that file's folder.
         group_column: The CSV column naming the patient, slide or scene that must not straddle splits.
@@ -75,9 +74,7 @@ class FolderDataModule(SingleDomainDataModule):
         return is_whole
 
     def split(self, collection: Collection, held_out: list[str]) -> Splits:
-        grouped = group_near_duplicates(collection) if self.group_near_duplicates else collection
-        self.has_near_duplicates = grouped is not collection
-        return super().split(grouped, held_out)
+        return super().split(self.grouped(collection) if self.group_near_duplicates else collection, held_out)
 
     def load(self) -> Collection:
         return read_user_data(

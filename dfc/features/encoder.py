@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dfc.data.images import content_hash
+from dfc.data.pixels.mapping import PixelMapping
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.errors import DfcError
 from dfc.features.cache import FeatureCache
@@ -172,6 +173,11 @@ class Encoders(nn.Module):
         """Images are decoded once for all of them, so they must agree."""
         (side,) = {encoder.preprocessing.draft_side for encoder in self.roles.values()}
         return side
+
+    @property
+    def mapping(self) -> PixelMapping | None:
+        """The pixel mapping that any of them was fitted with. It serves them all."""
+        return next(filter(None, (encoder.preprocessing.mapping for encoder in self.roles.values())), None)
 
     def forward(self, images: Mapping[str, Tensor]) -> Features:
         """`images` holds each role's own view of one batch."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from dfc.data.collection import positions_by_key
+from dfc.data.images import content_hash
 from dfc.data.pixels.ahead import read_ahead
 from dfc.data.pixels.augmentation import to_float
 from dfc.devices import sent_to
@@ -45,7 +46,10 @@ def encode(encoder: Encoder, members: ImageSet, device: torch.device) -> Spaces:
     if encoder.cache is None:
         batches = ranks.of_every_rank(_own_batches(encoder, members, device))
     else:
-        batches = _through_cache(encoder, encoder.cache, members, device)
+        cache = encoder.cache
+        if mapping_key := members.source.mapping_key:
+            cache = FeatureCache(content_hash(f"{cache.key}{mapping_key}".encode()).hexdigest())
+        batches = _through_cache(encoder, cache, members, device)
     spaces: Spaces = {}
     for batch in batches:  # placed as they come, so that a large set is never held twice
         for name, values in batch.spaces.items():

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
 
 from dfc.data.pixels.augmentation import to_float
-from dfc.data.pixels.decoding import UnreadableImage
+from dfc.data.pixels.mapping import PixelMapping
 from dfc.data.pixels.preprocessing import Preprocessing
+from dfc.data.pixels.raster import UnreadableImage
 from dfc.data.pixels.threads import map_in_threads
 from dfc.features import inputs
 from dfc.features.encoder import Encoders, batch_size_for
@@ -38,7 +38,7 @@ def stream_features(
 ) -> Iterator[tuple[list[Frame], Features | None]]:
     """Batches of frames, each with the features, on the CPU, of those that have no fault."""
     views = {role: encoder.preprocessing for role, encoder in encoders.roles.items()} | dict(more_views)
-    loaded = map_in_threads(partial(_load, views, encoders.draft_side), inputs.each_image(images))
+    loaded = map_in_threads(partial(_load, views, encoders.draft_side, encoders.mapping), inputs.each_image(images))
     while frames := list(islice(loaded, _BATCH)):
         readable = [frame for frame in frames if frame.fault is None]
         if not readable:
@@ -51,10 +51,12 @@ def stream_features(
         yield frames, features[finite] if finite.any() else None
 
 
-def _load(views: Mapping[str, Preprocessing], draft_side: int | None, image: Any) -> Frame:
+def _load(
+    views: Mapping[str, Preprocessing], draft_side: int | None, mapping: PixelMapping | None, image: inputs.Source
+) -> Frame:
     path = inputs.path_of(image)
     try:
-        opened = inputs.open_image(image, draft_side)
+        opened = inputs.open_image(image, draft_side, mapping)
     except UnreadableImage as error:
         return Frame(path, fault=str(error))
     return Frame(path, {name: view(opened) for name, view in views.items()})

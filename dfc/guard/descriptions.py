@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -32,7 +31,7 @@ def describe(encoders: Encoders, recipe: dict[str, Any] | None) -> tuple[dict[st
             blueprint = {"kind": "int8", "name": network.name, "blocks": network.blocks}
         else:
             blueprint = blueprint_of(network) or _describe_own(network, recipe)
-        described[role] = {"network": blueprint, "preprocessing": asdict(encoder.preprocessing)}
+        described[role] = {"network": blueprint, "preprocessing": encoder.preprocessing.as_dict()}
         if blueprint.get("kind") != "foreign" or "recipe" in blueprint:
             states[role] = network.state_dict()
     return described, states

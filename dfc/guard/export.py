@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -82,7 +81,7 @@ def export_onnx(contents: GuardState, path: Path, rate: float) -> None:
     if isinstance(frozen := encoders.roles["domain"].network, Int8Network):
         graphs.replace_with_loop(model, PLACEHOLDER, frozen.graph)
     described = {"verdicts": KINDS, "classes": contents.classes, "false_alarm_rate": rate}
-    views = [asdict(encoder.preprocessing) for encoder in encoders.roles.values()]
+    views = [encoder.preprocessing.as_dict() for encoder in encoders.roles.values()]
     described |= {"views": views, "format_version": FORMAT_VERSION}
     for key, value in described.items():
         model.metadata_props.add(key=key, value=json.dumps(value))

@@ -52,6 +52,7 @@ class ExportedGuard:
         self.false_alarm_rate: float = described["false_alarm_rate"]
         self._views = [Preprocessing(**view) for view in described.get("views", [])]
         self._draft_side = self._views[0].draft_side if self._views else None
+        self._mapping = next((view.mapping for view in self._views if view.mapping), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the file again."""
@@ -75,9 +76,9 @@ class ExportedGuard:
         return {"images": _BLACK, VIEWS: np.concatenate([view(image).ravel() for view in self._views])}
 
     def _judge(self, image: Any) -> Verdict:
-        path = str(image) if isinstance(image, Path) else None
+        path = inputs.path_of(image)
         try:
-            opened = inputs.open_image(image, self._draft_side)
+            opened = inputs.open_image(image, self._draft_side, self._mapping)
         except UnreadableImage as error:
             return Verdict(UNREADABLE, path=path, reason=str(error))
         outputs = self._session.run(None, self._feed(opened))

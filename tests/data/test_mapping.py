@@ -9,10 +9,12 @@ import tifffile
 from dfc.data.images import ArrayImages
 from dfc.data.pixels.decoding import read_image, to_rgb
 from dfc.data.pixels.mapping import PixelMapping
+from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.pixels.raster import UnreadableImage
+from dfc.data.pixels.store import StoredPixels
 from dfc.data.readers.user_data import read_user_data
 from dfc.errors import DfcError
-from tests.support import save
+from tests.support import dfc, save
 
 PICTURES = np.random.default_rng(0).random((60, 40, 40, 3))
 RGB = np.rint(PICTURES * 255).astype(np.uint8)
@@ -104,6 +106,21 @@ def test_bands_are_asked_for_and_then_chosen():
     assert "0 (black) to 4095 (white), with bands 3, 2, 1 of 4 as red, green and blue" in str(images.mapping)
     grey = read(bands=[3], value_range=[0, 255]).images.open(0)
     assert np.array_equal(grey, TWELVE_BITS[0, ..., [0, 0, 0]].clip(0, 255).transpose(1, 2, 0))
+
+
+def test_data_check_shows_the_mapping(capsys, refused):
+    write(WITH_INFRARED[:30], "x/a")
+    write(WITH_INFRARED[30:], "x/b")
+    assert "--bands" in refused("data", "check", "x")
+    dfc("data", "check", "x", "--k=5", "--bands", 3, 2, 1, "--value-range", -100, 3000)
+    assert "from -100 (black) to 3000 (white), with bands 3, 2, 1 of 4" in capsys.readouterr().out
+
+
+def test_stored_pixels_are_kept_apart_by_their_mapping():
+    write(TWELVE_BITS[:2])
+    for white in (4095, 8190):
+        stored = StoredPixels(read(value_range=[0, white]).images, Preprocessing(40))[np.arange(2)]
+        assert stored.max() == round(255 * 4095 / white)
 
 
 def test_8_bit_images_are_mapped_only_on_request():

@@ -4,14 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dfc.data.pixels.raster import PixelType, Raster, UnreadableImage
 from dfc.errors import DfcError
-
-ValueRange = Sequence[float] | Literal["full"] | None
 
 _TAIL = 0.02  # of the images at each end, such as overexposed ones, which do not count towards the range
 _ASK_FOR_BANDS = (
@@ -107,12 +105,10 @@ def white_level(pixels: np.ndarray) -> int:
 
 
 def choose_mapping(
-    profiles: dict[str, Profile], bands: Sequence[int] | None = None, value_range: ValueRange = None
+    profiles: dict[str, Profile], bands: Sequence[int] | None = None, value_range: Sequence[float] | None = None
 ) -> PixelMapping | None:
-    """The mapping for the commonest type among training images, given by name. `full` asks for none."""
+    """The mapping for the commonest type among training images, which are given by name."""
     check_settings(bands, value_range)
-    if isinstance(value_range, str):
-        return None
     ((usual, _),) = Counter(profile.type for profile in profiles.values()).most_common(1)
     example = next(name for name, profile in profiles.items() if profile.type == usual)
     if bands is None and not usual.is_picture:
@@ -135,7 +131,7 @@ def check_settings(bands: Any, value_range: Any) -> None:
     """Refuse a user's `bands` or `value_range` that no images could fit."""
     if bands is not None and not (_are_numbers(bands, "iu") and len(bands) in (1, 3) and min(bands) >= 1):
         raise DfcError(f"`bands` must be one or three band numbers, not {bands!r}. {_ASK_FOR_BANDS}")
-    if value_range is None or (isinstance(value_range, str) and value_range == "full" and bands is None):
+    if value_range is None:
         return
     if not (_are_numbers(value_range, "iuf") and len(value_range) == 2 and 0 < np.diff(value_range)[0] < math.inf):
         raise DfcError(f"`value_range` must be the value of black and then a higher one of white, not {value_range!r}.")
