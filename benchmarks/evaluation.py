@@ -13,16 +13,18 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from benchmarks.measure import DEVICE, Line, seconds
-from dfc.callbacks import OODEvaluation
+from dfc.callbacks.ood import OODEvaluation, RunOwner
 from dfc.datamodules import EuroSATDataModule
 from dfc.evaluation.extraction import Extraction
 from dfc.features.encoder import batch_size_for
 from dfc.features.sets import ImageSet
+from dfc.finishing import Conclusion, save_guard
 from dfc.models import CrossEntropyModule
 from dfc.networks.classifier import evaluating
 from dfc.ood.precision import full_precision
 from dfc.ood.record import Features
 from dfc.runs.folder import RunFolder
+from dfc.runs.settings import Settings
 
 
 def bare_pass(network: nn.Module, images: int, size: int) -> float:
@@ -38,6 +40,18 @@ def bare_pass(network: nn.Module, images: int, size: int) -> float:
         return seconds(run)
 
 
+class _Owner(RunOwner):
+    """Has the evaluation write what a command's would: features, tables and the guard."""
+
+    def __init__(self) -> None:
+        self.folder = RunFolder(Path(tempfile.mkdtemp(dir=os.environ["DFC_CACHE"])))
+        self.settings = Settings.of({"model": None})
+
+    def keep(self, conclusion: Conclusion) -> None:
+        save_guard(self.folder, conclusion)
+        self.folder.write_results(conclusion.outcome.files({}))
+
+
 class Setting:
     """The paper's ResNet-50 at 64 px and DINOv2 at 224 px, every default detector with its sweep, and all files."""
 
@@ -47,7 +61,7 @@ class Setting:
         self.data.setup("test")
         self.model.build_for(self.data)
         self.callback.prepare(self.data, self.model)
-        sets = self.callback._sets
+        sets = self.callback.sets
         self.sets: list[ImageSet] = [members for name, members in sets.parts.items() if name != "adjacent_val"]
         self.sets += [*sets.outside.values(), *filter(None, [sets.tuning])]
         self.images = sum(map(len, self.sets))
@@ -55,8 +69,7 @@ class Setting:
         self.encoder = self.callback._filter
 
     def evaluate(self) -> None:
-        trainer = Trainer(devices=1, logger=False)
-        self.callback.run_folder = RunFolder(Path(tempfile.mkdtemp(dir=os.environ["DFC_CACHE"])))
+        trainer = Trainer(devices=1, logger=False, callbacks=[_Owner()])
         self.model.to(DEVICE)
         with contextlib.redirect_stdout(io.StringIO()):
             self.callback._evaluate(trainer, self.model)

@@ -52,7 +52,7 @@ def check_folder(out: Path, kind: str, names: Iterable[str], unlisted: Collectio
     if not nearest.is_dir():
         raise DfcError(f"{nearest} is a file, so {kind} cannot go in {out}. Choose another --out.")
     listed = _listed(out, kind)
-    present = {name: _digest((out / name).read_bytes()) for name in listed or unlisted if (out / name).is_file()}
+    present = {name: digest_of((out / name).read_bytes()) for name in listed or unlisted if (out / name).is_file()}
     own = {name: digest for name, digest in present.items() if not listed or digest in listed[name]}
     if taken := [name for name in names if (out / name).exists() and name not in own]:
         raise DfcError(
@@ -65,7 +65,7 @@ def check_folder(out: Path, kind: str, names: Iterable[str], unlisted: Collectio
 def write_folder(out: Path, kind: str, files: Mapping[str, str | bytes], unlisted: Collection[str] = ()) -> None:
     """Replace the earlier output in a folder that `check_folder` accepts, and touch no other file there."""
     contents = {name: content.encode() if isinstance(content, str) else content for name, content in files.items()}
-    new = {name: [_digest(content)] for name, content in contents.items()}
+    new = {name: [digest_of(content)] for name, content in contents.items()}
     with turn_at(out):
         earlier = check_folder(out, kind, files, unlisted)
         both = new | {name: [digest, *new.get(name, [])] for name, digest in earlier.items()}
@@ -94,5 +94,6 @@ def _write_manifest(out: Path, kind: str, files: Mapping[str, list[str]]) -> Non
     write_file(out / MANIFEST, json.dumps({"kind": kind, "files": files}, indent=1))
 
 
-def _digest(content: bytes) -> str:
+def digest_of(content: bytes) -> str:
+    """What a manifest lists a file by."""
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16]  # git may change line endings

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from dfc.experiments.figures import GROUP_COLOURS
+from dfc.experiments.report.figures import GROUP_COLOURS
 from dfc.runs.folder import RunFolder
 
 run, out = map(Path, sys.argv[1:])
@@ -23,7 +23,7 @@ axes = figure.subplots()
 for group, name in {far: "Other domains", near: "Held-out classes", known: "Known classes"}.items():
     rows = scores[scores["group"] == group]
     axes.scatter(rows["knn"], rows["pt_knn"], s=9, color=GROUP_COLOURS[group], alpha=0.75, linewidths=0, label=name)
-threshold = RunFolder(run).record()["detectors"]["df_knn"]["threshold"]
+threshold = RunFolder(run).record().detectors["df_knn"]["threshold"]
 axes.axhline(threshold, color="black", linewidth=1, label="The filter's threshold")
 axes.set(xlabel="Distance in the classifier's features (KNN)", ylabel="Distance in frozen DINOv2's features")
 axes.spines[["top", "right"]].set_visible(False)

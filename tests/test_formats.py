@@ -18,11 +18,12 @@ def test_the_run_folder(finished_run):
     fields = f"{KEYS} finished command classes held_out_classes ood_sets not_applicable detectors wandb_id versions"
     assert set(fields.split()) <= record(finished_run).keys()
     columns = {
-        "splits": "sample label split",
+        "splits": "sample label split scene",
         "accuracy": f"{KEYS} domain split n accuracy calibration_error",
         "per_class": f"{KEYS} domain split label n recall precision",
         "collapse": f"{KEYS} features reader bits error n effective_rank",
-        "results": f"{KEYS} detector ood_set ood_kind n_id n_ood fpr95 fpr95_id_positive auroc aupr_in aupr_out",
+        "results": f"{KEYS} detector ood_set ood_kind n_id n_ood fpr95 fpr95_id_positive auroc aupr_in aupr_out oscr",
+        "held_out": f"{KEYS} detector label n_id n_ood fpr95 fpr95_id_positive auroc aupr_in aupr_out oscr",
     }
     assert {name: " ".join(table(finished_run, name)) for name in columns} == columns
 

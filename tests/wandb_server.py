@@ -16,11 +16,15 @@ class WandbServer(ThreadingHTTPServer):
         self.status = 200  # of every answer
         self.runs = defaultdict(dict)  # by "entity/project/id": the latest of each field
         self.history = defaultdict(dict)  # likewise: rows by line number, which a client may write over
+        self.summaries = defaultdict(dict)  # likewise: each upload replaces it whole
         self.exit_codes = {}
         self.views = []
 
     def curve(self, run, key):
         return [row[key] for _, row in sorted(self.history[run].items()) if key in row]
+
+    def config(self, run):
+        return {key: entry.get("value") for key, entry in json.loads(self.runs[run]["config"]).items()}
 
     def answer(self, operation, given):
         if operation in ("Viewer", "GetDefaultEntity"):
@@ -49,7 +53,8 @@ class WandbServer(ThreadingHTTPServer):
             return None
         rows = [json.dumps(row) for _, row in sorted(self.history[run].items())]
         return {
-            **{"id": "1", "name": given["name"], "config": "{}", "summaryMetrics": "{}", "wandbConfig": '{"t": 1}'},
+            **{"id": "1", "name": given["name"], "wandbConfig": '{"t": 1}'},
+            **{"config": self.runs[run].get("config", "{}"), "summaryMetrics": json.dumps(self.summaries[run])},
             **{"historyLineCount": len(rows), "historyTail": json.dumps(rows[-1:])},
             **{"eventsLineCount": 0, "eventsTail": "[]", "logLineCount": 0},
         }
@@ -57,6 +62,8 @@ class WandbServer(ThreadingHTTPServer):
     def receive(self, run, stream):
         lines = stream.get("files", {}).get("wandb-history.jsonl", {"offset": 0, "content": []})
         self.history[run] |= dict(enumerate(map(json.loads, lines["content"]), lines["offset"]))
+        for line in stream.get("files", {}).get("wandb-summary.json", {}).get("content", []):
+            self.summaries[run] = json.loads(line)
         if stream.get("complete"):
             self.exit_codes[run] = stream["exitcode"]
 

@@ -1,7 +1,8 @@
 """The callback that evaluates a classifier's OOD detection: an adapter from Lightning's hooks to `evaluation`."""
 
+import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,72 +12,116 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from dfc.data.splits.stratified import SHARES
 from dfc.datamodules.base import ImageDataModule
-from dfc.datamodules.own import image_data
+from dfc.datamodules.own import OwnData, image_data
 from dfc.errors import DfcError
 from dfc.evaluation import meter
 from dfc.evaluation.curves import curve_point, untrained_bounds
 from dfc.evaluation.extraction import Extraction
 from dfc.evaluation.final import FinalEvaluation
 from dfc.evaluation.outcome import Outcome
-from dfc.evaluation.sets import Sets, dataset_parts, outside_set
+from dfc.evaluation.sets import Sets, dataset_parts, find_outside, outside_set
 from dfc.evaluation.settings import EvaluationSettings
 from dfc.features import ranks
 from dfc.features.encoder import DomainEncoder, Encoders
 from dfc.features.sets import ImageSet
-from dfc.guard import storage
-from dfc.guard.from_run import fit_run_guard
-from dfc.guard.report_card import report_card
+from dfc.finishing import Conclusion, conclude, save_guard
 from dfc.models.own import encoder_of, recipe_of, warn_of_batch_hooks
 from dfc.ood.detectors.domain_filter import check_enough_for_k
 from dfc.ood.precision import full_precision
 from dfc.runs.checkpoints import read_checkpoint
 from dfc.runs.features import FeatureStore
 from dfc.runs.folder import RunFolder
+from dfc.runs.record import Record
+from dfc.runs.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _CURVE_SHARE = 0.1  # of training time
 _TRAINING_COST = 3  # a training step, in forward passes
 _DETECTOR_COST = 2  # a curve point, in multiples of its forward passes
 
 
+class RunOwner(Callback):
+    """The callback that keeps a command's run. Without one, the tables and the guard go to the trainer's log_dir."""
+
+    folder: RunFolder
+    settings: Settings
+    earlier: Record | None = None  # the folder's record from before the command
+    outcome: Outcome | None = None
+
+    def keep(self, conclusion: Conclusion) -> None:
+        """Save the results. Only rank 0 is asked to."""
+        raise NotImplementedError
+
+
+def owner_in(trainer: Trainer) -> RunOwner | None:
+    """None in a user's own Trainer."""
+    return next((one for one in trainer.callbacks if isinstance(one, RunOwner)), None)  # type: ignore[attr-defined]
+
+
 class OODEvaluation(EvaluationSettings, Callback):
     """OOD curves during training; accuracy, the results table and the guard from the best checkpoint."""
 
     outcome: Outcome | None = None
-
-    # The command sets these three. Without them, the tables and the guard go to the trainer's log_dir.
-    run_folder: RunFolder | None = None
-    deliver: Callable[[Outcome], None] | None = None
-    model_config: dict[str, Any] | None = None
+    sets: Sets[ImageSet]
+    dataset_digests: set[str]
 
     _data: ImageDataModule | None = None
+    _checked: tuple[ImageDataModule, LightningModule] | None = None
     _filter: DomainEncoder | None = None  # None for accuracy alone
     _control: meter.Bounds = {}  # noqa: RUF012 - replaced, never changed
 
-    def prepare(self, data: ImageDataModule, pl_module: LightningModule) -> None:
-        """Fetch the weights and the sets and check the settings, so that nothing fails after training."""
+    def lend_filter(self, data: ImageDataModule) -> None:
+        """Let the data find related images with the frozen network. Call it before the data is split."""
+        vars(data)["scene_encoder"] = (lambda whole: self.make_filter(whole=whole)) if self.enabled else None
+
+    def find_sets(self, data: ImageDataModule) -> None:
+        """Fetch the weights and the sets, so that nothing fails after training."""
         if self._data is data:
             return
-        self._sets = Sets(data.classes, dataset_parts(data.splits, data.domains, data.evaluation_pixels))
-        self._filter = None
-        classifier = encoder_of(pl_module, data)
-        warn_of_batch_hooks(pl_module, data)
-        if self.enabled and "test" in self._sets.parts:
+        self.lend_filter(data)
+        self.sets = Sets(data.classes, dataset_parts(data.splits, data.domains, data.evaluation_pixels))
+        is_sampled = data.max_images is not None and not isinstance(data, OwnData)
+        self.dataset_digests = set((data.load() if is_sampled else data.splits.collection).images.digests)
+        self._filter, self._found = None, {}
+        if self.enabled and "test" in self.sets.parts:
             self._filter = self.make_filter(whole=data.shows_whole)
-            if self.suite(classifier.offers | self._filter.offers).uses_filter:
-                check_enough_for_k(self.k, len(self._sets.parts["train"]))
-            self._sets = self._sets.with_outside(self, partial(self._decoded_set, data))
+            self._found = find_outside(self, partial(self._decoded_set, data))
+            self.sets = self.sets.with_outside(self, self._found)
         self._data = data
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def prepare(self, data: ImageDataModule, pl_module: LightningModule) -> None:
+        """Find the sets, and refuse a module or detectors that could not be evaluated."""
+        if self._checked != (data, pl_module):
+            self.find_sets(data)
+            classifier = encoder_of(pl_module, data)
+            warn_of_batch_hooks(pl_module, data)
+            if self._filter and self.suite(classifier.offers | self._filter.offers).uses_filter:
+                check_enough_for_k(self.k, len(self.sets.parts["train"]))
+            self._checked = data, pl_module
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """The ranks go on with the sets that all of them have, since a download may fail on one node alone."""
+        if stage == "predict":
+            return
         data = image_data(trainer.datamodule)  # type: ignore[attr-defined]
-        self.prepare(data, pl_module)
-        if self.run_folder is None and not _is_dry_run(trainer) and trainer.state.fn != "validate":
-            self._folder(trainer).refuse_foreign_results()
-        found = {"dataset": data.splits.fingerprint, "out-of-domain sets": self._sets.outside_fingerprint}
+        self.find_sets(data)
+        by_rank = ranks.gather(set(self._found))
+        if disputed := set.union(*by_rank) - set.intersection(*by_rank):
+            log.warning(f"Not every process has {', '.join(sorted(disputed))}, so the run goes on without.")
+            self._found = {name: members for name, members in self._found.items() if name not in disputed}
+            self.sets = self.sets.with_outside(self, self._found)
+        found = {"dataset": data.splits.fingerprint, "out-of-domain sets": self.sets.details["ood_fingerprint"]}
         for what, fingerprint in found.items():
             if len(set(ranks.gather(fingerprint))) > 1:
                 raise DfcError(f"The ranks found different images in the {what}. Give every node the same DFC_DATA.")
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.prepare(image_data(trainer.datamodule), pl_module)  # type: ignore[attr-defined]
+        if owner_in(trainer) is None and not _is_dry_run(trainer) and trainer.state.fn != "validate":
+            _log_folder(trainer).refuse_foreign_results()
 
     on_test_start = on_fit_start
 
@@ -88,14 +133,14 @@ class OODEvaluation(EvaluationSettings, Callback):
         if self._filter and trainer.global_step == 0 and self.every_n_epochs != 0 and not _is_dry_run(trainer):
             with self._extracting(trainer, pl_module) as extraction:
                 unfiltered = replace(extraction, encoders=Encoders(classifier=extraction.encoders.roles["classifier"]))
-                self._control = untrained_bounds(self._sets.samples(self), unfiltered.for_detectors)
+                self._control = untrained_bounds(self.sets.samples(self), unfiltered.for_detectors)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """In this hook the ranks' BatchNorm statistics agree, and logging is still allowed."""
         if self._filter and not trainer.sanity_checking and self._curve_is_due(trainer):
             with self._extracting(trainer, pl_module) as extraction:
                 suite = self.suite(extraction.encoders.offers)
-                metrics = curve_point(self._sets.samples(self), extraction.for_detectors, suite)
+                metrics = curve_point(self.sets.samples(self), extraction.for_detectors, suite)
             pl_module.log_dict(trainer.strategy.broadcast(metrics | meter.as_metrics(self._control)))
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -120,25 +165,32 @@ class OODEvaluation(EvaluationSettings, Callback):
         self._control = meter.from_plain(state_dict["control"])
 
     def _decoded_set(self, data: ImageDataModule, name: str) -> ImageSet:
-        members = outside_set(self, name)
+        members = outside_set(self, name, self.dataset_digests)
         return replace(members, decoded=data.pixels_of(members.source))
 
     def _curve_is_due(self, trainer: Trainer) -> bool:
-        samples, data = self._sets.samples(self), self._data
-        if self.every_n_epochs == 0 or ("adjacent_val" not in samples.parts and samples.tuning is None):
+        if self.every_n_epochs == 0 or ("adjacent_val" not in self.sets.parts and self.sets.tuning is None):
             return False
         if trainer.state.fn == "validate":
             return True
-        assert data is not None
-        # Sized by counts rather than by the clock, so that ranks, seeds and resumed runs agree.
-        batch = min(data.batch_size * len(data.source_domains), len(self._sets.parts["train"]))
-        epoch_cost = _TRAINING_COST * trainer.num_training_batches * batch * data.augmentation.views
-        point_cost = _DETECTOR_COST * sum(map(len, samples.all))
-        every = self.every_n_epochs or math.ceil(point_cost / (_CURVE_SHARE * epoch_cost))
+        every = self.every_n_epochs or self._epochs_between_points(trainer)
         return (trainer.current_epoch + 1) % math.lcm(every, trainer.check_val_every_n_epoch or 1) == 0
 
-    def _folder(self, trainer: Trainer) -> RunFolder:
-        return self.run_folder or RunFolder(Path(trainer.log_dir or trainer.default_root_dir))
+    def _epochs_between_points(self, trainer: Trainer) -> int:
+        """From counts that no seed changes, and not from the clock, so that ranks, seeds and resumed runs agree."""
+        data, limits = self._data, self.sets.sample_limits(self)
+        assert data is not None
+        collection = data.splits.collection
+        known = len(collection.images) * len(data.classes) / len(collection.classes)  # as if classes were of one size
+        sizes = {"train": SHARES["train"] * known, "val": SHARES["val"] * known}
+        sizes["adjacent_val"] = SHARES["val"] * max(0, len(collection.images) - known)
+        sizes |= {name: len(members) for name, members in self._found.items() if name in limits}
+        point_cost = _DETECTOR_COST * sum(min(size, limits[name]) for name, size in sizes.items())
+
+        batch = min(data.batch_size * len(data.source_domains), sizes["train"])
+        steps, limit = getattr(data, "steps_per_epoch", sizes["train"] / batch), trainer.limit_train_batches
+        steps = min(steps, limit) if isinstance(limit, int) else steps * limit
+        return math.ceil(point_cost / (_CURVE_SHARE * _TRAINING_COST * steps * batch * data.augmentation.views))
 
     @contextmanager
     def _extracting(
@@ -152,35 +204,33 @@ class OODEvaluation(EvaluationSettings, Callback):
             yield Extraction(encoders, self, device, store)
 
     def _evaluate(self, trainer: Trainer, pl_module: LightningModule) -> Outcome:
-        assert self._data is not None
-        folder = self._folder(trainer)
-        store = FeatureStore(folder.features) if self.run_folder and self.save_features else None
+        data, owner = self._data, owner_in(trainer)
+        assert data is not None
+        store = FeatureStore(owner.folder.features) if owner and self.save_features else None
+        class_of = dict(zip(data.splits.collection.images.names, data.splits.collection.labels, strict=True))
         with self._extracting(trainer, pl_module, store) as extraction:
-            evaluation = FinalEvaluation(self._sets, extraction, extraction.device)
-            if self._filter is None:
-                outcome = evaluation.classify()
-            else:
-                suite = self.suite(extraction.encoders.offers)
-                outcome = evaluation.detect(suite, self, self._control)
-                if self.save_guard:
-                    guard, outcome.details["guard"] = fit_run_guard(evaluation, suite, self.false_alarm_rate)
-                    if guard is not None and trainer.is_global_zero:
-                        recipe = recipe_of(pl_module, self.model_config)
-                        guard = replace(guard, encoders=extraction.encoders, recipe=recipe)
-                        storage.save(guard, folder.guard)
-                        outcome.guard_card = report_card(guard)
-                if store is not None and "calibration" in self._sets.parts:  # for a guard that is asked for later
-                    evaluation.read(self._sets.parts["calibration"])
-                outcome.details["filter_images_computed"] = self._filter.images_forwarded
-            outcome.details |= {"encoders": extraction.fingerprints, "control": meter.as_plain(self._control)}
+            final, encoders = FinalEvaluation(self.sets, extraction, extraction.device, class_of), extraction.encoders
+            suite = None if self._filter is None else self.suite(encoders.offers)
+            config = owner.settings.config["model"] if owner else None
+            conclusion = conclude(final, self, suite, self._control, lambda: (encoders, recipe_of(pl_module, config)))
+            if self._filter and store and "calibration" in self.sets.parts:  # for a guard that is asked for later
+                final.read(self.sets.parts["calibration"])
+            computed = self._filter and self._filter.images_forwarded
+            conclusion.outcome.details |= {"encoders": extraction.fingerprints, "filter_images_computed": computed}
+        self.outcome, folder = conclusion.outcome, None if owner else _log_folder(trainer)
         if trainer.is_global_zero:
-            if self.deliver is None:
-                folder.write_results(outcome.files({"dataset": self._data.name}))
-            else:
-                self.deliver(outcome)
-            outcome.print()
-        self.outcome = outcome
-        return outcome
+            if owner:
+                owner.keep(conclusion)
+            elif folder:
+                save_guard(folder, conclusion)
+                folder.write_results(self.outcome.files({"dataset": data.name}))
+            self.outcome.print()
+        return self.outcome
+
+
+def _log_folder(trainer: Trainer) -> RunFolder:
+    """All ranks must ask, since `log_dir` is a collective."""
+    return RunFolder(Path(trainer.log_dir or trainer.default_root_dir))
 
 
 def _is_dry_run(trainer: Trainer) -> bool:

@@ -30,6 +30,7 @@ def main(argv: list[str]) -> int:
     from dfc.evaluation.flags import with_flags
     from dfc.experiments.evaluating import evaluate_again, trained_runs
     from dfc.training.layering import join_flags, split_flags
+    from dfc.training.wandb_session import upload_command
 
     flags = join_flags(split_flags(theirs))
     moved = {key: value for key, value in vars(arguments).items() if key.startswith("data.") and value}
@@ -43,6 +44,8 @@ def main(argv: list[str]) -> int:
                 raise
             print(f"Error: {error}", file=sys.stderr)
             failed += 1
+    if len(folders) > 1 and (upload := upload_command({folder.path.parent for folder in folders})):
+        print(f"W&B was offline. To upload these runs: {upload}")
     if failed:
         raise DfcError(f"{failed} of {len(folders)} runs could not be evaluated, and keep their earlier results.")
     return 0

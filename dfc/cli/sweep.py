@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 import sys
+import time
 from collections import Counter
 from collections.abc import Generator
 from contextlib import closing
@@ -12,13 +13,14 @@ from pathlib import Path
 
 from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
-from dfc.experiments.earlier_runs import with_earlier_runs
-from dfc.experiments.grid import Grid, Job
-from dfc.experiments.launch import Ending, plan_slots, run_here, visible_gpus
+from dfc.experiments.sweep.grid import Grid, Job
+from dfc.experiments.sweep.launch import Ending, last_line, plan_slots, run_here, visible_gpus
 from dfc.extras import require
 from dfc.runs.settings import dropping_notice
+from dfc.training.wandb_session import upload_command
 
 _STOPPED = 130  # as a shell reports Ctrl-C
+_NEWS_SECONDS = 30
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -67,25 +69,38 @@ def main(argv: list[str]) -> int:
     grid.config += args.config
     grid.flags += flags
 
-    fits = with_earlier_runs(grid.jobs(args.out))
-    status = _carry_out(fits, args)
-    if not grid.tests or status == _STOPPED:
-        return status
+    fits = grid.jobs(args.out)
+    if any(next(root.glob("*-seed*/config.yaml"), None) for root in {job.folder.parent for job in fits}):
+        from dfc.experiments.sweep.earlier_runs import EarlierRuns
+
+        fits = list(map(EarlierRuns(fits).place, fits))
+    status = _run_jobs(fits, args)
+    if grid.tests and status != _STOPPED:
+        status = max(status, _run_tests(grid, fits, args))
+    if not args.dry_run and (upload := upload_command({job.folder.parent for job in fits})):
+        print(f"W&B was offline. To upload these runs: {upload}")
+    return status
+
+
+def _run_tests(grid: Grid, fits: list[Job], args: argparse.Namespace) -> int:
     trained = [job for job in fits if args.dry_run or job.is_done]
     if len(trained) < len(fits):
         print(f"# {len(fits) - len(trained)} runs are not trained yet. The same command tests them once they are.")
     tests = [test for job in trained for test in grid.tests_of(job)]
     if tests:
         print("# The grid's tests of the trained checkpoints")
-        status = max(status, _carry_out(tests, args))
-    return status
+    return _run_jobs(tests, args) if tests else 0
 
 
-def _carry_out(jobs: list[Job], args: argparse.Namespace) -> int:
+def _run_jobs(jobs: list[Job], args: argparse.Namespace) -> int:
     pending = [job for job in jobs if not job.is_done]
     print(f"# {len(jobs)} jobs: {len(jobs) - len(pending)} already finished, {len(pending)} to run", flush=True)
     if again := sum(job.run.finished for job in pending):
         print(f"# {again} of those are trained, and are only evaluated again", flush=True)
+    if renewed := sum(job.is_renewed for job in pending):
+        print(
+            f"# {renewed} are trained anew: their code, weights or images have changed. Earlier runs stay", flush=True
+        )
     if dropped := [row for job in pending if job.run.finished for row in job.dropped_rows]:
         print(f"# {dropping_notice(dropped)}", flush=True)
     if args.dry_run or not pending:
@@ -96,25 +111,34 @@ def _carry_out(jobs: list[Job], args: argparse.Namespace) -> int:
         raise DfcError("A sweep needs process groups, which Windows lacks. Use WSL, or run what --dry-run lists.")
     print(f"Each job writes its output to {pending[0].folder.parent / '<name>' / pending[0].log.name}", flush=True)
     if args.slurm is None:
-        return _watch(run_here(pending, plan_slots(visible_gpus(), args.gpus_per_job, args.jobs)), len(pending))
+        return _watch(run_here(pending, plan_slots(visible_gpus(), args.gpus_per_job, args.jobs)), pending)
     require("--slurm", "submitit")
-    from dfc.experiments import slurm
+    from dfc.experiments.sweep import slurm
 
     submitted = slurm.submit(pending, args.slurm, args.gpus_per_job, args.jobs)
     print(f"Submitted SLURM job {next(iter(submitted)).job_id.partition('_')[0]}", flush=True)
-    return 0 if args.detach else _watch(slurm.follow(submitted), len(pending))
+    return 0 if args.detach else _watch(slurm.follow(submitted), pending)
 
 
-def _watch(endings: Generator[Ending, None, None], total: int) -> int:
+def _watch(endings: Generator[Ending | None, None, None], jobs: list[Job]) -> int:
     ended: list[Ending] = []
+    total, last_news = len(jobs), time.monotonic()
+    sizes = {job: _log_size(job) for job in jobs}  # of the jobs that have not ended, when they were last shown
     # A signal that is ignored stays so, or a sweep under nohup would end with its terminal.
     stops = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
     previous = {number: signal.signal(number, signal.default_int_handler) for number in stops}
     try:
         with closing(endings):
             for ending in endings:
-                ended.append(ending)
-                print(f"[{len(ended)}/{total}] {ending.state}: {ending.job.folder.name}", ending.cause, flush=True)
+                if ending is not None:
+                    ended.append(ending)
+                    del sizes[ending.job]
+                    print(f"[{len(ended)}/{total}] {ending.state}: {ending.job.folder.name}", ending.cause, flush=True)
+                elif time.monotonic() - last_news >= _NEWS_SECONDS:
+                    last_news = time.monotonic()
+                    for job in [job for job, size in sizes.items() if _log_size(job) != size]:
+                        sizes[job] = _log_size(job)
+                        print(f"[{len(ended)}/{total}] running: {job.folder.name}", last_line(job), flush=True)
     except KeyboardInterrupt:
         print("Stopped the sweep and its jobs. The same command resumes it.", file=sys.stderr)
         return _STOPPED
@@ -127,3 +151,7 @@ def _watch(endings: Generator[Ending, None, None], total: int) -> int:
         if ending.state == "failed":
             print(f"  {ending.job.log}: {ending.cause}")
     return int(counts["finished"] < total)
+
+
+def _log_size(job: Job) -> int:
+    return job.log.stat().st_size if job.log.exists() else 0

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import seed_everything
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -11,15 +12,16 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from dfc.datamodules.own import image_data
 from dfc.errors import DfcError
+from dfc.evaluation.sets import sets_at_hand
 from dfc.experiments.evaluating import evaluate_again
-from dfc.experiments.late_sets import late_sets
 from dfc.runs.settings import dropping_notice
 from dfc.training import layering
+from dfc.training.identity import has_data_of, present_images
 from dfc.training.interruption import end_on_sigterm
 from dfc.training.predict import predict
-from dfc.training.restoring import with_weights
+from dfc.training.restoring import use_trained_splits, with_weights
 from dfc.training.start import Start, find_start
-from dfc.training.trainer import carry_out
+from dfc.training.trainer import run_trainer
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,13 @@ log = logging.getLogger(__name__)
 # and layering one method over another is meant to drop arguments.
 _NOISE = (
     *("does not have many workers", "smaller than the logging interval"),
-    *("sync_dist=True", "WeightAveraging callback", "Due to class_path change", "but have no logger configured"),
+    *(
+        "sync_dist=True",
+        "WeightAveraging callback",
+        "Due to class_path change",
+        "Changing class_path",
+    ),
+    *("but have no logger configured", "only one JsonargparseDeprecationWarning"),
     *("DistributedSampler", "LeafSpec", "callbacks used to create the checkpoint", "The `srun` command is available"),
 )
 
@@ -51,25 +59,29 @@ def _dispatch(start: Start) -> None:
     seed_everything(options.seed_everything, workers=True)
     parts = command.instantiate()
     if start.is_trained:
-        _evaluate_if_changed(start, image_data(parts.data).splits.fingerprint)
+        _evaluate_if_changed(start, parts)
     elif command.name == "predict":
         assert start.checkpoint is not None and start.checkpoint_path is not None
         images = options.images or layering.last_value(command.flags, "data.path")
+        if images is None:
+            parts.ood.lend_filter(image_data(parts.data))
+            use_trained_splits(start, image_data(parts.data))
         model = with_weights(parts.model, start.checkpoint)
         lines = predict(model, parts.data, start.checkpoint_path, images, Path(options.out))
         print(*lines, f"Wrote {options.out}", sep="\n")
     else:
-        carry_out(start, parts)
+        run_trainer(start, parts)
 
 
 @rank_zero_only
-def _evaluate_if_changed(start: Start, splits_fingerprint: str) -> None:
+def _evaluate_if_changed(start: Start, parts: Any) -> None:
     folder = start.folder
     assert folder is not None
-    if folder.record()["splits_fingerprint"] != splits_fingerprint:
+    if not has_data_of(present_images(image_data(parts.data)), folder):
         raise DfcError(f"The run in {folder} had other images or labels. Choose a new --run_name.")
     changes = list(start.settings.evaluation_changes(folder.required_settings()))
-    changes = changes or late_sets(folder, start.settings, fetch=True)
+    if not changes and folder.record().ood_fingerprint:
+        changes = folder.record().changed_sets(sets_at_hand(parts.ood, folder.dataset_digests(), fetch=True))
     if changes or not folder.finished:
         log.info(f"The run in {folder} is trained, and is evaluated again. New: {', '.join(changes) or 'nothing'}.")
         if dropped := start.settings.dropped_rows(folder.required_settings()):

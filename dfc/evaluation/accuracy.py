@@ -46,16 +46,25 @@ def accuracy_tables(sets: Sets[Members], read: Callable[[Members], Features]) ->
     return pd.DataFrame(overall), pd.concat(by_class, ignore_index=True)
 
 
+def is_correct(sets: Sets[Members], read: Callable[[Members], Features]) -> np.ndarray:
+    """For each known test image, whether it is classified correctly."""
+    record = read(sets.parts["test"])
+    return (_predict(record, sets, read) == required(record.labels, "labels")).cpu().numpy()
+
+
+def _predict(record: Features, sets: Sets[Members], read: Callable[[Members], Features]) -> Tensor:
+    if record.logits is not None:
+        return record.logits.argmax(dim=1)
+    train = read(sets.parts["train"])
+    return knn_vote(train.features, required(train.labels, "labels"), record.features)
+
+
 def _predictions(sets: Sets[Members], read: Callable[[Members], Features]) -> Iterator[_Predictions]:
     for name, split in _SPLIT_OF_PART.items():
         if name not in sets.parts:
             continue
         record, domains = read(sets.parts[name]), sets.parts[name].domains
-        if record.logits is not None:
-            predicted = record.logits.argmax(dim=1)
-        else:
-            train = read(sets.parts["train"])
-            predicted = knn_vote(train.features, required(train.labels, "labels"), record.features)
+        predicted = _predict(record, sets, read)
         assert domains is not None
         for domain in sorted(set(domains)):
             own = torch.from_numpy(domains == domain)

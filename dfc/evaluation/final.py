@@ -1,20 +1,20 @@
 """The final evaluation, on test images. It asks for features, and does not know where they come from."""
 
 from collections.abc import Callable, Mapping
-from typing import Generic
+from typing import Any, Generic
 
 import pandas as pd
 import torch
 
 from dfc.data.collection import fixed_sample
 from dfc.evaluation import meter
-from dfc.evaluation.accuracy import accuracy_tables
+from dfc.evaluation.accuracy import accuracy_tables, is_correct
 from dfc.evaluation.extraction import detector_device
 from dfc.evaluation.outcome import Outcome
 from dfc.evaluation.sets import Members, Sets
 from dfc.evaluation.settings import EvaluationSettings
 from dfc.ood.record import Features
-from dfc.ood.results import IN_DOMAIN_SET, Scores, compare
+from dfc.ood.results import IN_DOMAIN_SET, Scores, compare, compare_classes
 from dfc.ood.suite import Suite
 
 _READ_AGAIN = ("train", "val", "calibration", "test")  # other sets are held one at a time
@@ -23,8 +23,15 @@ _READ_AGAIN = ("train", "val", "calibration", "test")  # other sets are held one
 class FinalEvaluation(Generic[Members]):
     """Each set is read once; accuracy, detectors, the collapse meter and the guard share it."""
 
-    def __init__(self, sets: Sets[Members], source: Callable[[Members], Features], device: torch.device) -> None:
-        self.sets, self._source = sets, source
+    def __init__(
+        self,
+        sets: Sets[Members],
+        source: Callable[[Members], Features],
+        device: torch.device,
+        class_of: Mapping[str, str],
+    ) -> None:
+        """`class_of` has the class of each of the dataset's images, by its name."""
+        self.sets, self._source, self._class_of = sets, source, class_of
         self._device = detector_device(device)
         self._kept: dict[str, Features] = {}
 
@@ -37,7 +44,8 @@ class FinalEvaluation(Generic[Members]):
 
     def classify(self) -> Outcome:
         """Accuracy alone."""
-        return Outcome(*accuracy_tables(self.sets, self.read), details={"ood_sets": [], "not_applicable": []})
+        details: dict[str, Any] = self.sets.details | {"not_applicable": [], "detectors": {}, "guard": None}
+        return Outcome(*accuracy_tables(self.sets, self.read), details=details)
 
     def detect(self, suite: Suite, settings: EvaluationSettings, control: meter.Bounds) -> Outcome:
         """Accuracy and detection. `control` is the meter's reading of the untrained network."""
@@ -61,23 +69,18 @@ class FinalEvaluation(Generic[Members]):
             tables.append(_score_table(name, record, scores[name]))
 
         outcome = self.classify()
-        outcome.results = compare(scores.pop("test"), scores)
+        known, correct = scores.pop("test"), is_correct(sets, self.read)
+        outcome.results = compare(known, scores, correct)
+        if IN_DOMAIN_SET in scores and self._class_of:
+            classes = [self._class_of.get(name, "") for name in sets.parts[IN_DOMAIN_SET].samples]
+            outcome.held_out = compare_classes(known, scores[IN_DOMAIN_SET], classes, correct)
         outcome.scores = pd.concat(tables, ignore_index=True)
         if tuning is not None and sets.tuning is not None:
             seen = sample(sets.tuning.name, tuning)
             bounds = meter.read_meter(sample("train", train), sample("val", val), seen, unseen)
             outcome.collapse = meter.as_table(bounds | control)
-        outcome.details = self._details(suite)
+        outcome.details |= {"not_applicable": suite.not_applicable, "detectors": suite.hyperparameters()}
         return outcome
-
-    def _details(self, suite: Suite) -> dict[str, object]:
-        return {
-            "ood_sets": list(self.sets.outside),
-            "tuning_set": self.sets.tuning and self.sets.tuning.name,
-            "ood_fingerprint": self.sets.outside_fingerprint,
-            "not_applicable": suite.not_applicable,
-            "detectors": suite.hyperparameters(),
-        }
 
 
 def _score_table(name: str, record: Features, scores: Scores) -> pd.DataFrame:

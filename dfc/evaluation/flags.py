@@ -35,11 +35,11 @@ def with_flags(saved: Settings, flags: Sequence[str]) -> Settings:
     return saved.with_evaluation(yaml.safe_load(parser.dump(options, skip_unset=False))["ood"])
 
 
-def evaluation_settings(settings: Settings) -> EvaluationSettings:
+def evaluation_settings(settings: Settings, *, with_custom: bool = True) -> EvaluationSettings:
     """The `ood` section as an object, with any custom detectors built."""
     parser = evaluation_parser()
     try:
-        return parser.instantiate(_parse(parser, settings, [])).ood
+        return parser.instantiate(_parse(parser, settings if with_custom else _without_custom(settings), [])).ood
     except ValueError as error:  # jsonargparse wraps what a constructor raises
         raise DfcError(str(error)) from error
 
@@ -52,6 +52,10 @@ def make_paths_absolute(options: Namespace, paths: Iterable[str] = (), names: It
             options[key] = _absolute(options[key])
     for name, folder in (options.ood.folders or {}).items():
         options.ood.folders[name] = _absolute(folder)
+
+
+def _without_custom(settings: Settings) -> Settings:
+    return Settings.of({"ood": settings.config["ood"] | {"custom": None}})
 
 
 def _evaluation_alone(flag: str) -> str:

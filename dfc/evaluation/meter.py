@@ -10,6 +10,7 @@ from dfc.ood.collapse import Bound, read_domain
 from dfc.ood.record import FROZEN_SPACES, Features
 
 Bounds = dict[str, dict[str, Bound]]  # features -> reader -> bound
+COLUMNS = ["features", "reader", *Bound._fields]
 
 
 def read_meter(train: Features, val: Features, seen: Features, unseen: Sequence[Features]) -> Bounds:
@@ -43,7 +44,8 @@ def metrics_of(table: pd.DataFrame | None) -> dict[str, float]:
 
 def as_table(bounds: Bounds) -> pd.DataFrame | None:
     """collapse.csv."""
-    return pd.DataFrame(_rows(bounds)) if bounds else None
+    rows = [(name, reader, *bound) for name, readers in bounds.items() for reader, bound in readers.items()]
+    return pd.DataFrame(rows, columns=COLUMNS) if rows else None
 
 
 def as_plain(bounds: Bounds) -> dict[str, dict[str, list[float | None]]]:
@@ -54,10 +56,3 @@ def as_plain(bounds: Bounds) -> dict[str, dict[str, list[float | None]]]:
 def from_plain(stored: Mapping[str, Mapping[str, Sequence[Any]]]) -> Bounds:
     """The reverse of `as_plain`."""
     return {name: {reader: Bound(*bound) for reader, bound in readers.items()} for name, readers in stored.items()}
-
-
-def _rows(bounds: Bounds) -> list[dict[str, Any]]:
-    rows = []
-    for name, readers in bounds.items():
-        rows += [{"features": name, "reader": reader, **bound._asdict()} for reader, bound in readers.items()]
-    return rows

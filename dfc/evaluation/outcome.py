@@ -11,7 +11,7 @@ from rich.text import Text
 
 from dfc.evaluation import meter
 from dfc.ood.results import summarise
-from dfc.sheets import as_cell
+from dfc.outputs import csv_text
 
 _KINDS = {"in_domain": "in-domain", "out_of_domain": "out-of-domain"}
 
@@ -23,9 +23,10 @@ class Outcome:
     accuracy: pd.DataFrame
     per_class: pd.DataFrame
     results: pd.DataFrame | None = None
+    held_out: pd.DataFrame | None = None
     scores: pd.DataFrame | None = None
     collapse: pd.DataFrame | None = None
-    details: dict[str, Any] = field(default_factory=dict)  # for run.json
+    details: dict[str, Any] = field(default_factory=dict)  # fields of the run's record
     guard_card: list[str] = field(default_factory=list)  # of a guard that was fitted with it
 
     def metrics(self) -> dict[str, float]:
@@ -41,10 +42,9 @@ class Outcome:
     def files(self, keys: Mapping[str, Any]) -> dict[str, bytes]:
         """The tables' contents by name, with the run's `keys` as the first columns of each CSV."""
         contents = {}
-        for name in ("accuracy", "per_class", "results", "collapse"):
+        for name in ("accuracy", "per_class", "results", "held_out", "collapse"):
             if (table := getattr(self, name)) is not None:
-                rows = table.assign(**keys)[[*keys, *table.columns]].map(as_cell)
-                contents[name] = rows.to_csv(index=False, lineterminator="\n").encode()
+                contents[name] = csv_text(table.assign(**keys)[[*keys, *table.columns]]).encode()
         if self.scores is not None:
             contents["scores"] = self.scores.to_parquet(index=False)
         return contents

@@ -1,15 +1,15 @@
 """The sets of images that a run is evaluated on."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
 from dfc.data.images import content_hash
 from dfc.data.pixels.store import Pixels
-from dfc.data.sources.ood_sets import KNOWN_SETS
 from dfc.data.splits.scenes import scene_numbers
 from dfc.data.splits.stratified import Splits
 from dfc.errors import DfcError
@@ -36,27 +36,18 @@ class Sets(Generic[Members]):
     parts: Mapping[str, Members]
     outside: Mapping[str, Members] = field(default_factory=dict)
     tuning: Members | None = None
+    found: Mapping[str, str] | None = None  # fingerprints of all the sets that could be had, if any were looked for
 
-    def with_outside(self, settings: EvaluationSettings, load: Callable[[str], Members]) -> Self:
-        """Add the sets that `load` finds; it raises Unavailable for the others."""
-        found = {}
-        for name in settings.outside_names:
-            try:
-                found[name] = load(name)
-            except Unavailable as error:
-                if name in settings.folders:  # the user's own path is more likely mistyped than optional
-                    raise
-                hint = "" if name in KNOWN_SETS else f" Put its images in {data_root() / 'ood' / name}."
-                is_tuning = name == settings.tuning_set
-                effect = "Detectors keep their default settings" if is_tuning else "The run goes on without it"
-                log.warning(f"The out-of-domain set {name} is not available: {error}{hint} {effect}.")
-        tuning = found.pop(settings.tuning_set, None) if settings.tuning_set else None
-        sets = replace(self, outside=found, tuning=tuning)
-        for name, members in list(found.items()):
+    def with_outside(self, settings: EvaluationSettings, found: Mapping[str, Members]) -> Self:
+        """Add those sets. One that holds nothing but tuning images is left out."""
+        outside = {name: members for name, members in found.items() if name != settings.tuning_set}
+        fingerprints = {name: members.fingerprint for name, members in found.items()}
+        sets = replace(self, outside=outside, tuning=found.get(settings.tuning_set or ""), found=fingerprints)
+        for name, members in list(outside.items()):
             if shared := len(members) - len(sets.tested_rows(name)):
                 log.warning(f"{shared:,} images of {name} are also in {settings.tuning_set}, and are not tested.")
             if shared == len(members):
-                del found[name]
+                del outside[name]
         return sets
 
     def tested_rows(self, name: str) -> np.ndarray:
@@ -89,11 +80,16 @@ class Sets(Generic[Members]):
         return [*self.parts.values(), *self.outside.values(), *filter(None, [self.tuning])]
 
     @property
-    def outside_fingerprint(self) -> str:
-        """Of the images that tune and test from outside the dataset, which a set's name does not fix."""
+    def details(self) -> dict[str, Any]:
+        """For the run's record. The fingerprint is of the images that tune and test, which names do not fix."""
         named = {**self.outside, **({"": self.tuning} if self.tuning else {})}
         contents = [(name, named[name].fingerprint) for name in sorted(named)]
-        return content_hash(repr(contents).encode()).hexdigest()
+        return {
+            "ood_sets": list(self.outside),
+            "tuning_set": self.tuning and self.tuning.name,
+            "ood_fingerprint": "" if self.found is None else content_hash(repr(contents).encode()).hexdigest(),
+            "set_fingerprints": dict(self.found or {}),
+        }
 
 
 def part_indices(splits: Splits) -> dict[str, np.ndarray]:
@@ -111,9 +107,52 @@ def dataset_parts(splits: Splits, domains: np.ndarray, decoded: Pixels | None = 
     return {name: replace(whole.take(indices), name=name) for name, indices in part_indices(splits).items()}
 
 
-def outside_set(settings: EvaluationSettings, name: str) -> ImageSet:
-    """An out-of-domain set, ready for an encoder."""
+def outside_set(settings: EvaluationSettings, name: str, dataset_digests: Collection[str]) -> ImageSet:
+    """An out-of-domain set, ready for an encoder, without any copies of the dataset's own images."""
     try:
-        return ImageSet.of(name, settings.load_outside(name))
+        images = settings.load_outside(name)
     except DfcError as error:
         raise Unavailable(str(error)) from error
+    kept = np.flatnonzero([digest not in dataset_digests for digest in images.digests])
+    if not len(kept):
+        raise Unavailable(f"All the images of the out-of-domain set {name} are copies of the dataset's own.")
+    if copies := len(images) - len(kept):
+        log.warning(f"{copies:,} images of {name} are copies of the dataset's own, and are left out.")
+    return ImageSet.of(name, images.take(kept))
+
+
+def find_outside(
+    settings: EvaluationSettings, load: Callable[[str], Members], *, again: bool = False
+) -> dict[str, Members]:
+    """The sets that `load` finds. It raises Unavailable for the others, which one warning names."""
+    found, causes = {}, {}
+    for name in settings.outside_names:
+        try:
+            found[name] = load(name)
+        except Unavailable as error:
+            if name in settings.folders:  # the user's own path is more likely mistyped than optional
+                raise
+            causes[name] = str(error)
+    if causes:
+        names = f"sets {', '.join(causes)} are" if len(causes) > 1 else f"set {next(iter(causes))} is"
+        untuned = ", and detectors keep their default settings" if settings.tuning_set in causes else ""
+        log.warning(
+            f"The out-of-domain {names} {'still ' * again}not available. The run goes on without{untuned}. A set's "
+            f"images belong in {data_root().absolute() / 'ood' / '<name>'}. {next(iter(causes.values()))}"
+        )
+    return found
+
+
+def sets_at_hand(settings: EvaluationSettings, dataset_digests: Collection[str], *, fetch: bool) -> dict[str, str]:
+    """Fingerprints of the sets that can be had now. Without `fetch`, only those on the disk count."""
+
+    def load(name: str) -> ImageSet:
+        return outside_set(settings, name, dataset_digests)
+
+    if fetch and all(map(settings.is_at_hand, settings.folders)):
+        return {name: members.fingerprint for name, members in find_outside(settings, load, again=True).items()}
+    found = {}
+    for name in filter(settings.is_at_hand, settings.outside_names):
+        with suppress(Unavailable):
+            found[name] = load(name).fingerprint
+    return found

@@ -93,7 +93,6 @@ class EvaluationSettings:
         """The table's detectors, not yet fitted, for features that offer those spaces."""
         filtered = [name.removeprefix("df") for name in self.detectors if name.startswith("df_")]
         names = [*self.detectors, *(f"df{percentile:g}{name}" for percentile in self.percentiles for name in filtered)]
-        names.append("fused")  # in every table
         if "knn" in names:
             variants = set(offered) - {"features", "logits", "head", *FROZEN_SPACES}
             names += [f"knn@{variant}" for variant in sorted(variants)]
@@ -130,6 +129,8 @@ class EvaluationSettings:
         """Whether an out-of-domain set has a folder here, so that reading it fetches nothing."""
         if name in self.folders:
             return Path(self.folders[name]).expanduser().exists()
+        if name == TUNING_SET and self.is_at_hand("tin"):
+            return True
         if name in OOD_SETS:
             return OOD_SETS[name].source.is_present(OOD_SETS[name].folder)
         return name not in PART_NAMES and (data_root() / "ood" / name).is_dir()

@@ -11,7 +11,7 @@ import torch
 
 from dfc.errors import DfcError
 from dfc.evaluation.extraction import origin_of, passes_filter
-from dfc.evaluation.sets import Sets, outside_set
+from dfc.evaluation.sets import Sets, find_outside, outside_set
 from dfc.evaluation.settings import PART_NAMES, EvaluationSettings
 from dfc.features.encoder import Encoder
 from dfc.features.indexed import encode
@@ -42,6 +42,7 @@ class Traits:
     is_filtered: bool  # the frozen network sees its images, for detection
     shows_whole: bool  # networks see them uncropped
     classifier: str | None  # the fingerprint of the network behind its results, which older runs lack
+    dataset_digests: set[str]  # older runs lack these too, and their parts' digests stand in
 
 
 class StoredFeatures:
@@ -56,7 +57,8 @@ class StoredFeatures:
         device: torch.device,
     ) -> None:
         self.store, self.settings, self.traits, self.device = store, settings, traits, device
-        self._restore = restore
+        self._restore, self._dataset_digests = restore, traits.dataset_digests
+        self._outside: dict[str, ImageSet] = {}
         self.loaded: dict[str, Encoder] = {}  # by role
         # By role: the record's, the loaded encoder's, or else that of the first set read.
         self.fingerprints: dict[str, str] = {} if traits.classifier is None else {"classifier": traits.classifier}
@@ -88,7 +90,8 @@ class StoredFeatures:
             self.encoder("domain")
         sets = Sets(classes, {name: self.listing(name) for name in parts})
         if self.traits.is_filtered:
-            sets = sets.with_outside(self.settings, self.listing)
+            self._dataset_digests = self._dataset_digests or {d for part in sets.parts.values() for d in part.digests}
+            sets = sets.with_outside(self.settings, find_outside(self.settings, self.listing))
         if self.loaded:  # the sets that were accepted before a network was loaded are compared with it now
             for members in sets.all:
                 self.listing(members.name)
@@ -136,7 +139,7 @@ class StoredFeatures:
         if any(self.fingerprints.setdefault(role, origin.encoders[role]) != origin.encoders[role] for role in roles):
             return False
         # A folder may have gained images. If it is gone, as on another machine, the stored ones stand for it.
-        return not self.settings.is_at_hand(name) or outside_set(self.settings, name).fingerprint == listing.fingerprint
+        return not self.settings.is_at_hand(name) or self._images(name).fingerprint == listing.fingerprint
 
     def _compute(self, name: str, listing: Listing | None, origin: Origin | None) -> Listing:
         members = self._images(name)
@@ -155,7 +158,9 @@ class StoredFeatures:
 
     def _images(self, name: str) -> ImageSet:
         if name not in PART_NAMES:
-            return outside_set(self.settings, name)
+            if name not in self._outside:
+                self._outside[name] = outside_set(self.settings, name, self._dataset_digests)
+            return self._outside[name]
         if name not in self.subject.parts:
             raise DfcError(f"This run has no images in {name}; its parts are {', '.join(self.subject.parts)}.")
         return self.subject.parts[name]

@@ -1,7 +1,7 @@
 """The W&B workspace that compares seeds."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import wandb
 import wandb_workspaces.reports.v2 as wr
@@ -9,22 +9,35 @@ import wandb_workspaces.workspaces as ws
 from wandb.sdk.lib.service.service_connection import WandbApiFailedError
 
 from dfc.errors import DfcError
-from dfc.experiments.labels import KINDS, label
+from dfc.experiments.report.labels import KINDS, label
 from dfc.ood.suite import DEFAULT_NAMES
+from dfc.training.wandb_results import HISTOGRAM_COLUMNS, ROC_COLUMNS
 
 # A group differs in the seed alone, so its band is the spread across seeds.
 GROUPS = ("dataset", "method", "target_domain", "settings")
 CURVES = ("knn", "pt_knn", "df_knn")
 MAX_RUNS = 200  # W&B's default of 10 would cut a grid short
+# The runs that `dfc report` counts, and those still training. A killed run cannot say so itself; W&B sees it crash.
+_COUNTED = "Config('counted') != False and Metric('State') in ['finished', 'running']"
+
+Panel = wr.LinePlot | wr.BarPlot | wr.CustomChart
 
 
-def _curve(title: str, key: str) -> wr.LinePlot:
-    return wr.LinePlot(title=title, x="epoch", y=[key], groupby_aggfunc="mean", groupby_rangefunc="stddev")
+def _curve(title: str, key: str, x: str = "epoch") -> wr.LinePlot:
+    return wr.LinePlot(title=title, x=x, y=[key], groupby_aggfunc="mean", groupby_rangefunc="stddev")
 
 
 def _bars(title: str, keys: list[str]) -> wr.BarPlot:
-    return wr.BarPlot(
-        title=title, metrics=[*keys], groupby_aggfunc="mean", groupby_rangefunc="stddev", max_bars_to_show=MAX_RUNS
+    limits: dict[str, Any] = {"max_runs_to_show": MAX_RUNS, "max_bars_to_show": MAX_RUNS * len(keys)}
+    return wr.BarPlot(title=title, metrics=[*keys], groupby_aggfunc="mean", groupby_rangefunc="stddev", **limits)
+
+
+def _lines(title: str, key: str, columns: list[str]) -> wr.CustomChart:
+    return wr.CustomChart(
+        query={"summaryTable": {"tableKey": f"{key}_table"}},
+        chart_name="wandb/line/v0",
+        chart_fields=dict(zip(("stroke", "x", "y"), columns, strict=True)),
+        chart_strings={"title": title},
     )
 
 
@@ -41,20 +54,39 @@ def build_workspace(
     datasets: Sequence[str] = (),
     detectors: Sequence[str] = DEFAULT_NAMES,
     curves: Sequence[str] = CURVES,
+    sets: Sequence[str] = (),
 ) -> ws.Workspace:
-    """`detectors` get final results, and `curves` a panel over the epochs. Building contacts no server."""
+    """`detectors` get final results, and `curves` a panel over the epochs, and `sets` their own.
+
+    Building contacts no server.
+    """
     views = {
         f"{kind}/{metric}": f"{label('ood_kind', kind)} {label('metric', metric)}"
         for metric in ("fpr95", "auroc")
         for kind in KINDS
     }
-    sections: dict[str, list[wr.LinePlot | wr.BarPlot]] = {
+    sections: dict[str, list[Panel]] = {
         "Final results by detector": [
             *(_bars(title, [f"test_ood/{view}/{name}" for name in detectors]) for view, title in views.items()),
+            _bars("In-domain OSCR ↑", [f"test_ood/in_domain/oscr/{name}" for name in detectors]),
             _bars("Test accuracy", ["test/accuracy"]),
+        ],
+        **{
+            f"Final results on {name}": [
+                _bars(
+                    f"{name} {label('metric', metric)}", [f"test_ood/sets/{name}/{metric}/{one}" for one in detectors]
+                )
+                for metric in ("fpr95", "auroc")
+            ]
+            for name in sets
+        },
+        "Known against OOD scores": [
+            *(_lines(f"{title} ROC", f"roc/{kind}", ROC_COLUMNS) for kind, title in KINDS.items()),
+            *(_lines(f"Scores of {label('detector', name)}", f"scores/{name}", HISTOGRAM_COLUMNS) for name in curves),
         ],
         "Training": [
             _curve("Loss", "train/loss"),
+            _curve("Loss by step", "train/loss_step", x="trainer/global_step"),
             _curve("Validation accuracy", "val/accuracy"),
             _curve("Learning rate", "train/lr"),
             _curve("Features that INSURE's mask keeps", "train/mask_on"),
@@ -77,24 +109,21 @@ def build_workspace(
         settings=ws.WorkspaceSettings(x_axis="epoch", max_runs=MAX_RUNS),
         runset_settings=ws.RunsetSettings(
             groupby=[ws.Config(key) for key in GROUPS],
-            filters=f"Config('dataset') in [{', '.join(map(_literal, datasets))}]" if datasets else "",
+            filters=_COUNTED
+            + (f" and Config('dataset') in [{', '.join(map(_literal, datasets))}]" if datasets else ""),
         ),
     )
 
 
 def panel_keys(section: ws.Section) -> dict[str, list[str]]:
     """Each panel's metric keys, by its title."""
-    panels = cast("list[wr.LinePlot | wr.BarPlot]", section.panels)
-    return {
-        str(panel.title): list(map(str, [panel.x, *panel.y] if isinstance(panel, wr.LinePlot) else panel.metrics))
-        for panel in panels
-    }
-
-
-def used_keys(workspace: ws.Workspace) -> tuple[set[str], set[str]]:
-    """The metric keys and the config keys that the workspace reads. W&B accepts wrong ones without a word."""
-    metrics = {key for section in workspace.sections for keys in panel_keys(section).values() for key in keys}
-    return metrics, {key.name for key in workspace.runset_settings.groupby}
+    keys = {}
+    for panel in cast("list[Panel]", section.panels):
+        if isinstance(panel, wr.CustomChart):
+            keys[panel.chart_strings["title"]] = [panel.query["summaryTable"]["tableKey"]]
+        else:
+            keys[panel.title] = list(map(str, [panel.x, *panel.y] if isinstance(panel, wr.LinePlot) else panel.metrics))
+    return keys
 
 
 def publish(workspace: ws.Workspace) -> str:

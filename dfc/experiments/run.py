@@ -39,12 +39,12 @@ class Run:
     @property
     def classes(self) -> list[str]:
         """The names that labels are positions in."""
-        return self._folder.record()["classes"]
+        return self._folder.record().classes
 
     @property
     def ood_sets(self) -> list[str]:
         """The out-of-domain sets that it was tested on."""
-        return self._folder.record()["ood_sets"]
+        return self._folder.record().ood_sets
 
     def features(self, part: str) -> Features:
         """Of `train`, `val`, `calibration`, `test`, `adjacent_val`, `adjacent`, `target` or an out-of-domain set.
@@ -52,8 +52,8 @@ class Run:
         What the run has not stored is computed from its checkpoint, and stored unless `save_features` is off.
         """
         settings = self._folder.required_settings()
-        evaluation = evaluation_settings(settings.with_evaluation(settings.config["ood"] | {"custom": None}))
-        known = [*self._folder.record().get("parts", PART_NAMES), *evaluation.outside_names]
+        evaluation = evaluation_settings(settings, with_custom=False)
+        known = [*(self._folder.record().parts or PART_NAMES), *evaluation.outside_names]
         if part not in known:
             raise DfcError(f"This run has no part or set {part!r}.{suggestion(part, known)} It has {', '.join(known)}.")
         with stored_features(self._folder, evaluation, self._device, {}) as stored:
@@ -74,8 +74,9 @@ def stored_features(
     record = folder.record()
     traits = Traits(
         is_filtered=evaluation.enabled and _has_test_part(folder),
-        shows_whole=record.get("whole_images", False),
-        classifier=record.get("encoders", {}).get("classifier"),
+        shows_whole=record.whole_images,
+        classifier=record.encoders.get("classifier"),
+        dataset_digests=folder.dataset_digests(),
     )
     with tempfile.TemporaryDirectory() as scratch:
         store = FeatureStore(folder.features, None if evaluation.save_features else Path(scratch))
@@ -85,7 +86,7 @@ def stored_features(
 def _has_test_part(folder: RunFolder) -> bool:
     """A multi-source run may test on its targets alone, and then detects nothing."""
     record = folder.record()
-    if "parts" in record:
-        return "test" in record["parts"]
+    if record.parts is not None:
+        return "test" in record.parts
     held_back = folder.required_settings().values.get("data.held_back_fraction")
-    return not record["target_domain"] or bool(record["held_out_classes"] if held_back is None else held_back)
+    return not record.target_domain or bool(record.held_out_classes if held_back is None else held_back)

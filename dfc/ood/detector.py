@@ -39,13 +39,11 @@ class Detector(StatefulModule):
     """
 
     reads: Sequence[str] = ("features",)
-    needs_logits = False  # the same as naming `logits` in `reads`
 
     @property
     def needs(self) -> set[str]:
         """All that `Features.offers` must hold for this detector."""
-        named = [self.reads] if isinstance(self.reads, str) else self.reads
-        return {*named, *(["logits"] if self.needs_logits else [])}
+        return {self.reads} if isinstance(self.reads, str) else set(self.reads)
 
     def fit(self, train: Features, val: Features) -> None:
         """Learn from in-distribution images, replacing any earlier fit."""

@@ -31,6 +31,15 @@ def auroc(negatives: np.ndarray, positives: np.ndarray) -> float:
     return float(np.trapezoid(true, false) / (true[-1] * false[-1]))  # counts until the division, so ties are exact
 
 
+def oscr(known: np.ndarray, unknown: np.ndarray, is_correct: np.ndarray) -> float:
+    """Open-set classification rate (Dhamija et al. 2018).
+
+    The area under the share of known images that are accepted and classified correctly, against the share of unknown
+    images that are accepted.
+    """
+    return float(is_correct.mean()) * auroc(known[is_correct], unknown) if is_correct.any() else 0.0
+
+
 def aupr(negatives: np.ndarray, positives: np.ndarray) -> float:
     """The trapezoid area from (recall 0, precision 1), which is not average precision."""
     false, true = _counts_at_thresholds(negatives, positives)

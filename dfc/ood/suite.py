@@ -45,7 +45,6 @@ DEFAULT_NAMES = (
     *("df_knn", "df_react", "df_mahalanobis", "mahalanobis_pp", "df_mahalanobis_pp", "fused"),
     *("layered", "layered_fused"),
 )
-_YIELD_TO_CUSTOM = ("kernel_ridge", "vim", "layered", "layered_fused", "disagreement")  # users had these names first
 _OF_SOME_METHODS = {"logits", "head", "student"}  # a detector that lacks only these is not applicable
 _FILTERED = re.compile(r"df(\d+(?:\.\d+)?)?_(.+)")
 _CHUNK = 8192  # images scored at a time
@@ -77,8 +76,7 @@ class Suite:
         sweep_k: bool = False,
     ) -> None:
         custom = custom or {}
-        reserved = {*DETECTORS, *DEFAULT_NAMES, "set", "sample"} - set(_YIELD_TO_CUSTOM)
-        if taken := [name for name in custom if name in reserved]:
+        if taken := [name for name in custom if name in ("set", "sample")]:  # the other columns of scores.parquet
             raise DfcError(f"The names {taken} are taken; give your detectors others.")
         self._p, self._offered, self._custom = p, set(offered), custom
         self._distance = DomainDistance(k, PAPER_KS if sweep_k else ())
@@ -146,17 +144,19 @@ class Suite:
             self._made[name] = self._make(name)
         return self._made[name]
 
+    def _term(self, name: str) -> Detector:
+        """A user's own detector takes the row of its name, and never becomes a term of a built-in one."""
+        return make_detector(name) if name.partition("@")[0] in self._custom else self._get(name)
+
     def _make(self, name: str) -> Detector:
         if match := _FILTERED.fullmatch(name):
             return DomainFilter(self._distance, self._get(match[2]), float(match[1]) / 100 if match[1] else self._p)
         if name == "fused":
-            return Fused(fused_terms(has_classifier=True, has_logits="logits" in self._offered), self._get)
+            return Fused(fused_terms(has_classifier=True, has_logits="logits" in self._offered), self._term)
         if name == "layered":
             return self._get(f"layered@{frozen_space(self._offered)}")
         if name == "layered_fused":
-            # A user's own `layered` must not become one of its terms.
-            term_named = make_detector if "layered" in self._custom else self._get
-            return Fused(layered_terms(self._offered, has_classifier=True), term_named)
+            return Fused(layered_terms(self._offered, has_classifier=True), self._term)
         base, _, space = name.partition("@")
         if base in self._custom:
             return Reading(copy.deepcopy(self._custom[base]), space)

@@ -5,11 +5,11 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from filelock import Timeout
 
@@ -17,20 +17,21 @@ from dfc.configs import read_yaml
 from dfc.errors import DfcError
 from dfc.files import refuse_foreign, remove_partials, write_file
 from dfc.locks import locked
+from dfc.runs.record import KEYS, Record
 from dfc.runs.settings import Settings
+from dfc.sheets import from_cell
 
 FORMAT_VERSION = 1
-KEYS = ("dataset", "method", "target_domain", "seed", "settings")
-RESULTS = ("accuracy", "per_class", "results", "collapse", "scores")  # the tables that an evaluation writes
-
 _RECORD, _CONFIG = "run.json", "config.yaml"
-_MARKS = {  # what every version of each table holds
+_MARKS = {  # the tables that an evaluation writes, and what every version of each holds
     "accuracy": b"domain,split,n,accuracy",
     "per_class": b"domain,split,label,n",
     "results": b"detector,ood_set,ood_kind",
+    "held_out": b"detector,label,n_id",
     "collapse": b"features,reader,bits",
     "scores": b'"name": "sample"',
 }
+RESULTS = tuple(_MARKS)
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,15 @@ class RunFolder:
         return self.path / "features"
 
     @property
+    def digests(self) -> Path:
+        """A line for each image of the whole dataset."""
+        return self.path / "digests.txt"
+
+    @property
+    def wandb(self) -> Path:
+        return self.path / "wandb"
+
+    @property
     def sweep_log(self) -> Path:
         return self.path / "sweep.log"
 
@@ -109,21 +119,20 @@ class RunFolder:
 
     @property
     def finished(self) -> bool:
-        return self.exists and self.record().get("finished") is True
+        return self.exists and self.record().finished
 
     @property
     def is_trained(self) -> bool:
         """Finished, or killed while it was being evaluated again."""
-        record = self.record()
-        return record.get("finished") is True or record.get("trained") is True
+        return self.record().is_trained
 
     @property
     def evaluated_checkpoint(self) -> Path | None:
         """The weights behind the results: the run's own best or, for a `test`, those that it was given."""
-        file = Path(self.record().get("checkpoint") or self.best_checkpoint)
+        file = Path(self.record().checkpoint or self.best_checkpoint)
         return file if file.is_file() else None
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         """What run.json holds."""
         path = self.path / _RECORD
         if not self.exists:
@@ -136,16 +145,32 @@ class RunFolder:
             raise DfcError(f"{path} is not the record of a dfc run: it has no format_version.")
         if (version := record["format_version"]) > FORMAT_VERSION:
             raise DfcError(f"{path} has format_version {version}, which is newer than this dfc reads. Upgrade dfc.")
-        return record
+        if missing := [key for key in KEYS if record.get(key) is None and record.get("finished")]:
+            raise DfcError(f"The record of {self} lacks {', '.join(missing)}.")
+        if record.get("command") == "test" and "checksums" not in record and not self.table("accuracy").exists():
+            record["finished"] = False  # the first release called a `test` of no batches finished
+        return Record.upgrade(record)
 
-    def write_record(self, record: Mapping[str, Any]) -> None:
-        content = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, ensure_ascii=False)
+    def current_record(self) -> Record:
+        """The record with its keys derived anew, so that the runs of all releases agree on them."""
+        settings = self.settings()
+        return self.record() if settings is None else settings.identified(self.record())
+
+    @property
+    def precedence(self) -> tuple[str, str, Path]:
+        """Of runs that repeat each other the lowest counts: a `fit` before a `test`, and then the earliest."""
+        record = self.record()
+        return record.command, record.started, self.path.resolve()
+
+    def write_record(self, record: Record) -> None:
+        content = json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}, indent=2, ensure_ascii=False)
         write_file(self.path / _RECORD, content + "\n")
 
     def settings(self) -> Settings | None:
         """What config.yaml holds, if there is one."""
-        path = self.path / _CONFIG
-        return Settings.of(read_yaml(path)) if self.exists and path.exists() else None
+        if not self.exists or not (self.path / _CONFIG).exists():
+            return None
+        return replace(Settings.of(read_yaml(self.path / _CONFIG)), contents=self.record().contents)
 
     def required_settings(self) -> Settings:
         """The same, for what cannot be done without them."""
@@ -169,7 +194,7 @@ class RunFolder:
 
     def checked_result(self, name: str) -> Path | None:
         """A table's file, which is as it was written, or None if the run has no such table."""
-        path, checksum = self.table(name), self.record().get("checksums", {}).get(name)
+        path, checksum = self.table(name), self.record().checksums.get(name)
         if not path.exists() and checksum is None:
             return None
         content = path.read_bytes() if path.exists() else b""
@@ -177,12 +202,16 @@ class RunFolder:
             raise DfcError(f"{path} is damaged, or was changed or deleted. `dfc evaluate {self.path}` writes it again.")
         return path
 
-    def samples_in(self, parts: Collection[str]) -> set[str]:
-        """The names that splits.csv lists under those parts."""
+    def splits(self) -> dict[str, list[str]]:
+        """The columns of splits.csv, or nothing if it is gone."""
         if not self.table("splits").exists():
-            return set()
+            return {}
         with self.table("splits").open(encoding="utf-8", newline="") as file:
-            return {row["sample"] for row in csv.DictReader(file) if row["split"] in parts}
+            return {name: list(map(from_cell, cells)) for name, *cells in zip(*csv.reader(file), strict=False)}
+
+    def dataset_digests(self) -> set[str]:
+        """Those of the dataset's images. Older runs list none."""
+        return set(self.digests.read_text().split()) if self.digests.exists() else set()
 
     def set_aside(self) -> Path:
         """Copy the results, with the config and the record behind them, to the next earlier/<number>."""
@@ -216,7 +245,7 @@ class RunFolder:
 
     def refuse_if_foreign(self) -> None:
         """A folder that is no run may become one only if that replaces nothing."""
-        own = [self.path / _CONFIG, self.best_checkpoint.parent, self.guard, self.features]
+        own = [self.path / _CONFIG, self.best_checkpoint.parent, self.guard, self.features, self.digests]
         own += map(self.table, [*RESULTS, "splits", "metrics"])
         if not self.exists and (taken := [path.name for path in own if path.exists()]):
             raise DfcError(f"{self.path} is not a run of dfc, and holds {', '.join(taken)}. Choose another --run_name.")

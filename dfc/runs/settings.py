@@ -1,17 +1,21 @@
-"""A run's two identities, both read from its config: what trained it, and what evaluated it."""
+"""A run's settings: what trained it, what evaluated it, and the one key that says which runs are the same."""
 
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import yaml
 
-from dfc.configs import plain_settings
+from dfc.configs import plain_settings, read_yaml
 from dfc.errors import DfcError
+from dfc.locations import find_config
+from dfc.runs.contents import contents_of
+from dfc.runs.record import Record
 
 
 class Added(NamedTuple):
@@ -60,15 +64,14 @@ _NOT_IN_THE_HASH = (
     *("seed_everything", "data.target_domain"),  # they have columns of their own
     *("ood.save_guard", "ood.false_alarm_rate", "ood.save_features"),  # they change no figure
     *("data.whole_images", "data.group_near_duplicates"),  # `data_variant` holds their effect, where they have one
+    *("ood.detectors", "ood.percentiles"),  # they choose a table's rows, and change none of them
+    "ood.folders",  # their names and images are hashed instead
 )
-# These choose a table's rows and change none of them. They are hashed as version 1's defaults, whatever they are.
-_ROWS = {
-    "ood.percentiles": None,
-    "ood.detectors": [
-        *("pt_knn", "msp", "energy", "mahalanobis", "nci", "knn", "react"),
-        *("df_knn", "df_react", "df_mahalanobis", "mahalanobis_pp", "df_mahalanobis_pp", "fused"),
-    ],
-}
+_METHOD_OF_MODULE = {"SupConModule": "supcon", "TeacherGuidedModule": "tgt"}  # where the class's name is not it
+_FIRST_DEFAULT_DETECTORS = [
+    *("pt_knn", "msp", "energy", "mahalanobis", "nci", "knn", "react"),
+    *("df_knn", "df_react", "df_mahalanobis", "mahalanobis_pp", "df_mahalanobis_pp", "fused"),
+]
 
 
 class Difference(NamedTuple):
@@ -84,6 +87,7 @@ class Settings:
 
     text: str
     given: frozenset[str] = frozenset()  # the plain keys that a command set itself, rather than left at their defaults
+    contents: Mapping[str, str] = field(default_factory=dict)  # see `contents_of`
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
@@ -97,12 +101,54 @@ class Settings:
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """By plain key."""
-        return plain_settings(self.config)
+        """By plain key. A shipped method's name is kept for its own class: any other is named for itself."""
+        values = plain_settings(self.config)
+        recipe, own = find_config(f"configs/method/{values.get('method')}.yaml"), values.get("model.class_path")
+        if own and recipe.is_file() and plain_settings(read_yaml(recipe)).get("model.class_path", own) != own:
+            name = own.rpartition(".")[2]
+            words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.removesuffix("Module") or name).lower()
+            is_taken = find_config(f"configs/method/{words}.yaml").is_file()
+            is_shipped = own.startswith("dfc.")
+            values["method"] = _METHOD_OF_MODULE.get(name, words) if is_shipped else own if is_taken else words
+        return values
+
+    @cached_property
+    def identifying(self) -> dict[str, Any]:
+        """The values that set runs apart, with digests in the place of the names of weights and code."""
+        values = self.values | dict(self.contents)
+        if values.get("data.source_domains") and not values.get("data.target_domain"):
+            values["data.source_domains"] = None  # they only choose the targets, which have a column of their own
+        return {
+            key: value
+            for key, value in values.items()
+            if not _is_under(key, [*_OF_NEITHER, *_NOT_IN_THE_HASH])
+            and not (key in ADDED and value == ADDED[key].before)
+        }
+
+    def group(self, record: Record) -> str:
+        """The `settings` key of reports, sweeps and W&B: equal for runs that differ only in seed and target."""
+        record = Record.upgrade(record) if isinstance(record, dict) else record
+        data = [record.data_fingerprint, record.data_variant or {}, record.earlier_lengths]
+        described = json.dumps(
+            [self.identifying, data, record.ood_fingerprint, sorted(record.ood_sets)], sort_keys=True
+        )
+        return hashlib.blake2b(described.encode(), digest_size=16).hexdigest()[:10]
+
+    def identified(self, record: Record) -> Record:
+        """The record, with the keys and the digests that follow from these settings."""
+        method = self.values.get("method", record.method)
+        return replace(record, method=method, settings=self.group(record), contents=dict(self.contents))
+
+    def contents_shared_with(self, other: "Settings") -> dict[str, str]:
+        """The other's digests, for the weights and the code that both configs name."""
+        return {key: digest for key, digest in other.contents.items() if other.values.get(key) == self.values.get(key)}
 
     def with_evaluation(self, ood: Mapping[str, Any]) -> Self:
-        """The same training, with another `ood` section."""
-        return self.of(self.config | {"ood": dict(ood)})
+        """The same training, with another `ood` section whose weights and code are as they are now."""
+        new = self.of(self.config | {"ood": dict(ood)})
+        now = contents_of(new.values)
+        evaluating = {key: digest for key, digest in now.items() if _is_under(key, ["ood"])}
+        return replace(new, contents=now | new.contents_shared_with(self) | evaluating)
 
     def portable(self) -> Self:
         """Without the devices that it was trained on."""
@@ -118,7 +164,7 @@ class Settings:
     def evaluation_changes(self, saved: "Settings") -> dict[str, Difference]:
         """What calls for evaluating the saved run again. A default table that has grown since does not."""
         changes = {key: pair for key, pair in self._changes(saved).items() if _is_under(key, ["ood"])}
-        if "ood.detectors" not in self.given and saved.values.get("ood.detectors") == _ROWS["ood.detectors"]:
+        if "ood.detectors" not in self.given and saved.values.get("ood.detectors") == _FIRST_DEFAULT_DETECTORS:
             changes.pop("ood.detectors", None)
         return changes
 
@@ -139,24 +185,13 @@ class Settings:
 
     def testing_conflicts(self, saved: "Settings") -> dict[str, Difference]:
         """The changes that contradict a checkpoint's network or its splits."""
-        changes = self._changes(saved)
+        changes = replace(self, contents={})._changes(saved)
         changes.pop("model.inference_mask", None)  # it changes how the weights are read, and not the weights
         return {key: pair for key, pair in changes.items() if _is_under(key, _NETWORK_AND_SPLITS)}
 
     def has_data_of(self, saved: "Settings") -> bool:
         """Whether both name the same place, which is all that can be known without reading the data."""
         return all(self.values.get(key) == saved.values.get(key) for key in _LOCATIONS)
-
-    def group(self, record: Mapping[str, Any]) -> str:
-        """The `settings` key: equal for runs that differ in the seed alone. `record` is the run's, for its data."""
-        shared = {}
-        for key, value in (self.values | _ROWS).items():
-            is_as_before = key in ADDED and value == ADDED[key].before
-            if not is_as_before and not _is_under(key, [*_OF_NEITHER, *_NOT_IN_THE_HASH]):
-                shared[key] = value
-        particulars = [record[key] for key in ("data_variant", "earlier_lengths") if record.get(key)]
-        described = json.dumps([shared, record["data_fingerprint"], *particulars], sort_keys=True)
-        return hashlib.blake2b(described.encode(), digest_size=16).hexdigest()[:10]
 
     def _changes(self, saved: "Settings") -> dict[str, Difference]:
         theirs, changes = saved._comparable(), {}
@@ -171,6 +206,11 @@ class Settings:
                 continue
             if value != earlier:
                 changes[key] = Difference(value, earlier)
+        for key in self.contents.keys() & saved.contents.keys():
+            if self.contents[key] == saved.contents[key]:  # wherever it is by now
+                changes.pop(key, None)
+            else:
+                changes.setdefault(key, Difference(f"{self.values[key]}, edited or replaced", saved.values[key]))
         return changes
 
     def _comparable(self) -> dict[str, Any]:
@@ -185,7 +225,7 @@ def refuse_conflicts(conflicts: Mapping[str, Difference], source: object) -> Non
     """Name each one, if there are any."""
     if conflicts:
         lines = [f"  {key}: {pair.now!r} now, {pair.saved!r} there" for key, pair in conflicts.items()]
-        heading, advice = f"These settings conflict with those of {source}:", "Leave them out, or start a new run."
+        heading, advice = f"These settings conflict with those of {source}:", "Undo that, or start a new run."
         raise DfcError("\n".join([heading, *lines, advice]))
 
 

@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from dfc.errors import DfcError
 from dfc.files import write_file
 from dfc.runs.checkpoints import FORMAT_VERSION
+from dfc.runs.record import IN_CHECKPOINTS
 from dfc.training.run_keeper import RunKeeper
 from dfc.training.stopping import Stopping
 
@@ -98,7 +100,8 @@ class BestAndLast(Checkpoint):
             trainer.save_checkpoint(self.run.folder.best_checkpoint, weights_only=False)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["dfc"] = {"format_version": FORMAT_VERSION, "config": self.run.settings.text, **self.run.identity}
+        identity = {key: getattr(self.run.record, key) for key in IN_CHECKPOINTS}
+        checkpoint["dfc"] = {"format_version": FORMAT_VERSION, "config": self.run.settings.text, **identity}
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         rule = f"the {'highest' if self._sign > 0 else 'lowest'} {self.monitor}"
@@ -107,7 +110,7 @@ class BestAndLast(Checkpoint):
             log.info(
                 f"Nothing logged {self.monitor}, so the last epoch is tested. A ModelCheckpoint can name a monitor."
             )
-        self.run.record |= {"best_epoch": self.best_epoch, "checkpoint_chosen_by": rule}
+        self.run.record = replace(self.run.record, best_epoch=self.best_epoch, checkpoint_chosen_by=rule)
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_score": self.best_score, "best_epoch": self.best_epoch}

@@ -1,5 +1,6 @@
 """A `fit`, `validate`, `test` or `predict` command line, parsed by LightningCLI into settings. Nothing is run."""
 
+import pydoc
 import warnings
 from argparse import ArgumentError
 from dataclasses import replace
@@ -16,6 +17,8 @@ import dfc.models  # noqa: F401 - lets `--model` and `--data` take bare class na
 from dfc.callbacks.ood import OODEvaluation
 from dfc.errors import DfcError
 from dfc.evaluation.flags import make_paths_absolute
+from dfc.models.base import ClassifierModule
+from dfc.runs.contents import contents_of
 from dfc.runs.settings import ADDED, Settings
 from dfc.runs.weights import resolve_network
 from dfc.training import layering
@@ -35,7 +38,7 @@ _TRAINER_DEFAULTS = {
 # Weights and evaluation stay in float32. The short names are Lightning's older ones.
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "32", "bf16", "16")
 _POSITIVE = ("val_check_interval", "check_val_every_n_epoch", "accumulate_grad_batches")
-_ONE_TIME_KEYS = ("config", "ckpt_path", "weights_only", "run_name", "resume", "verbose")
+_ONE_TIME_KEYS = ("config", "ckpt_path", "weights_only", "run_name", "resume", "verbose", "allow")
 _PATHS = (
     "data.init_args.path",
     "data.init_args.image_root",
@@ -51,7 +54,7 @@ class Command(ParsingCLI):
     def __init__(self, name: str, flags: layering.Flags, base: Settings | None = None) -> None:
         self.name, self.flags = name, flags
         self._left_out: set[str] = set()
-        layers = flags if base is None else [("--config", base.text), *flags]
+        layers = flags if base is None else [layering.Flag("--config", base.text, {}), *flags]
         # An abbreviated flag would not be recognised as explicit, and `quick` would override it.
         strict = {"allow_abbrev": False, "exit_on_error": False}
         # Lightning prints both lists, config and all, if the process has arguments of its own.
@@ -82,8 +85,10 @@ class Command(ParsingCLI):
         for key in self._left_out:
             section, _, name = key.partition(".")
             del dumped[section]["init_args"][name]
-        kept = Settings.of({key: value for key, value in dumped.items() if key not in _ONE_TIME_KEYS})
-        return replace(kept, given=frozenset(layering.given_keys(self.flags)))
+        config = {key: value for key, value in dumped.items() if key not in _ONE_TIME_KEYS}
+        values = Settings.of(config).values
+        kept = Settings.of(config | {"method": values["method"]})
+        return replace(kept, given=frozenset(layering.given_values(self.flags)), contents=contents_of(values))
 
     def continue_as(self, earlier: Settings) -> None:
         """Model and data options that are newer than a run do what was done then, and stay out of its config."""
@@ -127,15 +132,16 @@ class Command(ParsingCLI):
         options, explicit = self.options, layering.explicit_keys(self.flags)
         paths = [key for key in _PATHS if _is_path(options, key)]
         make_paths_absolute(options, paths, names=[_BACKBONE, "model.init_args.teacher"])
-        is_dfcs = options.model.class_path.startswith("dfc.models.")
-        if is_dfcs and self.name == "fit" and layering.given_keys(self.flags) & {"model.backbone", "model.weights"}:
+        asked = layering.given_values(self.flags)
+        takes_network = _is_dfcs(options.model) and _BACKBONE in options and _WEIGHTS in options
+        if takes_network and self.name == "fit" and asked.keys() & {"model.backbone", "model.weights"}:
             given = (options[_BACKBONE], options[_WEIGHTS])
             options[_BACKBONE], options[_WEIGHTS] = resolve_network(*given, named="model.backbone" in explicit)
             if (options[_BACKBONE], options[_WEIGHTS]) != given:
                 explicit.add("model.backbone")
             if options[_WEIGHTS] is not None and layering.asks_for_weights(self.flags):
                 options["model.init_args.pretrained"] = True
-        if options.quick and layering.asks_for_quick(self.flags):  # a checkpoint's own config is resolved already
+        if options.quick and "quick" in asked:  # a checkpoint's own config is resolved already
             resolve_quick(options, explicit)
 
     # What follows is called by LightningCLI.
@@ -146,6 +152,7 @@ class Command(ParsingCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--method", type=str, default="ce_resnet", help="The method's name in results.")
         parser.add_argument("--quick", type=bool, default=False, help="Shrink the run to minutes on two cores.")
+        parser.add_argument("--allow", type=str | list[str] | None, help="Code of yours that a checkpoint may import.")
         parser.add_lightning_class_args(OODEvaluation, "ood")
         parser.add_lightning_class_args(WandbTracking, "wandb")
         if self.name == "fit":
@@ -159,7 +166,13 @@ class Command(ParsingCLI):
 def _is_path(options: Namespace, key: str) -> bool:
     """In a user's own class, an argument of that name may be anything, such as torchvision's `DEFAULT`."""
     value, owner = options.get(key), options[key.partition(".")[0]]
-    return isinstance(value, str) and (owner.class_path.startswith("dfc.") or Path(value).expanduser().exists())
+    return isinstance(value, str) and (_is_dfcs(owner) or Path(value).expanduser().exists())
+
+
+def _is_dfcs(chosen: Namespace) -> bool:
+    """Whether a class is one of dfc's, or takes its arguments from ClassifierModule."""
+    kind = pydoc.locate(chosen.class_path)
+    return chosen.class_path.startswith("dfc.") or (isinstance(kind, type) and issubclass(kind, ClassifierModule))
 
 
 def root_of(command: Command) -> Path:

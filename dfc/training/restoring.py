@@ -1,13 +1,19 @@
-"""A trained network and its dataset, built again from a checkpoint with no Trainer."""
+"""A run's splits and its trained network, as they were, from its folder and its checkpoint."""
 
 import json
+import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import LightningModule
 
-from dfc.datamodules.own import image_data
+from dfc.data.images import texts
+from dfc.data.splits.stratified import Splits
+from dfc.datamodules.base import ImageDataModule
+from dfc.datamodules.own import OwnData, image_data
 from dfc.datamodules.seeding import seeded
 from dfc.errors import DfcError
 from dfc.evaluation.sets import dataset_parts
@@ -15,9 +21,64 @@ from dfc.features.encoder import ClassifierEncoder
 from dfc.features.sets import ImageSet
 from dfc.models.base import ClassifierModule
 from dfc.models.own import encoder_of, recipe_of
-from dfc.runs.checkpoints import read_checkpoint
+from dfc.runs.checkpoints import read_checkpoint, settings_in
 from dfc.runs.folder import RunFolder
 from dfc.training.command import Command
+from dfc.training.identity import has_data_of, present_images
+from dfc.training.layering import split_flags
+from dfc.training.start import Start
+
+log = logging.getLogger(__name__)
+
+
+def use_trained_splits(start: Start, data: ImageDataModule) -> None:
+    """Give the data the splits that the command's checkpoint was trained on, or refuse."""
+    if start.origin is None or start.checkpoint_path is None:
+        return
+    run, is_fit = RunFolder.around(start.checkpoint_path), start.command.name == "fit"
+    # A user's own loaders would train on whatever they hold by now.
+    may_restore = run and not (is_fit and isinstance(data, OwnData) and not has_data_of(present_images(data), run))
+    if run and may_restore:
+        _restore_splits(data, run, start.origin.splits_fingerprint)
+    if data.splits.fingerprint == start.origin.splits_fingerprint:
+        return
+    saved, known = settings_in(start.checkpoint), run.dataset_digests() if run else set()
+    is_elsewhere = saved is not None and not start.settings.has_data_of(saved)
+    if is_fit or not (is_elsewhere and known and known.isdisjoint(data.splits.collection.images.digests)):
+        way_out = "start a new run" if run else "use the checkpoint in its run's folder, which lists the splits"
+        raise DfcError(
+            f"The images or labels have changed since this checkpoint was trained. Restore them, or {way_out}."
+        )
+    log.info("This dataset shares no image with the one that trained the checkpoint, and is split anew.")
+
+
+def _restore_splits(data: ImageDataModule, run: RunFolder, fingerprint: str) -> None:
+    """Assign the stored splits, if all their images are there unchanged. Newer images are left out."""
+    record, stored = run.record(), run.splits()
+    if not {"sample", "label", "split"} <= stored.keys():
+        return
+    present = data.splits if isinstance(data, OwnData) else Splits(data.load(), texts([]), record.held_out_classes)
+    whole, target = present.collection, record.target_domain
+    if whole.domains is not None:
+        present = replace(present, target_domains=(target,) if target in whole.domains else tuple(target.split("+")))
+    rows = {key: row for row, key in enumerate(zip(whole.images.names, whole.labels, strict=True))}
+    named = np.array([rows.get(key, 0) for key in zip(stored["sample"], stored["label"], strict=True)])
+    for collection in (whole.sample(data.max_images), whole.take(named)):  # the first serves if files were renamed
+        splits = replace(present, collection=collection, parts=texts(stored["split"]))
+        if splits.fingerprint != fingerprint:
+            continue
+        has_near_duplicates = bool((record.data_variant or {}).get("near_duplicates"))
+        if "scene" in stored:
+            collection = replace(collection, groups=texts(stored["scene"]))
+        elif has_near_duplicates and not isinstance(data, OwnData):  # an older run, which grouped them by thumbnails
+            vars(data)["scene_encoder"] = None
+            collection = data.split(collection, record.held_out_classes).collection
+        data.splits, data.has_near_duplicates = replace(splits, collection=collection), has_near_duplicates
+        added = len(whole.sample(data.max_images).images) - len(collection.images)
+        log.info(f"{data.name}, as {run} split it: {splits.describe()}")
+        if added > 0:
+            log.warning(f"{added:,} image(s) were added since {run} was split, and are left out.")
+        return
 
 
 class RestoredRun:
@@ -28,22 +89,29 @@ class RestoredRun:
         if (path := folder.evaluated_checkpoint) is None:
             raise DfcError(f"{folder} lacks features that are needed, and the checkpoint that would give them.")
         checkpoint = read_checkpoint(path)
-        flags = [(f"--{key}", value) for key, value in moved.items()]
+        flags = [f"--{key}={value}" for key, value in moved.items()]
         if "data.whole_images" in settings.values:  # as it was decided, so that the dataset need not be read for it
-            flags.append(("--data.whole_images", json.dumps(self._record["whole_images"])))
-        command = Command("test", list(flags), settings.portable())
+            flags.append(f"--data.whole_images={json.dumps(self._record.whole_images)}")
+        command = Command("test", split_flags(flags), settings.portable())
+        code = command.settings().contents.get("model.class_path", "")
+        if not settings.contents.get("model.class_path", code).endswith(code):
+            raise DfcError(
+                f"The code of {settings.values['model.class_path']} has changed since {folder} stored its features, so "
+                "new ones would not match them. Restore it, or run `test` on the checkpoint."
+            )
         command.continue_as(settings)
         with seeded(settings.values["seed_everything"]):
             parts = command.instantiate()
             self._data, module = image_data(parts.data), with_weights(parts.model, checkpoint)
             self.classifier: ClassifierEncoder = encoder_of(module, self._data)
-        self._data.name = self._record["dataset"]  # by default it follows the path, which may have changed
+        self._data.name = self._record.dataset  # by default it follows the path, which may have changed
         self.recipe = recipe_of(module, settings.config["model"])
 
     @cached_property
     def parts(self) -> dict[str, ImageSet]:
         """The run's own splits."""
-        if self._data.splits.fingerprint != self._record["splits_fingerprint"]:
+        _restore_splits(self._data, self._folder, self._record.splits_fingerprint)
+        if self._data.splits.fingerprint != self._record.splits_fingerprint:
             raise DfcError(f"The images or labels have changed since {self._folder} was made. Restore them.")
         return dataset_parts(self._data.splits, self._data.domains)
 

@@ -5,63 +5,53 @@ import platform
 import re
 import secrets
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 import dfc
-from dfc.callbacks.ood import OODEvaluation
+from dfc.callbacks.ood import OODEvaluation, RunOwner
+from dfc.data.splits.scenes import scene_numbers
 from dfc.datamodules.own import image_data
-from dfc.evaluation.outcome import Outcome
-from dfc.evaluation.sets import part_indices
 from dfc.files import write_file
+from dfc.finishing import Conclusion, save_run
+from dfc.outputs import csv_text
 from dfc.runs.features import FeatureStore
-from dfc.runs.folder import KEYS, RunFolder
+from dfc.runs.folder import RunFolder
+from dfc.runs.record import Record
 from dfc.runs.settings import Settings
-from dfc.sheets import as_cell
 from dfc.training.metrics_file import MetricsFile
 from dfc.training.stopping import Stopping
+from dfc.training.wandb_session import project_of
 
 log = logging.getLogger(__name__)
 
 _PACKAGES = ("lightning", "torch", "torchvision", "timm", "numpy", "pillow", "scikit-learn")
 
 
-class RunKeeper(Callback):
+class RunKeeper(RunOwner):
     """The folder is fixed in advance for a named or resumed run; otherwise rank 0 chooses it."""
 
-    folder: RunFolder
-
     def __init__(
-        self,
-        fixed: RunFolder | None,
-        settings: Settings,
-        identity: dict[str, Any],
-        evaluation: OODEvaluation,
-        stopping: Stopping,
+        self, fixed: RunFolder | None, settings: Settings, record: Record, evaluation: OODEvaluation, stopping: Stopping
     ) -> None:
-        self._fixed, self.settings, self.identity = fixed, settings, identity
+        self._fixed, self.settings, self.record = fixed, settings, record
         self._evaluation, self._stopping = evaluation, stopping
-        self.keys = {key: identity[key] for key in KEYS}
-        self.record: dict[str, Any] = {}
-        self.listeners: list[Callable[[Outcome], None]] = []
         self._held: ExitStack | None = None  # the lock, on rank 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        command = "fit" if stage == "fit" else "test"
-        chosen = self._fixed.path if self._fixed else Path(trainer.default_root_dir) / self._new_name(command)
+        self.record = self.settings.identified(replace(self.record, **self._evaluation.sets.details))
+        chosen = self._fixed.path if self._fixed else Path(trainer.default_root_dir) / self._new_name()
         self.folder = RunFolder(Path(trainer.strategy.broadcast(str(chosen))))
-        self._evaluation.run_folder, self._evaluation.deliver = self.folder, self._take
         self._metrics = MetricsFile(self.folder.table("metrics"))
         trainer.loggers = [*trainer.loggers, self._metrics]
         if trainer.is_global_zero:
-            self._open(trainer, command)
-        self.record = trainer.strategy.broadcast(self.record)
+            self._open(trainer)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
@@ -72,14 +62,17 @@ class RunKeeper(Callback):
         trained = {name: value.item() for name, value in trainer.callback_metrics.items() if name.startswith("train/")}
         self._metrics.log_metrics(trained | {"epoch": trainer.current_epoch}, trainer.global_step - 1)
 
+    def keep(self, conclusion: Conclusion) -> None:
+        self.record, self.outcome = save_run(self.folder, self.settings, self.record, conclusion), conclusion.outcome
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Lightning calls this only after a run that succeeded."""
         if self._held is None:
             return
+        is_finished = self.outcome is not None and not self._stopping.is_cut_short
         with self._held:
-            self.record["finished"] = "checksums" in self.record and not self._stopping.is_cut_short
-            self.folder.write_record(self.record)
-        if self.record["finished"]:
+            self.folder.write_record(replace(self.record, finished=is_finished))
+        if is_finished:
             log.info(f"Finished. The run is in {self.folder}")
         else:
             log.warning(
@@ -91,48 +84,43 @@ class RunKeeper(Callback):
         if self._held is not None:
             self._held.close()
 
-    def _take(self, outcome: Outcome) -> None:
-        self.record |= outcome.details | {"checksums": self.folder.write_results(outcome.files(self.keys))}
-        for listener in self.listeners:
-            listener(outcome)
-
-    def _new_name(self, command: str) -> str:
-        words = [self.keys["dataset"], self.keys["method"], self.keys["target_domain"], f"seed{self.keys['seed']}"]
-        words += ["test" if command == "test" else "", time.strftime("%Y%m%d-%H%M%S"), secrets.token_hex(2)]
+    def _new_name(self) -> str:
+        record = self.record
+        words = [record.dataset, record.method, record.target_domain, f"seed{record.seed}"]
+        words += ["test" if record.command == "test" else "", time.strftime("%Y%m%d-%H%M%S"), secrets.token_hex(2)]
         return "-".join(re.sub(r"\W+", "_", word)[:40] for word in words if word)
 
-    def _open(self, trainer: Trainer, command: str) -> None:
+    def _open(self, trainer: Trainer) -> None:
         folder, held = self.folder, ExitStack()
         held.enter_context(folder.locked())
         self._held = held
-        has_results = folder.table("accuracy").exists()
-        if has_results:
-            log.info(f"The earlier result is kept in {folder.set_aside()}")
-        data = image_data(trainer.datamodule)  # type: ignore[attr-defined]
-        splits = data.splits
-        self.record |= {
-            "finished": False,
-            "command": command,
-            **self.identity,
-            "classes": splits.classes,
-            "held_out_classes": splits.held_out,
-            "parts": list(part_indices(splits)),
-            "given_parts": [] if data.fixed_splits is None else sorted(set(data.fixed_splits) - {"train"}),
-            "whole_images": data.shows_whole,
-            "skipped_files": splits.collection.skipped,
-            "wandb_id": folder.record()["wandb_id"] if folder.exists else secrets.token_hex(6),
-            "accelerator": trainer.strategy.root_device.type,
-            "processes": trainer.world_size,
-            "versions": {"dfc": dfc.__version__, "python": platform.python_version()}
+        if folder.exists:
+            self.earlier = folder.record()
+            self.record = replace(self.record, wandb_id=self.earlier.wandb_id, wandb_project=self.earlier.wandb_project)
+            self._clear(self.earlier)
+        self.record = replace(
+            self.record,
+            wandb_project=self.record.wandb_project if folder.wandb.exists() else project_of(self.settings),
+            accelerator=trainer.strategy.root_device.type,
+            processes=trainer.world_size,
+            versions={"dfc": dfc.__version__, "python": platform.python_version()}
             | {package: metadata.version(package) for package in _PACKAGES},
-        }
+        )
         folder.write_record(self.record)  # first, since it is what makes the other files dfc's own
         folder.write_settings(self.settings)
+        splits = image_data(trainer.datamodule).splits  # type: ignore[attr-defined]
         table = {"sample": splits.collection.images.names, "label": splits.collection.labels, "split": splits.parts}
-        write_file(folder.table("splits"), pd.DataFrame(table).map(as_cell).to_csv(index=False))
-        if has_results:
-            folder.write_results({})
-        if has_results and folder.guard.exists():
-            folder.set_guard_aside()
-        FeatureStore(folder.features).clear()  # they are those of the weights before this training
+        write_file(folder.table("splits"), csv_text(pd.DataFrame(table | {"scene": scene_numbers(splits.collection)})))
+        write_file(folder.digests, "\n".join(sorted(self._evaluation.dataset_digests)))
         log.info(f"Run folder: {folder}")
+
+    def _clear(self, earlier: Record) -> None:
+        """The results, the guard and the features are those of the weights before this training."""
+        folder = self.folder
+        if folder.table("accuracy").exists():
+            log.info(f"The earlier result is kept in {folder.set_aside()}")
+        folder.write_record(replace(earlier, finished=False, trained=earlier.is_trained))
+        if folder.guard.exists():
+            folder.set_guard_aside()
+        folder.write_results({})
+        FeatureStore(folder.features).clear()

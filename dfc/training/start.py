@@ -1,13 +1,16 @@
 """Where a command starts: from nothing, from a checkpoint, or in a run that is already there."""
 
 import logging
-from dataclasses import dataclass
+import re
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from dfc.errors import DfcError
 from dfc.runs.checkpoints import read_checkpoint, settings_in
 from dfc.runs.folder import RunFolder
+from dfc.runs.imports import imports_in, refuse_foreign_imports
+from dfc.runs.record import Record
 from dfc.runs.settings import Settings, refuse_conflicts
 from dfc.training import layering
 from dfc.training.command import Command, root_of
@@ -28,6 +31,11 @@ class Start:
     checkpoint: dict[str, Any] | None = None
     is_trained: bool = False  # the run has finished this very training
 
+    @property
+    def origin(self) -> Record | None:
+        """What the checkpoint says of the run that trained it."""
+        return Record.upgrade(self.checkpoint["dfc"]) if self.checkpoint and "dfc" in self.checkpoint else None
+
 
 def find_start(name: str, flags: layering.Flags) -> Start:
     """Parse the command `name`, over the config of the run or the checkpoint that its flags point to."""
@@ -38,7 +46,7 @@ def find_start(name: str, flags: layering.Flags) -> Start:
         folder = RunFolder(Path(resumed))
     elif (given := layering.last_value(flags, "ckpt_path")) and given not in _NICKNAMES:
         path = Path(given)
-    elif given and not layering.given_keys(flags) & {"data", "data.class_path"}:
+    elif given and not layering.given_values(flags).keys() & {"data", "data.class_path"}:
         root = Path(layering.last_value(flags, "trainer.default_root_dir") or "runs")
         path = _latest(given, root, layering.last_value(flags, "run_name"), None, name)
     if path is not None:
@@ -47,6 +55,10 @@ def find_start(name: str, flags: layering.Flags) -> Start:
         folder = _continued_in(path, name)
     if folder is not None:
         base = folder.required_settings()
+    if path is not None and base is not None:
+        named = [flag.sets for flag in flags]
+        allowed = [word for sets in named for word in re.findall(r"[\w.]+", str(sets.get("allow") or ""))]
+        refuse_foreign_imports(base.config, [*allowed, *imports_in(named)], path, "add --allow {}")
     command = Command(name, flags, base.portable() if base and name != "fit" else base)
     return _settle(Start(command, command.settings(), folder, path, checkpoint))
 
@@ -71,7 +83,8 @@ def _settle(start: Start) -> Start:
         _continue_run(start, start.folder, in_folder)
     if start.checkpoint_path is not None and not start.is_trained:
         start.checkpoint = start.checkpoint or _read(start.checkpoint_path)
-        if (saved := settings_in(start.checkpoint)) is not None:
+        if (saved := settings_in(start.checkpoint)) is not None and start.origin is not None:
+            saved = replace(saved, contents=start.origin.contents)
             conflicts = start.settings.resuming_conflicts if is_fit else start.settings.testing_conflicts
             refuse_conflicts(conflicts(saved), start.checkpoint_path)
     if earlier := in_folder or settings_in(start.checkpoint):
@@ -84,13 +97,15 @@ def _read(path: Path) -> dict[str, Any]:
     """A checkpoint of the weights alone lacks dfc's record, and gets that of the run which it lies in."""
     checkpoint = read_checkpoint(path)
     if "dfc" not in checkpoint and (run := RunFolder.around(path)) is not None:
-        checkpoint["dfc"] = run.record() | {"config": run.required_settings().text}
+        checkpoint["dfc"] = asdict(run.record()) | {"config": run.required_settings().text}
     elif "dfc" not in checkpoint:
         log.warning(f"{path} does not say which images trained it. Give the seed and the data settings that it had.")
     return checkpoint
 
 
 def _continue_run(start: Start, folder: RunFolder, saved: Settings) -> None:
+    if not folder.is_trained and not folder.last_checkpoint.exists():  # nothing is kept of the earlier code's work
+        saved = replace(saved, contents={})
     refuse_conflicts(start.settings.resuming_conflicts(saved), folder)
     start.is_trained = folder.is_trained and not start.settings.training_changes(saved)
     if start.is_trained:

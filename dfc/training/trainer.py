@@ -1,4 +1,4 @@
-"""Carrying out `fit`, `validate` and `test`: the model, the data and the Trainer that dfc sets up around them."""
+"""Running `fit`, `validate` and `test`: the model, the data and the Trainer that dfc sets up around them."""
 
 import logging
 import sys
@@ -10,6 +10,7 @@ from lightning.pytorch.plugins import LayerSync
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from dfc.data.pixels.ahead import decoding_workers
 from dfc.datamodules.base import ImageDataModule
 from dfc.datamodules.own import OwnData, image_data
 from dfc.datamodules.single_domain import SingleDomainDataModule
@@ -19,10 +20,11 @@ from dfc.networks.weights import find_weights
 from dfc.training.batch_norm import SyncBatchNorm
 from dfc.training.checkpoints import AtomicCheckpointIO, BestAndLast
 from dfc.training.cluster import check_processes, choose_environment
-from dfc.training.identity import identify
+from dfc.training.identity import first_record, trained_settings
 from dfc.training.interruption import Interruptible
 from dfc.training.optimizers import ChosenOptimizers
 from dfc.training.progress_lines import ProgressLines
+from dfc.training.restoring import use_trained_splits
 from dfc.training.run_keeper import RunKeeper
 from dfc.training.start import Start
 from dfc.training.stopping import Stopping
@@ -30,7 +32,7 @@ from dfc.training.stopping import Stopping
 log = logging.getLogger(__name__)
 
 
-def carry_out(start: Start, parts: Any) -> None:
+def run_trainer(start: Start, parts: Any) -> None:
     """Long preparation happens here, before any process group exists whose timeout it could run into."""
     name, model, datamodule = start.command.name, parts.model, parts.data
     if isinstance(model, ClassifierModule):  # missing weights stop the run before any download of data
@@ -38,12 +40,14 @@ def carry_out(start: Start, parts: Any) -> None:
     if parts.ood.enabled and isinstance(datamodule, SingleDomainDataModule):
         find_weights(*parts.ood.filter_network())
     data = image_data(datamodule)
+    parts.ood.lend_filter(data)
+    use_trained_splits(start, data)
     trainer = _make_trainer(start, parts, data)
     data.setup(name)
     if isinstance(model, ClassifierModule):
         model.build_for(data)
         parts.ood.prepare(data, model)
-    parts.ood.model_config = start.settings.config["model"]
+    parts.ood.find_sets(data)
     if name == "fit":
         _choose_optimizers(model, start.settings.config)
     if name == "test":
@@ -54,7 +58,8 @@ def carry_out(start: Start, parts: Any) -> None:
     if name == "test":
         options["verbose"] = False
     try:
-        getattr(trainer, name)(model, datamodule=datamodule, **options)
+        with decoding_workers(data.num_workers):
+            getattr(trainer, name)(model, datamodule=datamodule, **options)
     except ValueError as error:
         if "val_check_interval" not in str(error):  # Lightning checks it only once it has counted the batches
             raise
@@ -85,20 +90,15 @@ def _no_step(*_: Any) -> None:
 
 def _make_trainer(start: Start, parts: Any, data: ImageDataModule) -> Trainer:
     settings, name = vars(parts.trainer).copy(), start.command.name
-    identity = identify(start.settings, data, start.checkpoint, is_fit=name == "fit")
-    _compare_data(start, identity)
     own, stopping = _as_list(settings["callbacks"]), Stopping()
     if name != "fit":
         own = [callback for callback in own if not isinstance(callback, ModelCheckpoint)]
         settings["enable_checkpointing"] = False
-    callbacks: list[Callback] = [*own, Interruptible(identity["seed"]), stopping, parts.ood]
+    callbacks: list[Callback] = [*own, Interruptible(start.settings.values["seed_everything"]), stopping, parts.ood]
     if name != "validate" and not settings["fast_dev_run"]:
-        run = parts.wandb.run = RunKeeper(start.folder, start.settings, identity, parts.ood, stopping)
-        run.listeners.append(parts.wandb.log_outcome)
+        run = RunKeeper(start.folder, trained_settings(start), first_record(start, data), parts.ood, stopping)
         callbacks += [run, parts.wandb]
-        if name == "test":
-            run.record["checkpoint"] = start.checkpoint_path and str(start.checkpoint_path.absolute())
-        elif settings["enable_checkpointing"] is not False:
+        if name == "fit" and settings["enable_checkpointing"] is not False:
             callbacks.insert(0, BestAndLast(run, stopping))
     if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(TQDMProgressBar() if sys.stdout.isatty() else ProgressLines())
@@ -123,14 +123,6 @@ def _plugins(settings: dict[str, Any]) -> list[Any]:
     if settings["sync_batchnorm"] and not any(isinstance(plugin, LayerSync) for plugin in plugins):
         plugins.append(SyncBatchNorm())
     return plugins
-
-
-def _compare_data(start: Start, identity: dict[str, Any]) -> None:
-    trained_on = (start.checkpoint or {}).get("dfc", identity)["splits_fingerprint"]
-    if trained_on != identity["splits_fingerprint"]:
-        if start.command.name == "fit":
-            raise DfcError("The images or labels have changed since this run began. Restore them or start a new run.")
-        log.warning("The data has changed since training, so some test images may have been trained on.")
 
 
 def _as_list(value: Any) -> list[Any]:

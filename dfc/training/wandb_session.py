@@ -1,13 +1,21 @@
-"""A Weights & Biases run that never prompts, never raises and never waits for long."""
+"""A run in Weights & Biases. It never prompts, never raises and never waits for long."""
 
+import hashlib
 import logging
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from dfc.errors import DfcError
+from dfc.files import write_file
+from dfc.locations import cache_folder
+from dfc.runs.folder import RunFolder
+from dfc.runs.record import Record
+from dfc.runs.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +35,36 @@ def locate(project: str | None, entity: str | None) -> tuple[str, str | None]:
     return name, entity or team or None
 
 
+def project_of(settings: Settings) -> str | None:
+    """Where a new run is logged, if it is: `project`, or `entity/project`."""
+    if not settings.values.get("wandb.enabled"):
+        return None
+    project, entity = locate(settings.values.get("wandb.project"), settings.values.get("wandb.entity"))
+    return f"{entity}/{project}" if entity else project
+
+
+def is_logged(folder: RunFolder, *, is_starting: bool = False) -> bool:
+    """Whether a run is in W&B, or is about to be."""
+    is_on = os.environ.get("WANDB_MODE") != "disabled" and (is_starting or folder.wandb.exists())
+    return is_on and bool(folder.required_settings().values.get("wandb.enabled"))
+
+
+def waits_for_upload(folder: RunFolder) -> bool:
+    """Whether some of a run was logged offline, and `wandb sync` has not marked it since."""
+    return any(not Path(f"{file}.synced").exists() for file in folder.wandb.glob("offline-run-*/*.wandb"))
+
+
+def upload_command(roots: Iterable[Path]) -> str | None:
+    """One command for all the runs in those folders, and their tests, if any is still to be uploaded."""
+    patterns = [
+        f"{_quoted(root)}/{depth}/wandb/offline-run-*"
+        for root in sorted(roots)
+        for depth in ("*", "*/*")
+        if any(waits_for_upload(RunFolder(folder.parent)) for folder in root.glob(f"{depth}/wandb"))
+    ]
+    return f"wandb login && wandb sync {' '.join(patterns)}" if patterns else None
+
+
 def _is_wanted_online() -> bool:
     """Whether the user is logged in, and has not asked to stay offline."""
     import wandb
@@ -42,37 +80,100 @@ def account() -> str | None:
 
 
 class WandbSession:
-    """Online if that works, or else offline. If neither does, `run` is None and a warning has said why."""
+    """Opens or reopens a run: online if that works, or else offline. If neither does, `run` is None.
 
-    def __init__(self, **options: Any) -> None:
+    The config's `counted` is true for the runs that `dfc report` counts, and for those on their way to it.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
         self.run: Any = None
         self._has_warned = False
         with self.shielded():
-            self.run = self._start_online(options) or self._start_offline(options)
+            record, config = folder.current_record(), folder.required_settings().config
+            project, entity = locate(_project(folder), None)
+            about = {key: getattr(record, key) for key in ("held_out_classes", "ood_sets", "commits")}
+            sections = {section: config[section] for section in ("model", "data", "trainer", "ood")}
+            words = (record.dataset, record.method, record.target_domain)
+            options = {
+                **{"project": project, "entity": entity, "id": record.wandb_id, "dir": folder.path},
+                **{"name": folder.path.absolute().name, "job_type": record.command},
+                "group": f"{'-'.join(filter(None, words))[:110]}-{record.settings}",
+                "config": record.keys | about | sections | {"counted": self._is_first()},
+            }
+            # An upload of its offline part would later write over what went online now.
+            self.run = (None if waits_for_upload(folder) else self._start_online(options)) or self._start_offline(
+                options
+            )
             self.run.define_metric("epoch")
             self.run.define_metric("*", step_metric="epoch")
+            self.run.define_metric("train/loss_step", step_metric="trainer/global_step")
 
     @contextmanager
-    def shielded(self) -> Iterator[None]:
-        """A failure in the block loses what it would have logged, and nothing else."""
+    def shielded(self) -> Iterator[Any]:
+        """Yields the run. A failure in the block loses what it would have logged, and nothing else."""
         try:
-            yield
+            yield self.run
         except Exception as error:  # its service, its settings and the network each have their own kinds
             if not self._has_warned:
                 log.warning(f"W&B has failed, and will lack some or all of this run, which goes on: {_reason(error)}")
             self._has_warned = True
 
-    def finish(self, exit_code: int) -> None:
-        """Upload what is left, for a limited time."""
-        run, self.run = self.run, None
-        if run is None:
+    def finish(self, exit_code: int, earlier: Record | None = None) -> None:
+        """Upload what is left, for a limited time. `earlier` is the run's record from before this command."""
+        if self.run is None:
             return
-        upload = f"wandb sync --include-online {_quoted(Path(run.dir).parent)}"
+        with self.shielded():
+            self.run.config.update({"counted": self.folder.finished and self._is_first()}, allow_val_change=True)
+        run, self.run = self.run, None
+        upload, is_online = f"wandb sync --include-online {_quoted(Path(run.dir).parent)}", not run.offline
         try:
             run.finish(exit_code=exit_code)
         except Exception as error:
             log.warning(f"W&B may lack the end of this run: {_reason(error)}\nTo upload it: {upload}")
             _forget_service()
+            return
+        with self.shielded():
+            self._settle_repeats(earlier, is_online=is_online)
+
+    def _is_first(self) -> bool:
+        return all(self.folder.precedence < run.precedence for run in self._repeats(self.folder.current_record()))
+
+    def _register(self, record: Record) -> Path:
+        """A folder in the cache with a file for each run of these keys, since they may lie below different roots."""
+        return cache_folder("wandb") / hashlib.sha256(repr([_project(self.folder), record.keys]).encode()).hexdigest()
+
+    def _repeats(self, record: Record) -> list[RunFolder]:
+        """The other finished runs of the project that have these keys, the one that counts first."""
+        paths = {Path(file.read_text()) for file in self._register(record).glob("[!.]*")}
+        paths |= {file.parent for file in self.folder.path.resolve().parent.glob("*/run.json")}
+        found = []
+        for run in map(RunFolder, paths):
+            with suppress(DfcError):  # it is gone or damaged
+                other = run.record()
+                is_near = other.finished and other.seed == record.seed and other.wandb_id != record.wandb_id
+                if is_near and is_logged(run) and run.current_record().keys == record.keys:
+                    found += [run] if _project(run) == _project(self.folder) else []
+        return sorted(found, key=lambda run: run.precedence)
+
+    def _settle_repeats(self, earlier: Record | None, *, is_online: bool) -> None:
+        """Reopen a repeat that this run has displaced or made room for, and stop counting one that was deleted."""
+        record = self.folder.current_record()
+        write_file(self._register(record) / record.wandb_id, str(self.folder.path.resolve()))
+        repeats = self._repeats(record)
+        left = self._repeats(earlier) if earlier and earlier.keys != record.keys else []
+        for run in (*repeats[:1], *left[:1]):
+            if self.folder.precedence < run.precedence:
+                WandbSession(run).finish(exit_code=0)
+        present = {run.record().wandb_id for run in repeats}
+        for file in self._register(record).glob("[!.]*") if is_online and record.finished else ():
+            run = RunFolder(Path(file.read_text()))
+            if file.name not in present and not (run.exists and run.record().wandb_id == file.name):
+                file.unlink()
+                project, entity = locate(_project(self.folder), None)
+                options = {"project": project, "entity": entity, "id": file.name, "dir": self.folder.path}
+                with suppress(Exception):  # it may be gone from W&B too
+                    _init(options | {"resume": "must", "config": {"counted": False}}).finish()
 
     def _start_online(self, options: dict[str, Any]) -> Any:
         try:
@@ -93,6 +194,10 @@ class WandbSession:
         return run
 
 
+def _project(folder: RunFolder) -> str | None:
+    return folder.record().wandb_project or project_of(folder.required_settings())
+
+
 def _init(options: dict[str, Any]) -> Any:
     import wandb
 
@@ -104,7 +209,8 @@ def _init(options: dict[str, Any]) -> Any:
         finish_timeout_raises=True,
     )
     # `resume` offline too: without it, uploading a resumed run's second part would start its curves again.
-    return wandb.init(resume="allow", settings=settings, **options)
+    options = {"resume": "allow"} | options
+    return wandb.init(settings=settings, **options)
 
 
 def _forget_service() -> None:

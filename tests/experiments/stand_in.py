@@ -19,6 +19,7 @@ with (folder / "calls").open("a") as calls:
     print(json.dumps({"argv": sys.argv[1:], "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}), file=calls)
 (folder / "run.json").write_text(json.dumps({"format_version": 1, "finished": False}))
 
+keys = dict.fromkeys(["dataset", "method", "target_domain", "seed", "settings"], "")
 act = args.act if first and args.on in (None, args.seed_everything) else None
 if act == "fail":
     sys.exit("no such dataset")
@@ -31,6 +32,10 @@ if act == "hang":
     (folder / "partial").write_text(f"{os.getpid()} {worker.pid}")
     (folder / "partial").rename(folder / "pids")
     time.sleep(60)
+if act == "talk":
+    print("Epoch 3")
+    while not (folder / "seen").exists():
+        time.sleep(0.01)
 while act == "meet" and len(list(folder.parent.glob("*/calls"))) < 3:
     time.sleep(0.01)
-(folder / "run.json").write_text(json.dumps({"format_version": 1, "finished": True}))
+(folder / "run.json").write_text(json.dumps({"format_version": 1, "finished": True} | keys))

@@ -6,20 +6,13 @@ import pytest
 from scipy import stats
 
 from dfc.configs import flatten
-from dfc.experiments.formats import to_markdown
-from dfc.experiments.grid import Grid
-from dfc.experiments.labels import ALL, ALL_EACH_OWN, EIGHT, TEACHER_DATASETS
-from dfc.experiments.model_tables import ABLATIONS
-from dfc.experiments.study import load_study
-from tests.experiments.test_tables import PACS, cell, far_fpr, tables
-
-INSURE = {
-    "model.class_path": "dfc.models.InsureModule",
-    **{"model.training_mask": "hard", "model.inference_mask": "hard", "model.purification_head": "class"},
-    **{"model.domain_weight": 1.0, "model.bottleneck_weight": 1e-7, "model.purification_weight": 1.0},
-    **{"model.class_sufficiency_weight": 9.0, "model.domain_sufficiency_weight": 9.0, "model.sparsity_weight": 1.0},
-    **{"data.source_domains": None, "data.target_domain": None},
-}
+from dfc.errors import DfcError
+from dfc.experiments.report.comparisons import comparison
+from dfc.experiments.report.formats import to_markdown
+from dfc.experiments.report.labels import ALL, ALL_EACH_OWN, TEACHER_DATASETS
+from dfc.experiments.report.model_tables import ABLATIONS
+from dfc.experiments.sweep.grid import Grid
+from tests.studies import INSURE, PACS, cell, far_fpr, load_study, tables
 
 
 @pytest.fixture
@@ -29,7 +22,7 @@ def add_pacs(add_run):
     def add(targets, seed=0, changes=None, method="insure", **record):
         changes = changes or {}
         about = {"sets": (), "targets": targets, "sources": [name for name in PACS if name not in targets]}
-        about |= {"settings": repr(changes), "data_fingerprint": "pacs", "held_out_classes": []}
+        about |= {"data_fingerprint": "pacs", "held_out_classes": []}
         folder = add_run("pacs", method, seed, config=INSURE | changes, **about | record)
         return pd.read_csv(folder / "accuracy.csv").set_index("domain").accuracy[targets].to_numpy()
 
@@ -63,22 +56,23 @@ def test_the_recipes_own_settings_keep_the_plain_name_however_few_their_runs(add
 )
 def test_a_name_means_the_same_on_every_dataset(add_run, runs, lengths, suffixes):
     for dataset, length in lengths:
-        add_run(dataset, settings=str(length), config={"trainer": {"max_epochs": length}})
+        add_run(dataset, config={"trainer": {"max_epochs": length}})
     assert names(runs) == ["ce_resnet" + (f" (max_epochs={length})" if length else "") for length in suffixes]
 
 
-def test_what_one_methods_name_says_anothers_does_too_so_like_is_paired_with_like(add_run, runs):
+def test_what_one_methods_name_says_anothers_does_too(add_run, runs):
     for method, length in [("ce_resnet", 300), ("ce_resnet", 510), ("tgt", 510), ("supcon", 510)]:
-        add_run(method=method, settings=str(length), config={"trainer": {"max_epochs": length}})
+        add_run(method=method, config={"trainer": {"max_epochs": length}})
     assert names(runs) == ["ce_resnet", "ce_resnet (max_epochs=510)", "tgt (max_epochs=510)", "supcon"]  # its recipe
-    assert set(tables(runs)["teacher"].data["baseline"].dropna()) == {"ce_resnet (max_epochs=510)"}
+    for baseline in (None, "ce_resnet (max_epochs=510)"):
+        assert set(tables(runs, baseline)["comparison"].data["baseline"]) == {baseline or "ce_resnet"}
 
 
 def test_runs_that_no_name_tells_apart_are_still_never_averaged(add_run, runs):
-    for number, folder in enumerate("ab"):
-        add_run(settings=str(number), config={"model": {"weights": f"/{folder}/{'long/' * 9}w.pt"}})
+    for folder in "ab":
+        add_run(config={"model": {"weights": f"/{folder}/{'long/' * 9}w.pt"}})
     for number in range(2, 5):
-        add_run("colon", settings=str(number))
+        add_run("colon", data_fingerprint=str(number))
     found = names(runs)
     assert len(set(found)) == 5 and found[2:] == ["ce_resnet", "ce_resnet (other data)", "ce_resnet (other data 2)"]
     assert "/b/long" in " ".join(load_study([runs]).notes)
@@ -104,13 +98,13 @@ def test_an_ablation_the_spread_and_the_gains(add_pacs, runs):
         return np.array([[add_pacs([name], seed, **options)[0] for name in PACS] for seed in range(3)])
 
     plain, ablated = sweep(), sweep(changes={"model.purification_head": "domain"})
-    averaged = sweep(method="erm_sma", settings="sma")
+    averaged = sweep(method="erm_sma")
     add_pacs(["sketch"], 3, {"model.purification_head": "domain"})  # it has no partner
     extra = add_pacs(["photo"], 4)  # nor has this
     found, name = tables(runs), "insure (purification_head=domain)"
     assert_paired(cell(found["purification"], domain="Change"), ablated.mean(1), plain.mean(1))
-    assert_paired(cell(found["accuracy_gain"], method=name), ablated.mean(1), plain.mean(1))
-    assert_paired(cell(found["accuracy_gain"], method="insure", baseline="erm_sma"), plain.mean(1), averaged.mean(1))
+    assert_paired(cell(tables(runs, "insure")["comparison"], method=name), ablated.mean(1), plain.mean(1))
+    assert_paired(cell(found["comparison"], method="insure", baseline="erm_sma"), plain.mean(1), averaged.mean(1))
     assert cell(found["purification"], method="insure", domain="Average")["mean"] == pytest.approx(plain.mean())
     assert cell(found["domainbed"], method="insure", domain="Average")["published"] == 89.3
     assert np.isnan(cell(found["domainbed"], method=name, domain="Average")["published"])
@@ -156,26 +150,45 @@ def test_a_users_detector_is_compared_behind_the_filter_too_and_never_with_itsel
     assert set(zip(compared["detector"], compared["baseline"], strict=True)) == {("own", "knn"), ("df_own", "knn")}
 
 
+def test_every_method_is_paired_with_the_baseline_on_the_seeds_that_tested_the_same_images(add_run, runs):
+    methods, datasets = ("ce_resnet", "tgt", "mine"), ("colon", "eurosat")
+    folders = {m: [[add_run(name, m, seed) for seed in range(3)] for name in datasets] for m in methods}
+    fpr = {method: np.array([far_fpr(seeds, "knn") for seeds in groups]) for method, groups in folders.items()}
+    add_run("colon", "mine", 3)
+    add_run("colon", "ce_resnet", 3, splits_fingerprint="other")  # so these two are no pair
+    add_run("colon", "supcon", 0, ood_fingerprint="other")
+    add_run("colon", "lone", 9)
+    far = {"detector": "knn", "ood_kind": "out_of_domain", "metric": "fpr95"}
+    study = load_study([runs])
+    for baseline, method in [("mine", "ce_resnet"), (None, "tgt"), (None, "mine")]:
+        table, theirs = comparison(study, baseline), fpr[baseline or "ce_resnet"]
+        assert_paired(cell(table, dataset="colon", method=method, **far), fpr[method][0], theirs[0])
+        assert_paired(cell(table, dataset=ALL, method=method, **far), fpr[method].mean(0), theirs.mean(0))
+    accuracy = {m: np.array([pd.read_csv(run / "accuracy.csv").accuracy[1] for run in folders[m][0]]) for m in methods}
+    assert_paired(
+        cell(table, dataset="colon", method="mine", metric="accuracy"), accuracy["mine"], accuracy["ce_resnet"]
+    )
+    assert set(table.data.query("method == 'supcon'")["ood_kind"]) == {"", "in_domain"}
+    assert "the seed and the splits of lone" in to_markdown(table)
+    with pytest.raises(DfcError, match="Did you mean mine"):
+        comparison(study, "mien")
+
+
+def test_the_variant_that_validates_best_is_marked_whatever_it_tests_at(add_run, runs):
+    for rate, seeds in {0.1: [(80, 99), (82, 99), (99, 99)], 0.01: [(83, 70), (81, 70)]}.items():
+        for seed, figures in enumerate(seeds):  # the third has no partner, and so does not count
+            path = add_run(seed=seed, config={"model": {"lr": rate}}) / "accuracy.csv"
+            pd.read_csv(path).assign(accuracy=figures).to_csv(path, index=False)
+    add_run(method="supcon")
+    found = tables(runs)
+    for name in ("accuracy", "comparison"):
+        assert set(found[name].data.query("chosen")["method"]) == {"ce_resnet (lr=0.01)"}
+        assert "70.0†" in to_markdown(found[name]) and "† marks" in to_markdown(found[name])
+
+
 def test_the_teachers_published_means_stand_only_beside_their_own_datasets(add_run, runs):
-    def add(datasets):
-        return {
-            method: np.array(
-                [far_fpr([add_run(name, method, seed, fpr=fpr) for seed in range(2)], "vim") for name in datasets]
-            )
-            for method in ("tgt", "ce_resnet")
-        }
-
-    fpr, far = {"vim": (60, 20)}, {"detector": "vim", "ood_kind": "out_of_domain"}
-    few = add(TEACHER_DATASETS[:2])
-    add_run("colon", "tgt", 2, fpr=fpr)
-    add_run("colon", "ce_resnet", 2, fpr=fpr, held_out_classes=["another"])  # so these two are no pair
-    table = tables(runs)["teacher"]
-    assert_paired(cell(table, dataset="colon", **far), few["tgt"][0], few["ce_resnet"][0])
-    assert np.isnan(cell(table, dataset=ALL, **far)["published"])
-    assert cell(table, dataset="eurosat", ood_kind="in_domain")["published"] == 27.8
-    assert "not run" in to_markdown(table) and "| KNN | – (22.7) | – (35.0) | – |" in to_markdown(table)
-
-    rest = add(TEACHER_DATASETS[2:])
-    row = cell(tables(runs)["teacher"], dataset=EIGHT, **far)
-    assert_paired(row, *(np.concatenate([few[method], rest[method]]).mean(0) for method in few))
-    assert (row["published"], row["baseline_published"]) == (15.65, 26.43)
+    for datasets, quoted in [(TEACHER_DATASETS[:6], np.nan), (TEACHER_DATASETS[6:], 15.65)]:
+        for name in datasets:
+            add_run(name, "tgt", fpr={"vim": (60, 20)})
+        row = cell(tables(runs)["summary_with_rock"], ood_kind="out_of_domain", metric="fpr95")
+        assert row["published"] == pytest.approx(quoted, nan_ok=True)

@@ -6,7 +6,12 @@ import wandb_workspaces.workspaces as ws
 
 from dfc.cli.dashboard import main
 from dfc.errors import DfcError
-from dfc.experiments.dashboard import build_workspace, used_keys
+from dfc.experiments.dashboard import GROUPS, build_workspace, panel_keys
+from dfc.experiments.sweep.grid import Grid
+
+
+def used_keys(workspace):
+    return {key for section in workspace.sections for keys in panel_keys(section).values() for key in keys}
 
 
 @pytest.fixture(autouse=True)
@@ -21,13 +26,16 @@ def no_server(monkeypatch):
 
 
 def test_the_keys_survive_serialisation():
-    workspace = build_workspace("me", datasets=["eurosat", "it's a=b"], detectors=["mine"], curves=["knn"])
-    metrics, config = used_keys(workspace)
+    workspace = build_workspace(
+        "me", datasets=["eurosat", "it's a=b"], detectors=["mine"], curves=["knn"], sets=["svhn"]
+    )
+    metrics, config = used_keys(workspace), set(GROUPS)
     assert {
         "epoch",
         "test_ood/in_domain/auroc/mine",
         "val_ood/out_of_domain/fpr95/knn",
         "collapse/dinov2/probe",
+        "test_ood/sets/svhn/fpr95/mine",
     } <= metrics
     assert config == {"dataset", "method", "target_domain", "settings"}
     sent = workspace._to_model().spec.model_dump_json(by_alias=True, exclude_none=True)
@@ -35,9 +43,15 @@ def test_the_keys_survive_serialisation():
     assert '"groupArea":"stddev"' in sent and """["eurosat","it's a=b"]""" in sent
 
 
+def test_bar_plots_have_room_for_the_largest_shipped_grid():
+    groups = len(Grid.read("domain_bench").jobs()) // 5
+    for panel in build_workspace("me").sections[0].panels:
+        assert panel.max_runs_to_show >= groups and panel.max_bars_to_show >= groups * len(panel.metrics)
+
+
 def test_dry_run_lists_every_key(capsys):
     assert main(["--dry-run"]) == 0
-    assert used_keys(build_workspace("me"))[0] <= set(capsys.readouterr().out.split())
+    assert used_keys(build_workspace("me")) <= set(capsys.readouterr().out.split())
 
 
 def test_not_logged_in(monkeypatch):

@@ -5,19 +5,21 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
-from matplotlib.figure import Figure
 
 from dfc.cli import report
 from dfc.errors import DfcError
-from dfc.experiments import figures
-from dfc.experiments.glossary import glossary
+from dfc.evaluation import distributions
+from dfc.experiments.report.glossary import glossary
 from dfc.ood.suite import DEFAULT_NAMES, DETECTORS
+from dfc.outputs import MANIFEST, digest_of
+from tests.studies import FPR, PACS
 
 AWKWARD = r"""=1+1 <b x="'">a|b</b> $\frac$ 50% & _c_ [d](e) 猫"""
 
@@ -33,7 +35,9 @@ def test_the_page_is_self_contained_and_agrees_with_the_tables(add_run, runs):
         add_run(seed=seed, images=30)
     out = write(runs)
     page = (out / "index.html").read_text()
-    assert {link.split(";")[0] for link in re.findall(r'(?:src|href)="([^#].*?)"', page)} == {"data:image/svg+xml"}
+    assert {link.split(";")[0] for link in re.findall(r'src="(.*?)"', page)} == {"data:image/svg+xml"}
+    others = {str(path.relative_to(out)) for path in out.rglob("*.*")} - {"index.html", MANIFEST}
+    assert set(re.findall(r'href="([^#].*?)"', page)) == others
     assert str(runs) not in page
     row = pd.read_csv(out / "summary.csv").query(
         "detector == 'knn' and metric == 'fpr95' and ood_kind == 'out_of_domain'"
@@ -64,7 +68,7 @@ def test_users_names_stay_text(add_run, runs):
     page = (out / "index.html").read_text()
     assert "<b x" not in page and AWKWARD in html.unescape(page)
     drawings = [ElementTree.fromstring(base64.b64decode(text)) for text in re.findall(r'svg\+xml;base64,(.*?)"', page)]
-    assert any(f"Score ({AWKWARD})" in drawing.itertext() for drawing in drawings)
+    assert any(f"Scores of {AWKWARD}" in " ".join("".join(drawing.itertext()).split()) for drawing in drawings)
     rendered = MarkdownIt().enable("table").render((out / "per_ood_set.md").read_text())
     assert AWKWARD in map(html.unescape, re.findall(r"<td[^>]*>([^<]*)</td>", rendered))
     latex = (out / "per_ood_set.tex").read_text()
@@ -78,20 +82,21 @@ def test_runs_without_ood_results_replace_an_earlier_report(add_run, runs):
     (write(runs) / "mine.csv").write_text("old")
     shutil.rmtree(earlier)
     add_run("pacs", "erm", sets=(), targets=["sketch"], sources=["photo", "cartoon", "art_painting"])
-    assert {path.stem for path in write(runs).iterdir()} == {"index", "report", "runs", "domainbed", "mine"}
+    kept = {path.stem for path in write(runs).rglob("[!.]*.*")}
+    assert kept == {"index", "report", "runs", "per_seed", "domainbed", "test_sets", "mine"}
 
 
 @pytest.mark.parametrize("name", ["summary.tex", "index.html", "report.md", "runs.csv"])
 @pytest.mark.parametrize("over_a_report", [False, True])
 def test_a_users_file_is_never_replaced(add_run, runs, name, over_a_report):
-    add_run()
+    add_run(sets=("adjacent",), fpr={"knn": (5, 5)})
     out = write(runs) if over_a_report else runs.parent / "report"
     out.mkdir(exist_ok=True)
     (out / name).write_text("by hand")
-    before = {path: path.read_bytes() for path in out.iterdir()}
+    before = {path: path.read_bytes() for path in out.rglob("*.*")}
     with pytest.raises(DfcError, match=name):
         write(runs)
-    assert {path: path.read_bytes() for path in out.iterdir()} == before
+    assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
 
 
 def test_a_users_file_with_a_tables_name_is_never_deleted(add_run, runs):
@@ -100,12 +105,56 @@ def test_a_users_file_with_a_tables_name_is_never_deleted(add_run, runs):
     assert (write(runs) / "domainbed.tex").read_text() == "by hand"
 
 
-def test_a_report_from_before_the_listing_is_replaced(add_run, runs):
-    add_run()
-    page = write(runs) / "index.html"
-    page.write_text(page.read_text().partition("<!-- dfc wrote")[0])
-    add_run(seed=1)
-    assert "n = 2" in (write(runs) / "summary.md").read_text()
+@pytest.mark.parametrize("lists_digests", [False, True])
+def test_a_report_from_before_manifests_is_replaced(add_run, runs, lists_digests):
+    add_run(sets=())
+    (out := runs.parent / "report").mkdir()
+    for name in ("report.md", "accuracy.md", "teacher.md"):
+        (out / name).write_text("old")
+    (out / "teacher.tex").write_text("edited")
+    page = '<input type="checkbox" id="published" checked><section id="accuracy"><section id="teacher">'
+    (out / "index.html").write_text(page + f"<!-- dfc wrote: {digest_of(b'old')} -->" * lists_digests)
+    assert "n = 1" in (write(runs) / "accuracy.md").read_text() and not (out / "teacher.md").exists()
+    assert (out / "teacher.tex").exists() == lists_digests
+
+
+def test_figures_have_their_own_titles_and_show_the_winner_and_the_users_detector(add_run, runs):
+    fpr = {"knn": (60, 30), "vim": (5, 40), "msp": (70, 70), "mine": (80, 80)}
+    add_run(fpr=fpr, images=30, config={"ood": {"custom": {"mine": {}}}})
+    page = (write(runs) / "index.html").read_text()
+    drawings = dict(re.findall(r'href="(figures/.*?)"><img src="data:image/svg\+xml;base64,(.*?)"', page))
+    assert all((runs.parent / "report" / name).read_bytes().startswith(b"%PDF") for name in drawings)
+    words = set(
+        ElementTree.fromstring(base64.b64decode(drawings["figures/eurosat-ce_resnet-roc-in_domain.pdf"])).itertext()
+    )
+    assert {"In-domain ROC, seed 0", "EuroSAT, CE ResNet", "KNN", "ViM", "mine"} <= words and "MSP" not in words
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_the_latex_compiles_with_labels_and_true_minus_signs(add_run, runs):
+    for seed, method, rate in product(range(2), ("ce_resnet", AWKWARD.removesuffix("猫")), (0.1, 0.2)):
+        add_run(method=method, seed=seed, fpr=FPR | {"knn@z_prime": (9, 9)}, config={"model": {"lr": rate}})
+        add_run("pacs", "erm", seed, sets=(), targets=["sketch"], sources=PACS[:3], config={"model": {"lr": rate}})
+    out = write(runs)
+    tables = {path.name: path.read_text() for path in out.glob("*.tex")}
+    labels = re.findall(r"\\label{(.*)}", "".join(tables.values()))
+    assert len(set(labels)) == "".join(tables.values()).count(r"\begin{table}") and "tab:accuracy" in labels
+    assert "$-$" in tables["comparison.tex"] and not re.search(r"[ \[{]-\d", "".join(tables.values()))
+    body = (
+        "".join(rf"\input{{{name}}}\clearpage" for name in tables) + rf"\includegraphics{{{next(out.glob('*/*.pdf'))}}}"
+    )
+    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}"
+    (out / "paper.tex").write_text(rf"{preamble}\begin{{document}}{body}\end{{document}}")
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
+    done = subprocess.run(command, cwd=out, capture_output=True, text=True, errors="replace", timeout=120)
+    assert done.returncode == 0 and "Float too large" not in done.stdout, done.stdout[-2000:]
+
+
+def test_captions_mention_only_what_the_study_has(add_run, runs):
+    add_run("mine", fpr={"knn": (60, 30), "layered": (5, 5)}, sets=("adjacent",))
+    text = (write(runs) / "report.md").read_text()
+    assert not re.search("Rock|Published|PT KNN|EuroSAT|†|INSURE", text) and "FPR@95 ↓" in text and "AUROC ↑" in text
 
 
 def test_the_markdown_says_how_its_figures_were_made(add_run, runs):
@@ -122,7 +171,7 @@ def test_every_built_in_detector_is_explained_unless_a_users_own_has_its_name(ad
     assert [name for name in (*DEFAULT_NAMES, *DETECTORS) if not glossary([name], [])] == []
     add_run(fpr={"knn": (9, 9), "fused": (5, 5), "layered": (4, 4)}, config={"ood": {"custom": {"layered": {}}}})
     text = (write(runs) / "report.md").read_text()
-    assert "**Fused**: dfc's own" in text and "**Layered**: A detector of your own" in text and "MSP" not in text
+    assert "**Fused**: dfc's own" in text and "**own_layered**: A detector of your own" in text and "MSP" not in text
 
 
 @pytest.mark.parametrize(
@@ -160,12 +209,10 @@ def test_a_run_with_no_out_of_domain_set_and_no_scores(add_run, runs):
     assert not re.search(r"\bnan\b", (out / "report.md").read_text())
 
 
-def test_roc_weighs_sets_equally(tmp_path):
+def test_roc_weighs_sets_equally():
     scores = pd.DataFrame({"set": ["test", "small", *["large"] * 9, "adjacent"], "knn": [1.0, 2, *[0] * 9, 5]})
-    scores.to_parquet(tmp_path / "scores.parquet")
-    axes = Figure().add_subplot()
-    figures._roc(axes, figures._read_scores(tmp_path / "scores.parquet", ["knn"]), {"knn": "k"}, "out_of_domain")
-    assert axes.lines[0].get_xydata().ravel() == pytest.approx([0, 0, 0, 50, 100, 50, 100, 100])
+    flagged, caught = distributions.roc(scores, "knn", distributions.OUT_OF_DOMAIN)
+    assert [*flagged, *caught] == pytest.approx([0, 0, 100, 100, 0, 50, 50, 100])
 
 
 def test_bad_input(add_run, runs):

@@ -7,17 +7,14 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tests.experiments.conftest import FPR, write_run
-from tests.experiments.test_comparisons import INSURE
-from tests.experiments.test_report import write
-from tests.experiments.test_tables import PACS
 from tests.review import test_page
-from tests.support import wait_for
+from tests.studies import FPR, INSURE, PACS, write_run
+from tests.support import dfc, wait_for
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow]
 browser = test_page.browser
 LONG = "my_own_dataset_with_a_name_that_has_no_place_to_break"
-SMALLEST_TEXT = 11  # px
+SMALLEST_TEXT, PAPER_WIDTH = 11, 700  # px; A4 less its margins is 718
 
 # Shows every pane in turn by its buttons, and returns what an expression about `pane` gives for each.
 EACH_PANE = """[...document.querySelectorAll(".pane")].map((pane) => {
@@ -53,10 +50,9 @@ def page(tmp_path_factory) -> Path:
         for target in PACS:
             for changes in ({}, {"model.class_sufficiency_weight": 0, "model.domain_sufficiency_weight": 0}):
                 domains = {"targets": [target], "sources": [name for name in PACS if name != target]}
-                write_run(
-                    runs, "pacs", "insure", seed, sets=(), settings=str(changes), config=INSURE | changes, **domains
-                )
-    return write(runs) / "index.html"
+                write_run(runs, "pacs", "insure", seed, sets=(), config=INSURE | changes, **domains)
+    dfc("report", runs, "--out", runs.parent / "report")
+    return runs.parent / "report/index.html"
 
 
 @pytest.mark.parametrize("width", [390, 1200])
@@ -76,7 +72,7 @@ def test_no_cell_is_out_of_sight_and_all_text_is_legible(page, browser, width):
     assert min(browser.value(sizes)) >= SMALLEST_TEXT
     pictures = "[...pane.querySelectorAll('img')].map((image) => [image.src, image.getBoundingClientRect().width])"
     charts = [chart for pane in browser.value(EACH_PANE % pictures) for chart in pane]
-    assert len(charts) == 10
+    assert len(charts) == len(list(page.parent.glob("figures/*.pdf"))) > 10
     for uri, shown_width in charts:
         drawing = base64.b64decode(uri.partition(",")[2]).decode()
         scale = shown_width / float(re.search(r'viewBox="0 0 ([\d.]+)', drawing)[1])
@@ -95,37 +91,35 @@ def test_a_table_that_is_cut_to_fit_keeps_every_cell_under_its_headings(page, br
 
 def test_published_figures_are_named_in_words_and_all_go_when_unticked(page, browser):
     browser.open(page, 390)
-    quoted = """[".quoted", "td cite"].map((selector) =>
-        [...pane.querySelectorAll(selector)].filter((node) => node.checkVisibility()).length)"""
-    in_charts, in_tables = map(sum, zip(*browser.value(EACH_PANE % quoted), strict=True))
-    assert in_charts > 0 and in_tables > 0
+    quoted = """[...pane.querySelectorAll("td cite")].filter((node) => node.checkVisibility()).length"""
+    assert any(browser.value(EACH_PANE % quoted))
     assert all(
         cite.startswith("published ")
         for cite in browser.value("[...document.querySelectorAll('td cite')].map((c) => c.textContent)")
     )
     browser.find("#published")[0].click()
-    assert not any(map(any, browser.value(EACH_PANE % quoted)))
+    assert not any(browser.value(EACH_PANE % quoted))
 
 
 def test_the_winner_and_the_test_are_explained(page, browser):
     text = browser.open(page, 390)
-    assert "Layered, fused" in browser.find("#ours")[0].text and "Fused\ndfc's own, not in the paper" in text
+    assert "Layered, fused\ndfc's own" in text and "Fused\ndfc's own, not in the paper" in text
     row = pd.read_csv(page.with_name("wilcoxon.csv")).query("dataset == 'colon' and method == 'ce_resnet'").iloc[0]
     [cells] = browser.value(f"[...document.querySelectorAll('#wilcoxon .pane')].map((pane) => {READ_CELLS})")
     assert [cell.partition("Colon | CE ResNet | ")[2] for cell in cells if "Colon | CE ResNet" in cell] == [
-        f"Change in FPR@95 | {row['mean_difference']:.1f} [{row['low']:+.1f}, {row['high']:+.1f}]",
+        f"Change in FPR@95 ↓ | {row['mean_difference']:.1f} [{row['low']:+.1f}, {row['high']:+.1f}]".replace("-", "−"),
         "Seeds improved | 3 of 3",
         "p | 0.125 too few seeds published 0.03125",
     ]
     assert "Fewer than five seeds cannot reach 0.05" in text
 
 
-def test_a_dot_lies_at_its_value_on_the_axis(page, browser):
-    browser.open(page, 390)
-    middles = """[...document.querySelector("#seeds %s").querySelectorAll("%s")]
-        .map((node) => node.getBoundingClientRect()).map((box) => (box.left + box.right) / 2)"""
-    zero, *_, hundred = browser.value(middles % (".axis div", "span"))
-    [mean] = browser.value(middles % ("h4 + .strip", ".mean"))
-    where = "dataset == 'colon' and method == 'ce_resnet' and detector == 'pt_knn' and ood_kind == 'in_domain'"
-    row = pd.read_csv(page.with_name("per_dataset.csv")).query(f"{where} and metric == 'fpr95'")
-    assert 100 * (mean - zero) / (hundred - zero) == pytest.approx(row["mean"].item(), abs=1)
+def test_printing_cuts_tables_to_the_papers_width_and_loses_no_cell(page, browser):
+    browser.open(page, 2000)
+    shown = '[...document.querySelectorAll(".pane")].filter((pane) => !pane.hidden).map((pane) => %s)'
+    whole = browser.value(shown % READ_CELLS)
+    widths = shown % "[...pane.querySelectorAll('table')].map((table) => table.offsetWidth)"
+    widest = f"Math.max(...{widths}.flat())"
+    assert browser.value(widest) > PAPER_WIDTH
+    browser.value("dispatchEvent(new Event('beforeprint'))")
+    assert browser.value(widest) <= PAPER_WIDTH and browser.value(shown % READ_CELLS) == whole

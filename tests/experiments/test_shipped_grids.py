@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from dfc.experiments.grid import Grid
+from dfc.experiments.sweep.grid import Grid
 from dfc.locations import find_config
 from dfc.training.command import Command
 from dfc.training.layering import split_flags

@@ -13,8 +13,8 @@ import pytest
 
 from dfc.cli import sweep
 from dfc.errors import DfcError
-from dfc.experiments import grid, launch, slurm
-from dfc.experiments.grid import Grid
+from dfc.experiments.sweep import grid, launch, slurm
+from dfc.experiments.sweep.grid import Grid
 
 STAND_IN = (sys.executable, str(Path(__file__).with_name("stand_in.py")))
 
@@ -162,6 +162,8 @@ def test_an_axis_on_the_command_line_replaces_the_grids(capsys):
         ("", "Nothing to run"),
         ("--datasets c", "'c' is neither a file nor .*: a, b, overlay"),
         ("--datasets a --seed 3", "Use --seeds"),
+        ("--datasets a --resume runs/x", "resumes its own run"),
+        ("--datasets a --config resuming.yaml", "sets `resume`"),
         ("--datasets a --seeds -1", "seeds between"),
         ("--datasets a --targets p --data.target_domain=q", "Use --targets"),
         ("--datasets a --methods x --config configs/method/y.yaml", "override every method"),
@@ -181,6 +183,7 @@ def test_an_axis_on_the_command_line_replaces_the_grids(capsys):
     ],
 )
 def test_bad_input(line, message):
+    Path("resuming.yaml").write_text("resume: runs/x")
     Path("bad.yaml").write_text("seeds: 5")
     Path("variants.yaml").write_text("variants: [--model.lr]")
     Path("seeded.yaml").write_text("datasets: [a]\nvariants: [{seed_everything: 1}]")
@@ -198,6 +201,21 @@ def test_a_failure_spares_the_rest_and_alone_runs_again(act, cause, capsys):
     assert run(line) == 0 and run(line) == 0
     again, once = calls()
     assert len(once) == 1 and again == [again[0]] * 2
+
+
+def test_a_sweep_shows_what_its_running_jobs_print(monkeypatch, capsys):
+    monkeypatch.setattr(sweep, "_NEWS_SECONDS", 0)
+    shown = sweep.last_line
+
+    def release(job):
+        if shown(job):
+            (job.folder / "seen").touch()
+        return shown(job)
+
+    monkeypatch.setattr(sweep, "last_line", release)
+    assert run("--datasets a --seeds 0 --act talk") == 0
+    *_, news, ending, _ = capsys.readouterr().out.splitlines()
+    assert news.startswith("[0/1] running: a-") and news.endswith("Epoch 3") and ending.startswith("[1/1] finished")
 
 
 def test_jobs_run_together_on_the_visible_gpus(monkeypatch):
@@ -231,7 +249,9 @@ def test_visible_gpus_keep_their_names(monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_jobs_end_with_the_sweep_and_never_run_twice(number, capsys):
     line = "--datasets a --seeds 0 --act hang"
-    code = f"import dfc.cli.sweep as s, dfc.experiments.grid as g; g.FIT = {STAND_IN}; exit(s.main({line.split()}))"
+    code = (
+        f"import dfc.cli.sweep as s, dfc.experiments.sweep.grid as g; g.FIT = {STAND_IN}; exit(s.main({line.split()}))"
+    )
     with subprocess.Popen([sys.executable, "-c", code]) as first:
         try:
             pids = hanging_processes()
@@ -247,7 +267,7 @@ def test_jobs_end_with_the_sweep_and_never_run_twice(number, capsys):
 def test_submitit_runs_and_reports_each_job():
     jobs = Grid(datasets=["a"], seeds=[0, 1], flags=["--act", "fail", "--on", "1"]).jobs()
     submitted = slurm.submit(jobs, [], 0, None, cluster="local")
-    outcomes = {outcome.job: outcome for outcome in slurm.follow(submitted)}
+    outcomes = {outcome.job: outcome for outcome in slurm.follow(submitted) if outcome}
     assert [task.exception() is None for task in submitted] == [True, False]  # which decides the exit status
     assert [outcomes[job].state for job in jobs] == ["finished", "failed"]
     assert "no such dataset" in outcomes[jobs[1]].cause
@@ -258,7 +278,7 @@ def test_a_preempted_job_is_requeued_and_resumes():
     submitted = slurm.submit(Grid(datasets=["a"], seeds=[0], flags=["--act", "hang"]).jobs(), [], 0, None, "local")
     pids = hanging_processes()
     psutil.Process(pids[0]).parent().parent().send_signal(signal.SIGUSR2)  # SLURM's warning, to submitit's process
-    assert [outcome.state for outcome in slurm.follow(submitted)] == ["finished"]
+    assert [outcome.state for outcome in slurm.follow(submitted) if outcome] == ["finished"]
     assert len(calls()[0]) == 2 and all(map(gone, pids))
 
 

@@ -7,28 +7,12 @@ import pytest
 from scipy import stats
 
 from dfc.errors import DfcError
-from dfc.experiments.formats import to_markdown
-from dfc.experiments.labels import DOMAIN_BENCH
-from dfc.experiments.report import study_tables
-from dfc.experiments.statistics import wilcoxon_less
-from dfc.experiments.study import load_study
+from dfc.experiments.report.formats import to_markdown
+from dfc.experiments.report.labels import DOMAIN_BENCH
+from dfc.experiments.report.statistics import wilcoxon_less
+from tests.studies import PACS, cell, far_fpr, load_study, tables
 
 FAR = {"ood_kind": "out_of_domain", "metric": "fpr95"}
-PACS = ["art_painting", "cartoon", "photo", "sketch"]
-
-
-def tables(runs):
-    return {table.name: table for table in study_tables(load_study([runs]))}
-
-
-def cell(table, **where):
-    [row] = [row for row in table.data.to_dict("records") if where.items() <= row.items()]
-    return row
-
-
-def far_fpr(folders, detector):
-    results = [pd.read_csv(folder / "results.csv") for folder in folders]
-    return np.array([rows.fpr95[(rows.detector == detector) & (rows.ood_set != "adjacent")].mean() for rows in results])
 
 
 def test_ood_tables_against_numpy_and_scipy(add_run, runs):
@@ -116,7 +100,7 @@ def test_datasets_weigh_equally_whatever_their_seeds(add_run, runs):
 
 def test_unlike_runs_are_kept_apart_and_explained(add_run, runs):
     for seed in range(3):
-        add_run(seed=seed, settings="007", config={"quick": True, "trainer": {"max_epochs": 2}})
+        add_run(seed=seed, config={"quick": True, "trainer": {"max_epochs": 2}})
     for seed, sets in enumerate([("adjacent", "mnist"), ("adjacent", "mnist"), ("adjacent",)]):
         add_run(seed=seed, sets=sets, config={"quick": False, "trainer": {"max_epochs": 300}})
     add_run("colon")
@@ -124,7 +108,7 @@ def test_unlike_runs_are_kept_apart_and_explained(add_run, runs):
     counts = study.runs.query("dataset == 'eurosat'")["method"].value_counts().to_dict()
     assert counts == {"ce_resnet": 2, "ce_resnet (other OOD sets)": 1, "ce_resnet (quick)": 3}
     notes = " ".join(study.notes)
-    for words in ("sets are [adjacent], not [adjacent, mnist]", "settings are 007", "trainer.max_epochs is 2, not 300"):
+    for words in ("sets are [adjacent], not [adjacent, mnist]", "trainer.max_epochs is 2, not 300"):
         assert words in notes
     assert "quick preset" in notes and "span different OOD sets" in notes and "published means are over" in notes
 
@@ -161,7 +145,7 @@ def test_domainbed_table(add_run, runs):
     accuracy("sketch", 0, "insure")
     add_run("pacs", "erm", sets=(), targets=PACS[1:], sources=PACS[:1])
     found = tables(runs)
-    assert set(found) == {"domainbed", "seed_spread", "single_source", "accuracy_gain"}
+    assert set(found) == {"domainbed", "seed_spread", "single_source", "comparison", "test_sets"}
     for domain, seeds, quoted in [("sketch", grid[3], 79.3), ("Average", grid.mean(0), 85.5)]:
         row = cell(found["domainbed"], method="erm", domain=domain)
         assert (row["mean"], row["se"], row["published"]) == pytest.approx(
@@ -173,7 +157,7 @@ def test_domainbed_table(add_run, runs):
 
 def test_runs_outside_domainbeds_protocol_are_not_set_beside_it_in_silence(add_run, runs):
     add_run("pacs", "erm", sets=(), targets=["sketch"], sources=["photo"], held_out_classes=[])
-    assert set(tables(runs)) == {"single_source"} and not load_study([runs]).notes
+    assert set(tables(runs)) == {"single_source", "test_sets"} and not load_study([runs]).notes
     add_run("pacs", "insure", sets=(), targets=["sketch"], sources=PACS[:3], held_out_classes=["dog"])
     assert "hold out classes" in load_study([runs]).notes[0]
 

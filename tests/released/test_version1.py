@@ -11,10 +11,9 @@ import torch
 from PIL import Image
 
 from dfc import Guard, Run
-from dfc.experiments.study import load_study
 from dfc.models import CrossEntropyModule
-from dfc.runs.folder import RunFolder
 from tests.released import networks, store  # noqa: F401 - registers the models
+from tests.studies import load_study
 from tests.support import dfc, record, table, write_classes
 
 STORED = Path(__file__).with_name("version1")
@@ -104,8 +103,6 @@ def test_its_features_are_computed_on_request():
 
 def test_a_new_seed_joins_the_released_one():
     """This fails for a new option that is missing from `ADDED` in dfc/runs/settings.py."""
-    released = RunFolder(STORED / FINISHED)
-    assert released.settings().group(released.record()) == released.record()["settings"]
     dfc("fit", *store.FLAGS, "--seed_everything=1", "--run_name=new")
     assert list(load_study([Path("runs")]).runs["method"]) == ["ce_resnet"] * 2
 

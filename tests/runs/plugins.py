@@ -15,6 +15,7 @@ from dfc.datamodules import FolderDataModule
 from dfc.features import indexed
 from dfc.networks.backbone import Backbone
 from dfc.ood import Detector
+from tests.support import write_noise
 
 
 class Length(Detector):
@@ -114,6 +115,14 @@ class SpoilThirdEpoch(Callback):
         if trainer.current_epoch == 2:
             with torch.no_grad():
                 pl_module.network.head.weight.neg_()
+
+
+class LateSet(Callback):
+    """As if the first rank's download of a set had failed, and the second's had not."""
+
+    def __init__(self):
+        if os.environ.get("LOCAL_RANK") == "1":
+            write_noise(Path("data/ood/late"), 5, seed=8)
 
 
 class CheckedData(FolderDataModule):

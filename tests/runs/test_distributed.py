@@ -18,6 +18,7 @@ from tests.support import COMMAND, dfc, record, slurm_variables, table
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("importable")]
 TWO = ["--config=configs/ddp.yaml", "--trainer.precision=32", "--trainer.accelerator=cpu", "--trainer.devices=2"]
+ALLOW = "--allow=tests.runs.plugins"
 PLUGIN = "--trainer.callbacks+=tests.runs.plugins."
 
 
@@ -70,9 +71,9 @@ def test_fit_and_test_on_two_processes_score_as_one_does(program, method, monkey
     assert method == "supcon" or validated == pytest.approx(table(run, "metrics")["val/accuracy"].max())
 
     monkeypatch.setenv("DFC_CACHE", "cold-two")
-    on_two = launch("test", f"--ckpt_path={run}/checkpoints/best.ckpt", "--wandb.enabled=false", *TWO)
+    on_two = launch("test", f"--ckpt_path={run}/checkpoints/best.ckpt", "--wandb.enabled=false", ALLOW, *TWO)
     monkeypatch.setenv("DFC_CACHE", "cold-one")
-    on_one = program.test(run, "--wandb.enabled=false")
+    on_one = program.test(run, "--wandb.enabled=false", ALLOW)
     first, second, alone = seen("test", 0, 2), seen("test", 1, 2), seen("test", 0, 1)
     assert len(alone) == 2 and (first + second).equals(alone) and (second > alone / 4).all()
     assert any(table(on_one, "scores")["set"].value_counts() % 2)
@@ -84,7 +85,7 @@ def test_fit_and_test_on_two_processes_score_as_one_does(program, method, monkey
     # Padding would show in the loss, and one rank's own BatchNorm statistics in the curves.
     logged = {}
     monkeypatch.setattr(ClassifierModule, "log_dict", lambda _, values, **__: logged.update(values))
-    dfc("validate", f"--ckpt_path={run}/checkpoints/last.ckpt")
+    dfc("validate", f"--ckpt_path={run}/checkpoints/last.ckpt", ALLOW)
     keys = [key for key in logged if key.startswith("val/") or key.endswith(("auroc/knn", "auroc/mahalanobis_pp"))]
     assert len(keys) >= 5 and (table(run, "splits")["split"] == "val").sum() > 15
     assert table(run, "metrics")[keys].iloc[-1].to_dict() == pytest.approx({key: logged[key] for key in keys}, rel=1e-4)

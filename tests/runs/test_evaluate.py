@@ -14,12 +14,12 @@ from safetensors.torch import load_file, save_file
 from sklearn import metrics
 
 from dfc import DfcError, Guard, Run, ood
-from dfc.experiments.study import load_study
 from dfc.models import CrossEntropyModule
 from dfc.runs.folder import RunFolder
+from tests.studies import load_study
 from tests.support import dfc, record, table, write_classes, write_noise
 
-TABLES = ("scores", "results", "accuracy", "per_class", "collapse")
+TABLES = ("scores", "results", "accuracy", "per_class", "held_out", "collapse")
 
 
 def assert_same_tables(run, other, names=TABLES):
@@ -211,12 +211,11 @@ def test_a_sweep_is_evaluated_again_and_never_retrained(program, capsys):
         assert run.name not in capsys.readouterr().out
 
 
-def test_more_rows_do_not_split_seeds_and_a_tests_rows_are_reported(program, run):
+def test_more_rows_do_not_split_seeds(program, run):
     program.fit("--trainer.max_epochs=3", "--seed_everything=1", "--ood.detectors=[knn]")
-    program.test(run, "--ood.detectors=[class_margin]")
     study = load_study([Path("runs")])
     assert list(study.runs["method"]) == ["ce_resnet"] * 2
-    assert study.results.groupby("detector")["seed"].nunique()[["knn", "class_margin"]].tolist() == [2, 1]
+    assert study.results.groupby("detector")["seed"].nunique()[["knn", "msp"]].tolist() == [2, 1]
 
 
 def test_a_runs_features_are_its_networks_with_their_names(run, shared):
@@ -258,6 +257,26 @@ def test_accuracy_by_class_and_calibration_against_scikit_learn(program):
     assert row["calibration_error"].item() == pytest.approx(100 * gaps.abs().sum() / len(test), abs=1e-3)
 
 
+def test_open_set_accuracy_and_each_held_out_class_against_their_definitions(program):
+    run = program.fit(
+        "--trainer.limit_train_batches=2", "--data.held_out_classes=[class3, class4]", "--ood.detectors=[knn]"
+    )
+    test, scores = Run(run).features("test"), table(run, "scores")
+    known, is_correct = scores.query("set == 'test'")["knn"].to_numpy(), (test.logits.argmax(1) == test.labels).numpy()
+    rows = table(run, "held_out").set_index("label")
+    assert list(rows.index) == ["class3", "class4"] and 0 < is_correct.mean() < 1
+    for name, row in [*rows.iterrows(), ("class", table(run, "results").iloc[0])]:
+        unknown = scores[(scores["set"] == "adjacent") & scores["sample"].str.startswith(name)]["knn"].to_numpy()
+        thresholds = np.unique([-np.inf, *known, *unknown])[:, None]
+        area = metrics.auc((unknown <= thresholds).mean(1), ((known <= thresholds) & is_correct).mean(1))
+        auroc = metrics.roc_auc_score([0] * len(known) + [1] * len(unknown), [*known, *unknown])
+        assert (row["oscr"], row["auroc"], row["n_ood"]) == pytest.approx((100 * area, 100 * auroc, len(unknown)))
+    dfc("report", run)
+    per_seed = pd.read_csv("report/per_seed.csv").query("metric == 'oscr' and kind == 'held_out_class'")
+    for reported in (per_seed["value"], pd.read_csv("report/per_held_out_class.csv").query("metric == 'oscr'")["mean"]):
+        assert list(reported) == pytest.approx(list(rows["oscr"]))
+
+
 def test_a_checkpoint_that_has_changed_never_meets_the_stored_features(program, run, refused):
     tested = program.test(run, "--ood.save_guard=false")
     checkpoint = torch.load(run / "checkpoints/best.ckpt")
@@ -265,8 +284,6 @@ def test_a_checkpoint_that_has_changed_never_meets_the_stored_features(program, 
     torch.save(checkpoint, run / "checkpoints/best.ckpt")
     assert "no longer holds" in refused("evaluate", tested, "--ood.save_guard=true")
     assert record(tested)["finished"] and not (tested / "guard").exists()
-    program.test(run, "--ood.detectors=[class_margin]")
-    assert "class_margin" not in set(load_study([Path("runs")]).results["detector"])
 
 
 def test_another_rate_keeps_a_sites_calibration_and_needs_no_checkpoint(run):

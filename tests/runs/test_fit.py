@@ -16,7 +16,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from dfc.callbacks import OODEvaluation
 from dfc.datamodules import FolderDataModule
-from dfc.experiments.study import load_study
 from dfc.models import CrossEntropyModule
 from dfc.networks.backbone import Backbone
 from dfc.ood.metrics import all_metrics
@@ -25,6 +24,7 @@ from dfc.training import quick
 from dfc.training.command import Command
 from dfc.training.layering import split_flags
 from tests.runs.plugins import OwnModule, SpoilThirdEpoch
+from tests.studies import load_study
 from tests.support import COMMAND, dfc, record, table, write_classes
 
 KEYS = ["dataset", "method", "target_domain", "seed", "settings"]
@@ -38,7 +38,7 @@ def test_the_run_folder(finished_run):
     splits, scores, results = (table(finished_run, name) for name in ("splits", "scores", "results"))
     assert list(results) == [
         *(*KEYS, "detector", "ood_set", "ood_kind", "n_id", "n_ood"),
-        *("fpr95", "fpr95_id_positive", "auroc", "aupr_in", "aupr_out"),
+        *("fpr95", "fpr95_id_positive", "auroc", "aupr_in", "aupr_out", "oscr"),
     ]
     assert {*DEFAULT_NAMES, "df98_knn", "df99.9_react"} < set(results["detector"]) == set(scores) - {"set", "sample"}
     for part in ("test", "adjacent"):
@@ -163,7 +163,7 @@ def test_a_users_own_detector(program):
         "vim": {"class_path": "dfc.ood.PytorchOOD", "init_args": {"name": "ViM", "options": {"d": 8}}},
     }
     run = program.fit(f"--ood.custom={json.dumps(custom)}", "--ood.detectors=[df_length, df98_vim]")
-    assert set(table(run, "results")["detector"]) == {"length", "vim", "df_length", "df98_vim", "fused"}
+    assert set(table(run, "results")["detector"]) == {"length", "vim", "df_length", "df98_vim"}
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -287,7 +287,7 @@ def test_other_out_of_domain_images_are_not_averaged_in(program):
 
 @pytest.mark.slow
 def test_wandb_without_an_account_logs_offline_what_the_dashboard_shows(program, tmp_path):
-    from dfc.experiments.dashboard import build_workspace, used_keys
+    from dfc.experiments.dashboard import GROUPS, build_workspace, panel_keys
 
     environment = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
     environment |= {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false"}
@@ -298,10 +298,10 @@ def test_wandb_without_an_account_logs_offline_what_the_dashboard_shows(program,
     (offline,) = Path("runs/r/wandb").glob("offline-run-*")
     read = [sys.executable, "-m", "wandb", "leet", "summary", "--keys=*", offline]
     logged = json.loads(subprocess.check_output(read))
-    metrics, config_keys = used_keys(build_workspace("team"))
-    assert metrics <= set(logged["history_keys"]) and config_keys <= set(logged["config"])
+    shown = {key for part in build_workspace("team").sections for keys in panel_keys(part).values() for key in keys}
+    assert shown <= {*logged["history_keys"], *logged["summary"]} and set(GROUPS) <= set(logged["config"])
     assert [logged["config"][key] for key in ("dataset", "method", "seed")] == ["shapes", "insure", 0]
-    assert {"results", "scores/knn/noise"} <= set(logged["summary"]) and logged["state"] == "finished"
+    assert {"results", "held_out"} <= set(logged["summary"]) and logged["state"] == "finished"
     expected = table(Path("runs/r"), "results").query("detector == 'knn' and ood_set == 'adjacent'")["auroc"].item()
     assert logged["summary"]["test_ood/in_domain/auroc/knn"] == pytest.approx(expected)
 
@@ -332,7 +332,7 @@ def test_other_given_test_images_make_other_settings(program):
         keys.add((tested, record(program.fit("--data.path=table.csv", *brief))["settings"]))
     assert len(keys) == len({settings for _, settings in keys}) == 2
     (first,) = Path("runs").glob("*seed0*")  # as an earlier release wrote it, which hashed no given splits
-    (first / "run.json").write_text(json.dumps({k: v for k, v in record(first).items() if k != "data_variant"}))
+    (first / "run.json").write_text(json.dumps(record(first) | {"data_variant": None, "started": None}))
     methods = load_study([Path("runs")]).runs.sort_values("seed")["method"]
     assert list(methods) == ["ce_resnet"] * 2 + ["ce_resnet (other data)"]
 

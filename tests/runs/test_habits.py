@@ -15,15 +15,16 @@ from torchvision.datasets import ImageFolder
 
 from dfc import DfcError, Guard, Run
 from dfc.callbacks import OODEvaluation
-from dfc.experiments.study import load_study
 from dfc.models import CrossEntropyModule
 from dfc.runs.settings import Settings
 from dfc.training.command import Command
 from dfc.training.layering import split_flags
 from tests.runs import own
+from tests.studies import load_study
 from tests.support import dfc, record, table, write_classes
 
 RUN, BRIEF = Path("runs/r"), ["--ood.enabled=false", "--trainer.limit_train_batches=2"]
+ALLOW = "--allow=tests.runs.own"
 
 
 def checkpoint(run, name="last"):
@@ -150,7 +151,7 @@ def test_own_classes_through_to_test_and_a_guard_that_scores(program, model, dat
     flags = [f"--data.root={shapes}"] if data else ["--data.held_out_classes=[]"]
     fit_own(program, *flags, model=model and f"tests.runs.own.{model}", data=data and f"tests.runs.own.{data}")
     assert table(RUN, "accuracy")["accuracy"].min() > 80
-    assert table(program.test(RUN), "scores").equals(table(RUN, "scores"))
+    assert table(program.test(RUN, ALLOW), "scores").equals(table(RUN, "scores"))
     dfc("guard", "score", RUN, shapes, program.shared / "noise")
     verdicts = pd.read_csv("verdicts.csv")
     assert (verdicts["label"][:305] == [f"class{row // 61}" for row in range(305)]).mean() > 0.8
@@ -187,10 +188,10 @@ def test_grey_tensors_with_numbered_classes_and_no_test_loader(program, refused,
     classes = {"model": "tests.runs.own.Plain", "data": "tests.runs.own.GreyTensors"}
     fit_own(program, "--model.classes=12", "--model.channels=1", **classes)
     assert "a third each" in capsys.readouterr().err and record(RUN)["classes"] == list(map(str, range(12)))
-    assert table(program.test(RUN), "accuracy").equals(table(RUN, "accuracy"))
+    assert table(program.test(RUN, ALLOW), "accuracy").equals(table(RUN, "accuracy"))
     images = (255 * own.GreyTensors().images[:12, 0]).round().byte().numpy()
     assert [verdict.label for verdict in Guard.load(RUN)(list(images))] == record(RUN)["classes"]
-    dfc("predict", "--ckpt_path", RUN / "checkpoints/last.ckpt")
+    dfc("predict", "--ckpt_path", RUN / "checkpoints/last.ckpt", ALLOW)
     assert len(pd.read_csv("predictions.csv")) == (table(RUN, "splits")["split"] == "test").sum()
     flags = [f"--{key}={value}" for key, value in classes.items()]
     assert "`mean` and `std`" in refused("fit", *flags, "--data.scale=3", "--ood.enabled=false")
@@ -277,8 +278,8 @@ def test_a_module_with_its_own_checkpoint_and_arguments(program):
     flags = ["--data.held_out_classes=[]", "--seed_everything=3", "--model.weights=DEFAULT", "--model.cache=elsewhere"]
     fit_own(program, *flags, "--ood.enabled=false", model="tests.runs.own.Opinionated")
     assert record(RUN)["checkpoint_chosen_by"] == "the highest val_loss" and record(RUN)["best_epoch"] == 0
-    dfc("test", "--ckpt_path", RUN / "checkpoints/own/bare.ckpt")
-    dfc("test", "--ckpt_path=best", "--data.batch_size=8")
+    dfc("test", "--ckpt_path", RUN / "checkpoints/own/bare.ckpt", ALLOW)
+    dfc("test", "--ckpt_path=best", "--data.batch_size=8", ALLOW)
     tested = list(Path("runs").glob("*-test-*"))
     figures = [table(run, "accuracy")[["n", "accuracy", "calibration_error"]] for run in (RUN, *tested)]
     assert len(tested) == 2 and all(figures[0].equals(others) for others in figures[1:])

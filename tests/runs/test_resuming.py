@@ -119,7 +119,8 @@ def test_the_best_score_is_remembered(program, refused, monkeypatch):
     last, best = torch.load(RUN / "checkpoints/last.ckpt"), (RUN / "checkpoints/best.ckpt").read_bytes()
     last["callbacks"]["BestAndLast"]["best_score"] = 101.0
     torch.save(last, RUN / "checkpoints/last.ckpt")
-    dfc("fit", "--ckpt_path", RUN / "checkpoints/last.ckpt")
+    assert "--allow tests.runs.plugins.Break" in refused("fit", "--ckpt_path", RUN / "checkpoints/last.ckpt")
+    dfc("fit", "--ckpt_path", RUN / "checkpoints/last.ckpt", "--allow=tests.runs.plugins.Break")
     assert record(RUN)["best_epoch"] == 0 and (RUN / "checkpoints/best.ckpt").read_bytes() == best
 
 

@@ -3,15 +3,18 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import psutil
 import pytest
 import wandb
 from lightning.pytorch import Callback
 
+from dfc.experiments.dashboard import GROUPS
 from dfc.training import wandb_session
 from tests.support import dfc, record, table
 
@@ -101,10 +104,79 @@ def test_a_run_outlives_settings_that_wandb_refuses(program, monkeypatch, wandb_
     assert "W&B has failed" in capsys.readouterr().err and not wandb_server.runs
 
 
+def assert_shows_the_report(server, *roots):
+    """The dashboard's groups and means, as its filter and its grouping make them from what the server holds."""
+    shown = [
+        {key: server.config(run)[key] for key in GROUPS} | server.summaries[run]
+        for run in server.runs
+        if server.config(run)["counted"] and server.exit_codes[run] == 0
+    ]
+    dfc("report", *roots)
+    names = pd.read_csv("report/runs.csv", dtype=str).set_index("settings")["method"]
+    assert sorted(row["settings"] for row in shown) == sorted(names.index)
+    reported = pd.read_csv("report/per_ood_set.csv").query("metric in ['fpr95', 'auroc', 'oscr']")
+    for settings, group in pd.DataFrame(shown).groupby("settings"):
+        rows = reported[reported["method"] == names[[settings]].iloc[0]]
+        wanted = {f"test_ood/sets/{row.ood_set}/{row.metric}/{row.detector}": row.mean for row in rows.itertuples()}
+        assert group.filter(like="test_ood/sets/").mean().dropna().to_dict() == pytest.approx(wanted)
+    return names.nunique()
+
+
+@pytest.mark.parametrize("is_online", [True, False])
+def test_groups_and_means_equal_the_reports_after_a_sweep_a_crash_a_resume_and_evaluate(
+    program, refused, importable, monkeypatch, wandb_server, capsys, is_online
+):
+    def agreed_groups():
+        if not is_online:
+            monkeypatch.delenv("WANDB_MODE")
+            upload(command)
+            monkeypatch.setenv("WANDB_MODE", "offline")
+        return assert_shows_the_report(wandb_server, "runs")
+
+    if not is_online:
+        monkeypatch.setenv("WANDB_MODE", "offline")
+    flags = program.flags("--wandb.enabled=true", "--trainer.max_epochs=2", "--ood.detectors=[knn, msp]", BREAK)
+    flags.append("--ood.save_guard=false")
+    dfc("sweep", "--seeds", "0", *flags)
+    command = capsys.readouterr().out
+    assert command.count("wandb sync") == (not is_online)
+    with monkeypatch.context() as patch:
+        patch.setenv("BREAK_AT", "epoch 1")
+        refused("fit", *flags, "--seed_everything=1", "--run_name=r")
+    assert agreed_groups() == 1
+    dfc("fit", "--resume", RUN)
+    program.test(RUN, "--allow=tests")
+    assert agreed_groups() == 1
+    changes = ["--ood.custom={length: {class_path: tests.runs.plugins.Length}}", "--ood.detectors=[knn]"]
+    dfc("evaluate", RUN, *changes)  # its `test` now counts, with the other seed
+    assert agreed_groups() == 2
+    dfc("evaluate", "runs", *changes)
+    assert agreed_groups() == 1
+
+    run = f"me/dfc/{record(RUN)['wandb_id']}"
+    assert wandb_server.config(run)["held_out_classes"] == ["class4"] and wandb_server.curve(run, "train/loss_step")
+    assert {"roc/in_domain_table", "scores/length_table", "held_out"} <= wandb_server.summaries[run].keys()
+    assert not list(Path("runs").glob("*/wandb/*/files/media/images"))
+
+
+def test_a_seed_counts_once_if_it_is_repeated_elsewhere_or_after_its_run_was_deleted(program, wandb_server):
+    flags = program.flags("--wandb.enabled=true", "--ood.detectors=[knn]", "--ood.save_guard=false")
+    for root in ("runs", "study"):
+        dfc("fit", *flags, f"--trainer.default_root_dir={root}")
+    assert_shows_the_report(wandb_server, "runs", "study")
+    for root in ("runs", "study"):
+        shutil.rmtree(root)
+    dfc("fit", *flags)
+    assert_shows_the_report(wandb_server, "runs")
+
+
 def test_the_dashboard_is_saved(wandb_server, capsys):
     dfc("dashboard", "--project=team/collapse")
     (view,) = wandb_server.views
     assert (view["entityName"], view["projectName"]) == ("team", "collapse") and "val/accuracy" in view["spec"]
+    (group,) = json.loads(view["spec"])["section"]["runSets"][0]["filters"]["filters"]
+    filters = {rule["key"]["name"]: (rule["op"], rule["value"]) for rule in group.get("filters", [])}
+    assert filters == {"counted": ("!=", False), "state": ("IN", ["finished", "running"])}
     assert f"{wandb_server.address}/team/collapse" in capsys.readouterr().out
 
 

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dfc.errors import DfcError
-from dfc.experiments import supervisor
-from dfc.experiments.grid import Job
+from dfc.experiments.sweep import supervisor
+from dfc.experiments.sweep.grid import Job
+
+_TAIL_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,19 @@ def judge(job: Job, status: int) -> Ending:
     if status == supervisor.BUSY:
         return Ending(job, "running elsewhere")
     # The status alone is not enough: Lightning can exit with 0 after a SIGTERM.
-    if status == 0 and job.is_done:
+    if status == 0 and job.has_finished:
         return Ending(job, "finished")
-    last = job.log.read_text(encoding="utf-8", errors="replace").strip().splitlines()[-1]
+    last = last_line(job)
     cause = f"exit status {status}" if status else "stopped before the run was finished"
-    return Ending(job, "failed", cause if last.startswith("$ ") else f"{cause}: {last[:300]}")
+    return Ending(job, "failed", f"{cause}: {last}" if last else cause)
+
+
+def last_line(job: Job) -> str:
+    """The latest output of a job that has begun."""
+    with job.log.open("rb") as log:
+        log.seek(max(0, job.log.stat().st_size - _TAIL_BYTES))
+        last = (log.read().decode(errors="replace").strip().splitlines() or [""])[-1]
+    return "" if last.startswith("$ ") else last[:300]
 
 
 def visible_gpus() -> list[str]:
@@ -79,8 +89,8 @@ def plan_slots(gpus: list[str], gpus_per_job: int, at_once: int | None) -> list[
     return [slot | {"OMP_NUM_THREADS": str(max(1, cpu_count() // count))} for slot in slots]
 
 
-def run_here(jobs: list[Job], slots: list[dict[str, str]]) -> Generator[Ending, None, None]:
-    """Yield each job's ending as it ends. Closing the generator ends the jobs that still run."""
+def run_here(jobs: list[Job], slots: list[dict[str, str]]) -> Generator[Ending | None, None, None]:
+    """Yield each job's ending as it ends, and None meanwhile. Closing the generator ends the jobs that still run."""
     waiting = deque(jobs)
     running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
     try:
@@ -96,6 +106,7 @@ def run_here(jobs: list[Job], slots: list[dict[str, str]]) -> Generator[Ending, 
                         yield Ending(job, "finished")
                     else:
                         running[slot] = job, start(job, variables)
+            yield None
             time.sleep(0.05)
     finally:
         for _, process in running.values():

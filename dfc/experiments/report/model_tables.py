@@ -6,19 +6,15 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from dfc.experiments import published
-from dfc.experiments.gain_tables import SAME_TEST, in_place_of, pair_methods, with_overall
-from dfc.experiments.labels import AVERAGE, CHANGE, label
-from dfc.experiments.statistics import across_seeds, paired_change, pooled, shared_seeds
-from dfc.experiments.study import KEYS
-from dfc.experiments.table import PAIRED, Cell, Row, Table, change_cell, figure_cell, mean_cell
+from dfc.experiments.report import published
+from dfc.experiments.report.labels import AVERAGE, CHANGE
+from dfc.experiments.report.statistics import across_seeds, paired_change, pooled, shared_seeds
+from dfc.experiments.report.study import KEYS, Study
+from dfc.experiments.report.table import PAIRED, Cell, Row, Table, change_cell, figure_cell, mean_cell
 
-GENERALISATION = (
-    "Accuracy on the target domain in percent, at the checkpoint chosen on the sources' validation images. As in "
-    "DomainBed, ± is the population standard deviation across seeds over √n."
-)
+GENERALISATION = "Accuracy ↑ on the target domain in percent, ± DomainBed's standard error across seeds."
+SAME_TEST = ["dataset", "seed", "held_out_classes", "data_fingerprint", "splits_fingerprint"]  # what a pair shares
 _SAME_TARGET = [*SAME_TEST, "target_domain", "domain"]
-_BUILDS_ON = (("tgt", "ce_resnet"), ("insure", "erm_sma"), ("insure", "erm"), ("erm_sma", "erm"))
 _GROUP = ["dataset", "method", "recipe"]
 
 
@@ -38,15 +34,13 @@ ABLATIONS = (
         "mask_kinds",
         "Mask kinds",
         ("model.training_mask", "model.inference_mask"),
-        "INSURE's Table V. A mask is hard unless the row says soft. The paper finds the hard mask better in training, "
-        "and the two about equal at inference.",
+        "INSURE's Table V. A mask is hard unless the row says soft.",
     ),
     Ablation(
         "purification",
         "Purification",
         ("model.purification_head",),
-        "INSURE's Table X. Through the class head, z* keeps class information that is particular to a domain; through "
-        "the domain head it loses it. The paper finds the class head better.",
+        "INSURE's Table X: purification through the class head, or through the domain head.",
     ),
     Ablation(
         "loss_terms",
@@ -57,25 +51,52 @@ ABLATIONS = (
 )
 
 
-def model_tables(accuracy: pd.DataFrame, collapse: pd.DataFrame) -> list[Table]:
-    """Those that the runs have rows for."""
-    rows = accuracy.rename(columns={"accuracy": "value"}).dropna(subset="value")
-    plain, unseen = rows[rows["target_domain"] == ""], _unseen(rows[rows["target_domain"] != ""])
-    tables = [_collapse(collapse), _effective_rank(collapse), _accuracy(plain)]
+def model_tables(study: Study) -> list[Table]:
+    """Some may have no rows."""
+    plain, unseen = _by_protocol(
+        study.accuracy.assign(chosen=study.is_chosen(study.accuracy["task"], study.accuracy["method"]))
+    )
+    tables = [_collapse(study.collapse), _effective_rank(study.collapse), _accuracy(plain)]
     if len(unseen):
         one_out = unseen[unseen["is_one_out"]]
         tables += [_domainbed(one_out), _seed_spread(one_out), _single_source(unseen[~unseen["is_one_out"]])]
         tables += [_ablation(ablation, one_out) for ablation in ABLATIONS if _is_ablated(one_out, ablation.keys).any()]
-    if rows["method"].nunique() > 1:
-        tables.append(_accuracy_gain(plain[plain["split"] == "test"], unseen))
-    return [table for table in tables if not table.data.empty]
+    return [*tables, _test_sets(study)]
+
+
+def accuracies_on_test(accuracy: pd.DataFrame) -> pd.DataFrame:
+    """The `value` on each run's test images, or on each of its target domains, which are the dataset's `member`s."""
+    plain, unseen = _by_protocol(accuracy.assign(source_dataset=accuracy["dataset"]))
+    fewer = unseen["dataset"].where(unseen["is_one_out"], unseen["dataset"] + " (fewer sources)")
+    rows = pd.concat([plain[plain["split"] == "test"], unseen.assign(dataset=fewer)], ignore_index=True)
+    return rows.assign(member=rows["target_domain"] + "/" + rows["domain"])
+
+
+def _by_protocol(accuracy: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    rows = accuracy.rename(columns={"accuracy": "value"}).dropna(subset="value")
+    return rows[rows["target_domain"] == ""], _unseen(rows[rows["target_domain"] != ""])
+
+
+def _test_sets(study: Study) -> Table:
+    known = study.accuracy.query("split == 'test'").rename(columns={"n": "images"})
+    known["ood_set"] = known["domain"].where(known["domain"] != known["dataset"], "")
+    rows = pd.concat([known, study.results.rename(columns={"n_ood": "images"})]).dropna(subset="images")
+    sizes = rows.assign(dataset=rows["task"]).groupby(["dataset", "ood_set"])
+    data = sizes.agg(fewest=("images", "min"), most=("images", "max"), n=("seed", "nunique")).reset_index()
+
+    def cell(row: Row) -> Cell:
+        return Cell("–".join(dict.fromkeys(f"{row[end]:,.0f}" for end in ("fewest", "most"))))
+
+    caption = "The images of each test set; a range if runs differ."
+    return Table("test_sets", "Test sets", caption, data, ["dataset", "ood_set"], [], parts={"Images": cell})
 
 
 def _accuracy(rows: pd.DataFrame) -> Table:
     names = rows["dataset"].where(rows["domain"] == rows["dataset"], rows["dataset"] + " → " + rows["domain"])
-    data = across_seeds(rows.assign(dataset=names), ["dataset", "method", "split"])
+    data = across_seeds(rows.assign(dataset=names), ["dataset", "method", "split", "chosen"])
+    data = data[[*data.columns.drop("chosen"), "chosen"]]
     caption = "On the known classes. Mean ± standard deviation across seeds, in percent."
-    return Table("accuracy", "Accuracy", caption, data, ["dataset"], ["method", "split"])
+    return Table("accuracy", "Accuracy ↑", caption, data, ["dataset"], ["method", "split"])
 
 
 def _unseen(rows: pd.DataFrame) -> pd.DataFrame:
@@ -109,7 +130,8 @@ def _with_average(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     average = pooled(rows, keys, "domain")
     average = average.assign(domain=AVERAGE, domains=average["members"].map(len)).drop(columns="members")
     data = pd.concat([across_seeds(rows, [*keys, "domain"]).assign(domains=1), average], ignore_index=True)
-    return data.assign(se=data["sd"] * np.sqrt(data["n"] - 1) / data["n"])
+    data["se"] = data["sd"] * np.sqrt(data["n"] - 1) / data["n"]
+    return data.join(rows.groupby([*keys, "domain"])["chosen"].all(), on=[*keys, "domain"])
 
 
 def _is_ablated(rows: pd.DataFrame, keys: tuple[str, ...]) -> pd.Series:
@@ -120,17 +142,14 @@ def _domainbed(rows: pd.DataFrame) -> Table:
     data = _by_target(rows).merge(published.domainbed(), how="left")
     ablated = rows["method"][_is_ablated(rows, tuple(key for ablation in ABLATIONS for key in ablation.keys))]
     data.loc[data["method"].isin(ablated), ["published", "published_source"]] = None  # those are of the whole method
-    caption = (
-        f"{GENERALISATION} The average appears once every domain has been the target. Published: ERM from DomainBed, "
-        "after its hyperparameter search; SMA from Ensemble of Averages; INSURE second-hand, from one seed."
-    )
-    cell = partial(mean_cell, spread="se")
-    return Table("domainbed", "Unseen domains", caption, data, ["method"], ["domain"], ["dataset"], cell)
+    source = "; ".join(data["published_source"].dropna().unique()) + "."
+    layout, cell = (["method"], ["domain"], ["dataset"]), partial(mean_cell, spread="se")
+    return Table("domainbed", "Unseen domains", GENERALISATION, data, *layout, cell, source=source)
 
 
 def _single_source(rows: pd.DataFrame) -> Table:
     data = _with_average(rows, [*_GROUP, "source"])
-    caption = f"With one source, INSURE's Table IX. A row is the source, and a column the target. {GENERALISATION}"
+    caption = f"A row is the source, and a column the target. {GENERALISATION}"
     cell = partial(mean_cell, spread="se")
     title = "Fewer source domains"
     return Table("single_source", title, caption, data, ["method", "source"], ["domain"], ["dataset"], cell)
@@ -141,10 +160,7 @@ def _seed_spread(rows: pd.DataFrame) -> Table:
     averages = shared_seeds(rows[has_every_target], _GROUP, "domain").assign(domain=AVERAGE)
     seeds = pd.concat([rows, averages]).groupby([*_GROUP, "domain"])["value"]
     data = seeds.agg(mean="mean", sd="std", n="count", min="min", max="max").reset_index()
-    caption = (
-        "INSURE's Tables VII and VIII: how accuracy on the target domain, in percent, varies with the seed. The "
-        "deviation is the sample standard deviation. The average is taken for each seed that has every target."
-    )
+    caption = "Accuracy ↑ on the target domain in percent. The deviation is the sample standard deviation."
     names = {"Least": "min", "Most": "max", "Mean": "mean", "Deviation": "sd"}
     parts = {name: figure_cell(column) for name, column in names.items()}
     data, title = data[data["n"] > 1], "Spread over seeds"
@@ -152,7 +168,10 @@ def _seed_spread(rows: pd.DataFrame) -> Table:
 
 
 def _ablation(ablation: Ablation, rows: pd.DataFrame) -> Table:
-    pairs = pair_methods(rows, _SAME_TARGET, lambda variant: variant.without(ablation.keys))
+    names = {"variant": "plain", "method": "baseline", "value": "baseline_value"}
+    plain = rows["variant"].map(lambda variant: variant.without(ablation.keys))
+    pairs = rows.assign(plain=plain).merge(rows[[*_SAME_TARGET, *names]].rename(columns=names))
+    pairs = pairs[pairs["method"] != pairs["baseline"]]
     # A baseline's other seeds are left out, or its row and a variant's would not differ by the printed change.
     partners = pairs[[*_SAME_TARGET, "baseline"]].drop_duplicates().rename(columns={"baseline": "method"})
     shown = pd.concat([rows[_is_ablated(rows, ablation.keys)], rows.merge(partners)], ignore_index=True)
@@ -165,32 +184,8 @@ def _ablation(ablation: Ablation, rows: pd.DataFrame) -> Table:
         change, targets = change_cell(row), f"{row['domains']} target{'s' * (row['domains'] != 1)}"
         return replace(change, note=", ".join(filter(None, [change.note, targets])))
 
-    caption = (
-        f"{ablation.caption} {GENERALISATION} The change is from the row that leaves these settings alone, over the "
-        f"targets that both have. {PAIRED}"
-    )
+    caption = f"{ablation.caption} {GENERALISATION} A change is from the plain row, over the targets of both. {PAIRED}"
     return Table(ablation.name, ablation.title, caption, data, ["method"], ["domain"], ["dataset"], cell)
-
-
-def _accuracy_gain(plain: pd.DataFrame, unseen: pd.DataFrame) -> Table:
-    fewer = unseen["dataset"].where(unseen["is_one_out"], unseen["dataset"] + " (fewer sources)")
-    rows = pd.concat([plain, unseen.assign(dataset=fewer)], ignore_index=True)
-    baselines = [*(in_place_of(*pair) for pair in _BUILDS_ON), lambda variant: replace(variant, changes=())]
-    pairs = pd.concat([pair_methods(rows, _SAME_TARGET, baseline_of) for baseline_of in baselines], ignore_index=True)
-    pairs["tested"] = pairs["target_domain"] + "/" + pairs["domain"]
-    keys = ["method", "baseline"]
-    overall = with_overall(pairs[pairs["target_domain"] == ""], keys)
-    data = pd.concat([paired_change(pairs, ["dataset", *keys], "tested"), overall], ignore_index=True)
-    data["comparison"] = [
-        " against ".join(label("method", name) for name in pair) for pair in data[keys].itertuples(index=False)
-    ]
-    caption = (
-        "Test accuracy in percent of a method against the one that it builds on, and of a variant against its plain "
-        "method, each with its own settings. With several domains it is the mean over the targets that both have. "
-        f"{PAIRED} Positive favours the first."
-    )
-    parts = {"First": figure_cell("own_mean"), "Second": figure_cell("baseline_mean"), "Change": change_cell}
-    return Table("accuracy_gain", "Gains in accuracy", caption, data, ["comparison", "dataset"], [], parts=parts)
 
 
 def _collapse(rows: pd.DataFrame) -> Table:
@@ -202,11 +197,9 @@ def _collapse(rows: pd.DataFrame) -> Table:
         return mean_cell(row | {"note": f"error {row['error']:.1f}%"}, digits=2)
 
     caption = (
-        "Fano lower bound on what the features say about the domain, in bits out of 1. It is taken at the 95% upper "
-        "limit of the balanced error beside it, so few images give a low bound. The detector is label-free KNN and the "
-        "probe is logistic regression. Untrained is the classifier before its first update, which is read only if "
-        "curves are on. Mean ± standard deviation across seeds. A high bound proves that the information is there; a "
-        "low one does not prove that it is gone."
+        "A lower bound on what the features say about the domain, in bits out of 1, from the balanced error of a KNN "
+        "detector or a linear probe. A low bound does not prove that the information is gone. Mean ± standard "
+        "deviation across seeds."
     )
     return Table("collapse", "Domain information", caption, data, ["dataset"], ["reader", "features"], ["method"], cell)
 
@@ -216,7 +209,7 @@ def _effective_rank(rows: pd.DataFrame) -> Table:
     rows = rows.assign(dataset=rows["task"], value=rows["effective_rank"]).dropna(subset="value")
     data = across_seeds(rows.drop_duplicates([*keys, "seed"]), keys)  # both readers' rows hold it
     caption = (
-        "How many directions the features spread over: the exponential of the entropy of their covariance's "
-        "eigenvalues. A rank near the number of classes is a sign of collapse. Mean ± standard deviation across seeds."
+        "How many directions the features spread over. A rank near the number of classes is a sign of collapse. "
+        "Mean ± standard deviation across seeds."
     )
     return Table("effective_rank", "Effective rank", caption, data, ["dataset"], ["features"], ["method"])

@@ -1,18 +1,17 @@
 """Naming the runs of one method that may not be averaged together, by what sets them apart."""
 
 import inspect
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, product
+from statistics import multimode
 from typing import Any, Self
 
 import pandas as pd
 
 from dfc.configs import plain_settings, read_yaml
 from dfc.locations import find_config
-from dfc.runs.folder import RunFolder
 from dfc.runs.settings import ADDED, Settings
 
 _MOST_CHANGES, _LONGEST_VALUE = 4, 32  # in a name
@@ -51,11 +50,14 @@ class _Group:
     """One dataset's runs that differ in the seed and the target alone."""
 
     runs: pd.DataFrame
-    values: dict[str, Any]
 
     @cached_property
     def first(self) -> pd.Series:
         return self.runs.iloc[0]
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        return shown_values(self.first["config"])
 
     @property
     def recipe(self) -> str:
@@ -69,38 +71,24 @@ class _Group:
         return _as_text(self.values.get(key))
 
 
-def compared_values(settings: Settings | None) -> dict[str, Any]:
-    """A run's settings by plain key, with those that its release lacked as they then behaved."""
-    if settings is None:
-        return {}
-    return {key: added.before for key, added in ADDED.items()} | without_implied_sources(settings).values
+def shown_values(settings: Settings) -> dict[str, Any]:
+    """A run's settings by plain key. Those that its release lacked are as they then behaved."""
+    digested = {key: f"{settings.values.get(key)}@{digest[:6]}" for key, digest in settings.contents.items()}
+    return {key: added.before for key, added in ADDED.items()} | settings.values | settings.identifying | digested
 
 
-def without_implied_sources(settings: Settings) -> Settings:
-    """Sources that are given with no target only choose the targets, which the tables already set apart."""
-    values = settings.values
-    if values.get("data.source_domains") and not values.get("data.target_domain"):
-        return Settings.of(values | {"data.source_domains": None})
-    return settings
-
-
-def differing_keys(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+def differing_keys(ours: Settings, theirs: Settings) -> list[str]:
     """The settings whose difference keeps two runs from being averaged."""
-
-    def key_with(key: str, values: dict[str, Any]) -> str:
-        return Settings.of({key: values.get(key)}).group({"data_fingerprint": ""})
-
-    unequal = [key for key in sorted(ours | theirs) if ours.get(key) != theirs.get(key)]
-    return [key for key in unequal if key_with(key, ours) != key_with(key, theirs)]
+    one, other = ours.identifying, theirs.identifying
+    return [key for key in sorted(one | other) if one.get(key) != other.get(key)]
 
 
 def name_variants(runs: pd.DataFrame) -> pd.DataFrame:
     """Each run's `variant`, and its name as `method`. A name means the same on every dataset."""
-    groups = [
-        _Group(members, compared_values(RunFolder(members["folder"].iloc[0]).settings()))
-        for _, members in runs.groupby(["recipe", "dataset", "settings", _ood_choice(runs)])
-    ]
-    groups.sort(key=lambda group: (group.first["was_trained_on"], -len(group.runs)))
+    groups = [_Group(members) for _, members in runs.groupby(["recipe", "dataset", "settings"])]
+    groups.sort(
+        key=lambda group: (group.first["was_trained_on"], -len(group.runs), group.first["started"], group.first["run"])
+    )
     partly_quick = {a.recipe for a, b in _rivals(groups) if a.is_quick != b.is_quick}
     # The quick preset changes a dozen settings at once, so quick runs are compared with each other.
     changes = _changes([group for group in groups if group.is_quick])
@@ -116,14 +104,6 @@ def name_variants(runs: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(named)
 
 
-def _ood_choice(runs: pd.DataFrame) -> pd.Series:
-    """0 for a setting's usual OOD images, and so on. They may differ between targets, so each is compared alone."""
-    tested = runs.assign(images=runs["ood_sets"] + " " + runs["ood_fingerprint"])
-    return tested.groupby(["dataset", "recipe", "target_domain", "settings"])["images"].transform(
-        lambda found: found.map({name: place for place, name in enumerate(found.value_counts().index)})
-    )
-
-
 def _rivals(groups: Sequence[_Group]) -> list[tuple[_Group, _Group]]:
     """The pairs that need different names."""
     pairs = combinations(groups, 2)
@@ -134,7 +114,7 @@ def _changes(groups: Sequence[_Group]) -> dict[_Group, dict[str, str]]:
     """For each group, the settings that vary within some dataset and at which it is not the usual one."""
     contested: dict[tuple[str, str], set[str]] = {}
     for a, b in _rivals(groups):
-        for key in differing_keys(a.values, b.values):
+        for key in differing_keys(a.first["config"], b.first["config"]):
             contested.setdefault((a.recipe, key), set()).update((a.text(key), b.text(key)))
     changes: dict[_Group, dict[str, str]] = {group: {} for group in groups}
     for (recipe, key), seen in contested.items():
@@ -156,8 +136,8 @@ def _usual(key: str, groups: Sequence[_Group]) -> dict[_Group, str | None]:
     defaults: dict[_Group, str | None] = {group: _as_text(_default(key, group)) for group in groups}
     if any(group.text(key) == default for group, default in defaults.items()):
         return defaults
-    (commonest, most), (_, next_most) = Counter(group.text(key) for group in groups).most_common(2)
-    return dict.fromkeys(groups, commonest if most > next_most else None)
+    commonest = multimode(group.text(key) for group in groups)
+    return dict.fromkeys(groups, commonest[0] if len(commonest) == 1 else None)
 
 
 def _default(key: str, group: _Group) -> Any:
@@ -184,7 +164,7 @@ def _unique(variant: Variant, group: _Group, holders: dict[tuple[str, str], _Gro
 
     if (holder := holder_of(variant)) is group:
         return variant
-    reason = _hidden_difference(group, holder)
+    reason = hidden_difference(group.first, holder.first)
     variant, number = replace(variant, other=reason), 1
     while holder_of(variant) is not group:
         number += 1
@@ -192,13 +172,15 @@ def _unique(variant: Variant, group: _Group, holders: dict[tuple[str, str], _Gro
     return variant
 
 
-def _hidden_difference(group: _Group, holder: _Group) -> str:
-    ours, theirs = group.first, holder.first
-    if ours["settings"] == theirs["settings"]:
-        return "other OOD images" if ours["ood_sets"] == theirs["ood_sets"] else "other OOD sets"
-    if differing_keys(group.values, holder.values):
+def hidden_difference(ours: pd.Series, theirs: pd.Series) -> str:
+    """In two or three words, what sets one run apart from another of the same name."""
+    if differing_keys(ours["config"], theirs["config"]):
         return "other settings"
-    return "trained on" if ours["was_trained_on"] else "other data"
+    if ours["was_trained_on"]:
+        return "trained on"
+    if ours["ood_sets"] != theirs["ood_sets"]:
+        return "other OOD sets"
+    return "other OOD images" if ours["ood_fingerprint"] != theirs["ood_fingerprint"] else "other data"
 
 
 def _as_text(value: Any) -> str:

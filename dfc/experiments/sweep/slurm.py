@@ -8,8 +8,8 @@ from collections.abc import Generator
 import submitit
 
 from dfc.errors import DfcError
-from dfc.experiments.grid import Job
-from dfc.experiments.launch import Ending, judge, start
+from dfc.experiments.sweep.grid import Job
+from dfc.experiments.sweep.launch import Ending, judge, start
 
 MAX_TIMEOUTS = 10
 _WARNING_SECONDS = 5  # for SLURM's warning signal to follow its SIGTERM
@@ -76,11 +76,15 @@ def _sbatch_options(options: list[str], gpus_per_job: int) -> dict[str, str | bo
     return sbatch
 
 
-def follow(submitted: dict[submitit.Job[Ending], Job]) -> Generator[Ending, None, None]:
-    """Yield each job's ending as it ends. Closing the generator cancels the rest."""
+def follow(submitted: dict[submitit.Job[Ending], Job]) -> Generator[Ending | None, None, None]:
+    """Yield each job's ending as it ends, and None meanwhile. Closing the generator cancels the rest."""
     left = dict(submitted)
     try:
-        for task in submitit.helpers.as_completed(list(submitted), poll_frequency=1):
+        while left:
+            if (task := next((task for task in left if task.done()), None)) is None:
+                yield None
+                time.sleep(1)
+                continue
             job = left.pop(task)
             if (error := task.exception()) is None:
                 yield task.result()

@@ -4,22 +4,23 @@ from functools import partial
 
 import pandas as pd
 
-from dfc.experiments import published
-from dfc.experiments.labels import ALL, ALL_BUT_ROCK, DOMAIN_BENCH, FILTERED, label
-from dfc.experiments.statistics import across_seeds, pooled, shared_seeds, wilcoxon_less, with_interval
-from dfc.experiments.table import PAIRED, Cell, Row, Table, change_cell
+from dfc.experiments.report import published
+from dfc.experiments.report.labels import ALL, ALL_BUT_ROCK, DOMAIN_BENCH, EIGHT, FILTERED, TEACHER_DATASETS, label
+from dfc.experiments.report.statistics import across_seeds, pooled, shared_seeds, wilcoxon_less, with_interval
+from dfc.experiments.report.table import PAIRED, Cell, Row, Table, change_cell
 from dfc.ood.metrics import METRICS
 
+FIGURES = [*METRICS, "oscr"]
 CELL = ["method", "recipe", "detector", "ood_kind", "metric"]
 LOWER_IS_BETTER = ["fpr95", "fpr95_id_positive"]
+_PAPER = "Yang et al., Domain Feature Collapse"
 SPREAD = "Mean ± standard deviation across seeds, in percent."
-BOLD = "The best of a column is bold, apart from PT KNN, which is the filter alone."
 
 
 def by_set(results: pd.DataFrame) -> pd.DataFrame:
     """One `value` per run, detector, OOD set and metric. A dataset's target domains count as datasets of their own."""
     keys = ["dataset", "seed", "ood_set", *CELL[:-1]]
-    return results.assign(dataset=results["task"]).melt(keys, list(METRICS), "metric", "value").dropna(subset="value")
+    return results.assign(dataset=results["task"]).melt(keys, FIGURES, "metric", "value").dropna(subset="value")
 
 
 def by_kind(results: pd.DataFrame) -> pd.DataFrame:
@@ -35,8 +36,8 @@ def with_published(summary: pd.DataFrame) -> pd.DataFrame:
     return summary.merge(figures, how="left")
 
 
-def ood_tables(results: pd.DataFrame) -> list[Table]:
-    """Those that the runs have rows for."""
+def ood_tables(results: pd.DataFrame, held_out: pd.DataFrame) -> list[Table]:
+    """Those that the runs have rows for, the summaries first."""
     if results.empty:
         return []
     values = by_kind(results)
@@ -50,28 +51,49 @@ def ood_tables(results: pd.DataFrame) -> list[Table]:
         Table(
             "per_dataset",
             "By dataset",
-            f"{SPREAD} {BOLD} Published: Tables 4–9 of the paper, and for TGT its own paper.",
+            _levels_caption(main),
             _mark_best(with_published(across_seeds(main, ["dataset", *CELL])), ["dataset", "ood_kind"]),
             rows=["ood_kind", "detector"],
             columns=["dataset"],
             pane_keys=["method", "metric"],
+            source="the per-dataset tables of the method's paper.",
         ),
         Table(
             "per_ood_set",
             "By OOD set",
-            f"{SPREAD} {BOLD} Published: the paper's Table 3, for Colon.",
+            _levels_caption(main),
             _mark_best(
                 with_published(across_seeds(by_set(results), ["dataset", "ood_set", *CELL])), ["dataset", "ood_set"]
             ),
             rows=["detector"],
             columns=["ood_set"],
             pane_keys=["dataset", "method", "metric"],
+            source=f"{_PAPER}, Table 3.",
         ),
+        _per_held_out_class(held_out[held_out["detector"].isin(main["detector"])]),
         _per_percentile(family),
         _wilcoxon(main),
         _fused(main),
     ]
     return [table for table in tables if not table.data.empty]
+
+
+def _levels_caption(values: pd.DataFrame) -> str:
+    apart = ", apart from PT KNN, which is the filter alone" if "pt_knn" in set(values["detector"]) else ""
+    return f"{SPREAD} The best of a column is bold{apart}."
+
+
+def _per_held_out_class(rows: pd.DataFrame) -> Table:
+    keys = ["dataset", "method", "label", "detector"]
+    values = rows.assign(dataset=rows["task"]).melt(keys, FIGURES, "metric", "value")
+    caption = f"Each class against the known ones, over the seeds that held it out. {SPREAD}"
+    layout = (
+        (["detector"], ["label"])
+        if rows["label"].nunique() <= rows["detector"].nunique()
+        else (["label"], ["detector"])
+    )
+    data = across_seeds(values, [*keys, "metric"])
+    return Table("per_held_out_class", "By held-out class", caption, data, *layout, ["dataset", "method", "metric"])
 
 
 def _over_datasets(values: pd.DataFrame) -> pd.DataFrame:
@@ -81,8 +103,12 @@ def _over_datasets(values: pd.DataFrame) -> pd.DataFrame:
 
     def look_up(row: Row) -> float:
         # The paper's summary differs from the mean of its own per-dataset tables, so it is quoted where it applies.
-        datasets = [ALL_BUT_ROCK] if set(row["members"]) == set(DOMAIN_BENCH) - {"rock"} else row["members"]
-        found = [figures.get((*(row[key] for key in CELL[1:]), name), float("nan")) for name in datasets]
+        cell = tuple(row[key] for key in CELL[1:])
+        whole = {ALL_BUT_ROCK: set(DOMAIN_BENCH) - {"rock"}, EIGHT: set(TEACHER_DATASETS)}
+        quoted = [
+            name for name, members in whole.items() if members == set(row["members"]) and (*cell, name) in figures
+        ]
+        found = [figures.get((*cell, name), float("nan")) for name in quoted or row["members"]]
         return sum(found) / len(found)
 
     counts, total = summary["members"].map(len), values["dataset"].nunique()
@@ -95,12 +121,10 @@ def _over_datasets(values: pd.DataFrame) -> pd.DataFrame:
 
 def _summary(name: str, title: str, values: pd.DataFrame) -> Table:
     datasets = ", ".join(label("dataset", name) for name in sorted(set(values["dataset"])))
-    caption = (
-        f"Datasets, each at equal weight and with its own settings: {datasets}. {SPREAD} {BOLD} Published: the paper's "
-        "Table 1 when these are its ten datasets (it leaves out Rock), otherwise the mean of its figures for these."
-    )
+    caption = f"{datasets}{', at equal weight' * (values['dataset'].nunique() > 1)}. {_levels_caption(values)}"
+    source = "the method's paper, for these same datasets."
     data = _mark_best(_over_datasets(values), ["ood_kind", "datasets"]) if len(values) else values
-    return Table(name, title, caption, data, ["detector"], ["method", "ood_kind"], ["metric"])
+    return Table(name, title, caption, data, ["detector"], ["method", "ood_kind"], ["metric"], source=source)
 
 
 def _per_percentile(values: pd.DataFrame) -> Table:
@@ -108,10 +132,7 @@ def _per_percentile(values: pd.DataFrame) -> Table:
     rest = values[values["dataset"] != "rock"]
     if rest["dataset"].nunique() > 1:
         data = pd.concat([_over_datasets(rest).assign(dataset=ALL_BUT_ROCK), data], ignore_index=True)
-    caption = (
-        "DF98 is the domain filter with its threshold at the 98th percentile; DF alone has the run's own percentile. "
-        f"{SPREAD} Published: the paper's Tables 10 and 11."
-    )
+    caption = f"The number after DF is the percentile of the filter's threshold; DF alone has the run's own. {SPREAD}"
     return Table(
         "per_percentile",
         "By filter percentile",
@@ -120,6 +141,7 @@ def _per_percentile(values: pd.DataFrame) -> Table:
         ["detector"],
         ["method", "ood_kind"],
         ["dataset", "metric"],
+        source=f"{_PAPER}, Tables 10 and 11.",
     )
 
 
@@ -161,29 +183,25 @@ def _wilcoxon(values: pd.DataFrame) -> Table:
         return Cell(f"{row['p']:.4g}", note=too_few, published=quoted, bold=row["p"] < 0.05)
 
     parts = {
-        "Change in FPR@95": lambda row: change_cell(row | {"mean": row["mean_difference"]}),
+        "Change in FPR@95 ↓": lambda row: change_cell(row | {"mean": row["mean_difference"]}),
         "Seeds improved": lambda row: Cell(f"{row['improved']} of {row['n']}"),
         "p": p_cell,
     }
     caption = (
-        f"What the filter does to a detector's out-of-domain FPR@95; negative is better. {PAIRED} p is the one-sided "
-        "Wilcoxon signed-rank test across seeds, bold below 0.05 and uncorrected for the number of tests. Fewer than "
-        "five seeds cannot reach 0.05, however large the gain: three of three gives 0.125, and five of five 0.03125. "
-        "Published: the paper's Table 12, from five seeds."
+        f"Out-of-domain FPR@95 with the filter, less that without. {PAIRED} p is the one-sided Wilcoxon signed-rank "
+        "test, uncorrected. Fewer than five seeds cannot reach 0.05."
     )
-    title = "Does the filter help?"
-    return Table("wilcoxon", title, caption, data, ["dataset"], ["method"], ["detector"], parts=parts)
+    title, source = "Does the filter help?", f"{_PAPER}, Table 12."
+    return Table("wilcoxon", title, caption, data, ["dataset"], ["method"], ["detector"], parts=parts, source=source)
 
 
 def _fused(values: pd.DataFrame) -> Table:
     keys = [*CELL, "baseline"]
     changes = _paired(values, [("fused", "df_knn"), ("fused", "df_mahalanobis_pp")])
     overall = shared_seeds(changes, keys, "dataset").assign(dataset=ALL)
+    overall = overall if changes["dataset"].nunique() > 1 else overall[:0]
     data = with_interval(across_seeds(pd.concat([changes, overall]), ["dataset", *keys]))
 
     cell = partial(change_cell, digits=2)
-    caption = (
-        "FPR@95 of the fused detector less the baseline's, in points, paired by seed, with a 95% t interval. Negative "
-        "favours the fused detector; bold intervals exclude zero. The last row averages each seed over all datasets."
-    )
+    caption = f"FPR@95 ↓ of the fused detector, less the other's. {PAIRED}"
     return Table("fused", "Does fusion help?", caption, data, ["dataset"], ["ood_kind", "baseline"], ["method"], cell)

@@ -8,11 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from dfc.experiments.labels import label, rank
+from dfc.experiments.report.labels import label, rank
 
 _NOISE = 1e-9  # of floating point, which must not pass for a change
-PRINTED_METRICS = ["fpr95", "auroc"]
-PAIRED = "A change is in points, paired by seed, with its 95% t interval in brackets; it is bold if that excludes zero."
+PRINTED_METRICS = ["fpr95", "auroc", "oscr", "accuracy"]
+PAIRED = "Changes are paired by seed, with 95% t intervals; bold ones exclude zero."
+_CHOSEN = "† marks the variant with the highest validation accuracy."
 Row = dict[str, Any]
 
 
@@ -72,7 +73,7 @@ def change_cell(row: Row, digits: int = 1) -> Cell:
     """A paired difference with its interval."""
     if pd.isna(row["mean"]):
         return Cell()
-    mean, low, high = (f"{row[key]:+z.{digits}f}" for key in ("mean", "low", "high"))
+    mean, low, high = (f"{row[key]:+z.{digits}f}".replace("-", "−") for key in ("mean", "low", "high"))
     if row["n"] < 2:
         return Cell(mean, note="no interval")
     return Cell(mean, f"[{low}, {high}]", bold=row["low"] > _NOISE or row["high"] < -_NOISE)
@@ -82,7 +83,7 @@ def change_cell(row: Row, digits: int = 1) -> Cell:
 class Table:
     """Each row of `data` is one cell, placed by its values under `pane_keys`, `rows` and `columns`.
 
-    With `parts`, it is several cells side by side, each under its own heading.
+    With `parts`, it is several cells side by side, each under its own heading. A true `chosen` gets a dagger.
     """
 
     name: str
@@ -94,6 +95,13 @@ class Table:
     pane_keys: list[str] = field(default_factory=list)
     cell: Callable[[Row], Cell] = mean_cell
     parts: Mapping[str, Callable[[Row], Cell]] = field(default_factory=dict)
+    source: str = ""  # of the published figures
+
+    def caption_of(self, panes: list[Pane]) -> str:
+        """It explains only the marks that those panes have."""
+        has_dagger = any(cell.value.endswith("†") for pane in panes for _, cells in pane.rows for cell in cells)
+        quotes = any(pane.quotes_published for pane in panes)
+        return self.caption + f" {_CHOSEN}" * has_dagger + f" Published: {self.source}" * quotes
 
     @cached_property
     def panes(self) -> list[Pane]:
@@ -108,7 +116,10 @@ class Table:
         makers = list(self.parts.values()) or [self.cell]
         cells = {}
         for row in records:
-            *others, last = (make(row) for make in makers)
+            made = [make(row) for make in makers]
+            if row.get("chosen") is True:
+                made[0] = replace(made[0], value=f"{made[0].value}†")
+            *others, last = made
             note = ", ".join(filter(None, [last.note, f"n={row['n']:.0f}" if row["n"] not in (0, most) else ""]))
             cells[_pick(row, self.rows), _pick(row, self.columns)] = [*others, replace(last, note=note)]
         rows = _ordered(self.rows, {row for row, _ in cells})

@@ -32,7 +32,9 @@ class Job:
     folder: Path
     seed: int
     arguments: tuple[str, ...]  # all but the seed and the folder
-    wanted: Settings | None = None  # what they resolve to, if that was needed to compare the job with earlier runs
+    wanted: Settings | None = field(default=None, compare=False)  # what they resolve to, if there are earlier runs
+    ood_sets: dict[str, str] = field(default_factory=dict, compare=False)  # fingerprints of those at hand, likewise
+    is_renewed: bool = False  # its usual folder holds a run of other code, weights or images
     program: tuple[str, ...] = field(default_factory=lambda: FIT)  # the submitter's, wherever the job is unpickled
 
     @property
@@ -50,15 +52,14 @@ class Job:
 
     @property
     def is_done(self) -> bool:
-        """Whether the run is finished, and was evaluated as this job asks."""
-        if not self.run.finished:
-            return False
-        saved = self.run.settings()
-        if self.wanted is None or saved is None:
-            return True
-        from dfc.experiments.late_sets import late_sets  # it needs torch, which a sweep into an empty folder is spared
+        """Whether the run is finished, and was evaluated as this job asks, on the sets as they are now."""
+        return self.has_finished and not (self.ood_sets and self.run.record().changed_sets(self.ood_sets))
 
-        return not self.wanted.evaluation_changes(saved) and not late_sets(self.run, self.wanted, fetch=False)
+    @property
+    def has_finished(self) -> bool:
+        """The same, whatever has become of the sets."""
+        saved = self.run.settings() if self.wanted else None
+        return self.run.finished and not (self.wanted and saved and self.wanted.evaluation_changes(saved))
 
     @property
     def dropped_rows(self) -> list[str]:
@@ -75,7 +76,7 @@ class Retest(Job):
         return (*self.program, *self.arguments, "--trainer.default_root_dir", str(self.folder))
 
     @property
-    def is_done(self) -> bool:
+    def has_finished(self) -> bool:
         return self.folder.is_dir() and any(run.finished for run in RunFolder.below(self.folder))
 
 
@@ -131,6 +132,8 @@ class Grid:
         for seed, dataset, method in itertools.product(self.seeds, datasets, methods):
             files = [dataset, *method, *layers]
             contents = [read(path) for path in files]
+            if owned := [key for key in ("resume", "ckpt_path") if any(content.get(key) for content in contents)]:
+                raise DfcError(f"A config of this sweep sets `{owned[0]}`. Each job resumes its own run.")
             roots = ["runs", *filter(None, (content.get("trainer.default_root_dir") for content in contents))]
             parent = (root or Path(roots[-1])).expanduser()
             for target, variant in itertools.product(self._targets_of(dataset) or [""], self.variants or [{}]):
@@ -178,11 +181,12 @@ class Grid:
         if self.flags and not self.flags[0].startswith("-"):
             raise DfcError(f"{self.flags[0]!r} belongs to no flag. A grid goes after --grid, a config after --config.")
         owned = {"--seed_everything": "Use --seeds.", "--run_name": "Each job gets a name of its own."}
+        owned |= dict.fromkeys(["--resume", "--ckpt_path"], "Each job resumes its own run.")
         if self.targets:
             owned["--data.target_domain"] = "Use --targets."
         varied = [word for settings in (*self.variants, *self.tests) for word in _as_flags(settings)]
         for word, flag in itertools.product([*self.flags, *varied], owned):
-            if word.partition("=")[0] in (flag, flag.partition("_")[0]):  # fit reads --seed as --seed_everything
+            if word.partition("=")[0] in (flag, flag.removesuffix("_everything")):
                 raise DfcError(f"The sweep sets {flag} itself. {owned[flag]}")
 
 

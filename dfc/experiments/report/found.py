@@ -7,8 +7,6 @@ from typing import NamedTuple
 from dfc.errors import DfcError
 from dfc.runs.folder import RunFolder
 
-TABLES = ("results", "accuracy", "collapse")
-
 
 class Found(NamedTuple):
     """Runs, each with a name that starts at the folder it was found below."""
@@ -23,15 +21,8 @@ def find_runs(roots: Sequence[Path]) -> Found:
     for root in roots:
         for run in RunFolder.below(root):
             names.setdefault(RunFolder(run.path.resolve()), str(root.resolve().name / run.path.relative_to(root)))
-    finished = {run: name for run, name in names.items() if _has_results(run)}
+    finished = {run: name for run, name in names.items() if run.finished}
     unfinished = [name for run, name in names.items() if run not in finished]
     if not finished:
         raise DfcError(f"No finished run below {', '.join(map(str, roots))} ({len(unfinished)} unfinished).")
     return Found(finished, unfinished)
-
-
-def _has_results(run: RunFolder) -> bool:
-    """An earlier release marked a `test` of no batches finished."""
-    record = run.record()
-    is_empty = not any(run.table(name).exists() for name in TABLES) and "checksums" not in record
-    return run.finished and not (is_empty and record.get("command") == "test")

@@ -2,13 +2,17 @@
 
 from collections.abc import Collection, Iterable
 
-from dfc.experiments.labels import FILTERED, label, rank
+from dfc.experiments.report.labels import FILTERED, label, rank
 
 OURS = ("fused", "layered", "layered_fused")
-OURS_CAVEAT = (
-    "The recipes of dfc's own detectors were chosen with images of EuroSAT, Fashion-MNIST, PlantVillage and PACS, and "
-    "the layered ones also with PBC's blood cells and TrashNet, so a lead there may overstate their lead elsewhere."
-)
+_CHOSEN_ON = {
+    "eurosat",
+    "fashion",
+    "plant",
+    "pacs",
+    "pbc",
+    "trashnet",
+}  # the datasets that their recipes were chosen with
 
 _MEANINGS = {
     "pt_knn": "The distance to the K-th nearest training image in the features of a frozen, pretrained network "
@@ -39,6 +43,14 @@ _SPACE = (
     "The same detector on other features: the frozen network's, its layers', INSURE's z (all of them) and z′ (those "
     "discarded), or the head by which a student predicts its teacher."
 )
+
+
+def caveat(detectors: Collection[str], datasets: Iterable[str]) -> str:
+    """A sentence for a study that has one of dfc's own detectors on a dataset that shaped it."""
+    seen = ", ".join(label("dataset", name) for name in sorted(_CHOSEN_ON.intersection(datasets)))
+    if not seen or not set(OURS) & set(detectors):
+        return ""
+    return f"The recipes of dfc's own detectors were chosen with images of {seen}, so a lead there may overstate them."
 
 
 def base_of(detector: str) -> str:

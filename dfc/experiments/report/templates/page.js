@@ -72,5 +72,11 @@ addEventListener("resize", () => {
   if (innerWidth !== width) fitShown();
   width = innerWidth;
 });
+for (const [event, isPrinting] of [["beforeprint", true], ["afterprint", false]]) {
+  addEventListener(event, () => {
+    document.body.classList.toggle("printing", isPrinting);
+    fitShown();
+  });
+}
 document.querySelector("#published").onchange = () => fitShown();
 document.querySelector("details").ontoggle = (event) => fitShown(event.target);

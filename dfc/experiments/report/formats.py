@@ -1,26 +1,18 @@
-"""Tables as CSV, Markdown and LaTeX. Every name is escaped, since users choose them."""
+"""Tables as Markdown and LaTeX. Every name is escaped, since users choose them."""
 
 import re
 from collections.abc import Callable
 
-import pandas as pd
-
-from dfc.experiments.table import Cell, Pane, Table
-from dfc.sheets import as_cell
+from dfc.experiments.report.table import Cell, Pane, Table
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {character: f"{{{character}}}" for character in "[]*"}  # after \\ these would start an option
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "→": r"$\to$", "′": "$'$", "√": r"$\surd$"}
-    | {"…": r"\ldots{}"}
+    | {"…": r"\ldots{}", "−": "$-$", "↓": r"$\downarrow$", "↑": r"$\uparrow$", "†": r"$^\dagger$"}
     | {"–": "--", "\n": " ", "\r": " "}
 )
-
-
-def to_csv(data: pd.DataFrame) -> str:
-    """With text that a spreadsheet would run made harmless."""
-    return data.map(as_cell).to_csv(index=False, lineterminator="\n", float_format="%.10g")
 
 
 def escape_markdown(text: str) -> str:
@@ -52,7 +44,7 @@ def to_markdown(table: Table) -> str:
     def line(cells: list[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    lines = [f"## {table.title}", "", escape_markdown(table.caption)]
+    lines = [f"## {table.title}", "", escape_markdown(table.caption_of(table.panes))]
     for pane in table.panes:
         levels = [[text for text, span in level for _ in range(span)] for level in pane.header]
         heads = [escape_markdown(", ".join(path)) for path in zip(*levels, strict=True)]
@@ -64,17 +56,22 @@ def to_markdown(table: Table) -> str:
 
 
 def to_latex(table: Table) -> str:
-    """A float for each pane."""
+    """A float for each pane, labelled by the table's name and the pane's choices."""
 
     def line(cells: list[str]) -> str:
         return " & ".join(cells) + r" \\"
 
-    lines = [r"% Needs \usepackage{booktabs,adjustbox}"]
+    lines = [r"% Needs \usepackage{booktabs,graphicx}"]
+    labels: list[str] = []
     for number, pane in enumerate(table.panes, start=1):
+        name = re.sub(r"[^a-z0-9]+", "-", " ".join(pane.choice).lower()).strip("-")
+        labels.append(f"{name}-{number}" if name in labels else name)
+        caption = f"{table.title}: {_legend(pane)} {table.caption_of([pane])}"
         lines += [
             r"\begin{table}[htbp]\centering",
-            rf"\caption{{{escape_latex(f'{table.title}: {_legend(pane)} {table.caption}')}}}",
-            r"\begin{adjustbox}{max width=\linewidth}",
+            rf"\caption{{{escape_latex(caption)}}}",
+            rf"\label{{{':'.join(filter(None, ['tab', table.name, labels[-1]]))}}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{'l' * len(table.rows)}{'r' * len(pane.rows[0][1])}}}\toprule",
             *(
                 line(
@@ -88,7 +85,7 @@ def to_latex(table: Table) -> str:
                 line([*map(escape_latex, names), *(_cell(cell, escape_latex, r"\textbf{%s}") for cell in cells)])
                 for names, cells in pane.rows
             ),
-            r"\bottomrule\end{tabular}\end{adjustbox}\end{table}",
+            r"\bottomrule\end{tabular}}\end{table}",
             r"\clearpage" if number % 12 == 0 else "",  # LaTeX can hold back only so many floats
         ]
     return "\n".join(lines)

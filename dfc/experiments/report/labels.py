@@ -44,12 +44,13 @@ FILTERED = re.compile(r"df(?P<percentile>\d+(?:\.\d+)?)?_(?P<inner>.+)")
 
 _LAST = (ALL, ALL_EACH_OWN, EIGHT, AVERAGE, CHANGE)
 _SPACES = {"domain": "frozen features", "layers": "frozen layers", "z_prime": "z′", "student": "the student's head"}
+_SPACES["tuned"] = "tuned layers"
 _NAMES = {
-    "detector": DETECTORS,
+    "detector": DETECTORS | {"": "Classifier"},
     "baseline": {name: f"against {text}" for name, text in DETECTORS.items()},
-    "ood_kind": KINDS,
-    "ood_set": {"adjacent": "In-domain (adjacent)"},
-    "metric": {"fpr95": "FPR@95", "auroc": "AUROC"},
+    "ood_kind": KINDS | {"": "Test images"},
+    "ood_set": {"": "Known classes", "adjacent": "In-domain (adjacent)"},
+    "metric": {"fpr95": "FPR@95 ↓", "auroc": "AUROC ↑", "oscr": "OSCR ↑", "accuracy": "Accuracy ↑"},
     "split": {"val": "Validation", "test": "Test"},
     "reader": {"detector": "Detector", "probe": "Probe"},
     "features": {
@@ -65,6 +66,7 @@ _NAMES = {
         "ce_dinov2": "CE DINOv2",
         "supcon": "SupCon ResNet",
         "tgt": "TGT",
+        "lora": "LoRA DINOv2",
         "erm": "ERM",
         "erm_sma": "ERM + SMA",
         "insure": "INSURE",

@@ -1,4 +1,4 @@
-"""The parent of one job: `python -m dfc.experiments.supervisor LOCK COMMAND...`.
+"""The parent of one job: `python -m dfc.experiments.sweep.supervisor LOCK COMMAND...`.
 
 The sweep holds the other end of this process's standard input. The kernel closes that pipe however the sweep ends,
 SIGKILL included, and the job then ends too, with its ranks and loader workers.

@@ -1,0 +1,1 @@
+"""`dfc report`: from finished runs to tables, figures and a page."""
