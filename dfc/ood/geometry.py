@@ -111,7 +111,7 @@ def _lengths(vectors: Tensor) -> Tensor:
 def _damping(residuals: Tensor) -> Tensor:
     """Past the leading directions, the variance is taken to be the same in all."""
     count, width = residuals.shape
-    variances, directions = _leading_directions(residuals)
+    variances, directions = leading_directions(residuals)
     total = _lengths(residuals).sum() / count
     shrinkage = (total / width).clamp(min=1e-6)
     remaining = (total - variances.sum()).clamp(min=0) / max(1, width - len(variances))
@@ -119,7 +119,7 @@ def _damping(residuals: Tensor) -> Tensor:
     return (directions * (1 - kept_shares).clamp(min=0).sqrt()).contiguous()
 
 
-def _leading_directions(residuals: Tensor) -> tuple[Tensor, Tensor]:
+def leading_directions(residuals: Tensor) -> tuple[Tensor, Tensor]:
     """Variances, and directions [D, as many]. `torch.svd_lowrank` would draw on the caller's random numbers."""
     tried = min(_DIRECTIONS + _SPARE_DIRECTIONS, *residuals.shape)
     basis = torch.randn(residuals.shape[1], tried, generator=torch.Generator().manual_seed(0)).to(residuals.device)

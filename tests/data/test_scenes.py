@@ -12,7 +12,8 @@ from dfc.data.images import ArrayImages, texts
 from dfc.data.pixels.preprocessing import shows_whole
 from dfc.data.sources.demo import read_sample
 from dfc.data.splits import near_duplicates
-from dfc.data.splits.scenes import THUMBNAIL, group_near_duplicates, near_duplicate_groups, scene_numbers
+from dfc.data.splits.near_duplicates import THUMBNAIL, near_duplicate_groups
+from dfc.data.splits.scenes import group_near_duplicates, scene_numbers
 from dfc.data.splits.stratified import split_collection
 from tests.support import dfc, picture, save
 
@@ -75,7 +76,7 @@ def test_bursts_join_the_given_groups_and_stay_in_one_part(random, caplog, monke
     assert scene_numbers(grouped).tolist() == [0] * 6 + [n // 3 * 3 for n in range(6, 61)]
     assert grouped.groups[-1] == "q" and collection.groups[1] == ""
     assert len(set(zip(scene_numbers(grouped), split_collection(grouped, 0).parts, strict=True))) == 20
-    assert "60 images are near-duplicates" in caplog.text and "20 scenes" in caplog.text
+    assert "such as 6 and 7" in caplog.text and "61 images count as 20 scenes, the largest of 6" in caplog.text
 
 
 def test_a_long_still_is_one_scene_but_a_long_drift_is_cut(random):

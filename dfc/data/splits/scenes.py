@@ -12,8 +12,6 @@ from dfc.data.collection import Collection
 from dfc.data.images import Images, texts
 from dfc.data.splits.near_duplicates import THUMBNAIL, near_duplicate_groups
 
-__all__ = ["THUMBNAIL", "group_near_duplicates", "near_duplicate_groups", "scene_numbers", "thumbnails_of"]
-
 log = logging.getLogger(__name__)
 
 _NO_KEY = ("", None)
@@ -25,32 +23,31 @@ def scene_numbers(collection: Collection) -> np.ndarray:
     return _first_linked(len(collection.images), columns)
 
 
-def group_near_duplicates(collection: Collection) -> Collection:
-    """The collection with each burst of almost equal images in one group, joined with any groups that it touches.
-
-    Where that links no images beyond `scene_numbers`, the result is `collection` itself.
-    """
-    count, names = len(collection.images), collection.images.names
-    if count < 2:
-        return collection
+def near_duplicate_scenes(collection: Collection) -> np.ndarray:
+    """The same, with each burst of almost equal images linked too."""
     bursts = near_duplicate_groups(thumbnails_of(collection.images))
-    before = scene_numbers(collection)
-    after = _first_linked(count, [before.tolist(), bursts.tolist()])
-    moved = np.flatnonzero(after != before)
+    return _first_linked(len(bursts), [scene_numbers(collection).tolist(), bursts.tolist()])
+
+
+def with_scenes(collection: Collection, scenes: np.ndarray) -> Collection:
+    """The collection with these scenes as its groups. If they add nothing to `scene_numbers`, it is given back."""
+    names, moved = collection.images.names, np.flatnonzero(scenes != scene_numbers(collection))
     if not len(moved):
         return collection
-    grown = np.isin(after, after[moved])
-    groups = texts([""] * count) if collection.groups is None else collection.groups.copy()
-    groups[grown] = [f"near-duplicates of {name}" for name in names[after[grown]]]
-
-    burst_sizes = np.bincount(bursts)
-    example = np.flatnonzero(before[bursts] != before)[0]
+    grown, sizes = np.isin(scenes, scenes[moved]), np.bincount(scenes)
+    groups = texts([""] * len(names)) if collection.groups is None else collection.groups.copy()
+    groups[grown] = [f"the scene of {name}" for name in names[scenes[grown]]]
+    example = moved[sizes[scenes[moved]].argmin()]  # a large scene may be a chain, whose ends look unrelated
     log.info(
-        f"{burst_sizes[burst_sizes > 1].sum():,} images are near-duplicates, such as {names[bursts[example]]} and "
-        f"{names[example]}. Each set stays in one part: the {count:,} images count as {len(set(after)):,} scenes, "
-        f"the largest of {np.bincount(after).max():,}."
+        f"Some images are related, such as {names[scenes[example]]} and {names[example]}. The {len(names):,} images "
+        f"count as {np.count_nonzero(sizes):,} scenes, the largest of {sizes.max():,}, and each scene stays together."
     )
     return replace(collection, groups=groups)
+
+
+def group_near_duplicates(collection: Collection) -> Collection:
+    """The scenes that the pixels show, which is all that can be found without a network."""
+    return with_scenes(collection, near_duplicate_scenes(collection))
 
 
 def thumbnails_of(images: Images) -> np.ndarray:
