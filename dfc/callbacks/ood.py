@@ -165,7 +165,7 @@ class OODEvaluation(EvaluationSettings, Callback):
         self._control = meter.from_plain(state_dict["control"])
 
     def _decoded_set(self, data: ImageDataModule, name: str) -> ImageSet:
-        members = outside_set(self, name, self.dataset_digests)
+        members = outside_set(self, name, self.dataset_digests, data.mapping)
         return replace(members, decoded=data.pixels_of(members.source))
 
     def _curve_is_due(self, trainer: Trainer) -> bool:

@@ -10,6 +10,7 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_utilities.core.rank_zero import rank_zero_only
 
+from dfc.datamodules.base import ImageDataModule
 from dfc.datamodules.own import image_data
 from dfc.errors import DfcError
 from dfc.evaluation.sets import sets_at_hand
@@ -66,6 +67,8 @@ def _dispatch(start: Start) -> None:
         if images is None:
             parts.ood.lend_filter(image_data(parts.data))
             use_trained_splits(start, image_data(parts.data))
+        elif start.origin and isinstance(parts.data, ImageDataModule):
+            parts.data.mapping = start.origin.mapping
         model = with_weights(parts.model, start.checkpoint)
         lines = predict(model, parts.data, start.checkpoint_path, images, Path(options.out))
         print(*lines, f"Wrote {options.out}", sep="\n")
@@ -77,11 +80,13 @@ def _dispatch(start: Start) -> None:
 def _evaluate_if_changed(start: Start, parts: Any) -> None:
     folder = start.folder
     assert folder is not None
-    if not has_data_of(present_images(image_data(parts.data)), folder):
+    record, data = folder.record(), image_data(parts.data)
+    data.mapping = record.mapping
+    if not has_data_of(present_images(data), folder):
         raise DfcError(f"The run in {folder} had other images or labels. Choose a new --run_name.")
     changes = list(start.settings.evaluation_changes(folder.required_settings()))
-    if not changes and folder.record().ood_fingerprint:
-        changes = folder.record().changed_sets(sets_at_hand(parts.ood, folder.dataset_digests(), fetch=True))
+    if not changes and record.ood_fingerprint:
+        changes = record.changed_sets(sets_at_hand(parts.ood, folder.dataset_digests(), record.mapping, fetch=True))
     if changes or not folder.finished:
         log.info(f"The run in {folder} is trained, and is evaluated again. New: {', '.join(changes) or 'nothing'}.")
         if dropped := start.settings.dropped_rows(folder.required_settings()):

@@ -17,6 +17,7 @@ from dfc.data.collection import Collection, describe_skipped
 from dfc.data.images import Images
 from dfc.data.pixels.ahead import for_sending
 from dfc.data.pixels.augmentation import AUGMENTATIONS, AugmentationName, to_float
+from dfc.data.pixels.mapping import PixelMapping, check_settings
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.pixels.store import Pixels, StoredPixels, open_pixels
 from dfc.data.pixels.threads import CORES
@@ -64,6 +65,8 @@ class ImageDataModule(LightningDataModule):
         max_store_gb: Decode once into the cache up to this size; beyond it, decode in every epoch.
         num_workers: Loader processes for each device. By default none, unless images are decoded in every epoch.
         seed: Chooses the splits and the batches. By default the run's seed.
+        bands: Which bands are red, green and blue, counted from 1, or one band for grey.
+        value_range: The values of black and of white. By default the training images' range, unless they are 8-bit.
     """
 
     name: str  # the dataset's, in the catalogue and in results
@@ -82,6 +85,8 @@ class ImageDataModule(LightningDataModule):
         max_store_gb: float = 16.0,
         num_workers: int | None = None,
         seed: int | None = None,
+        bands: list[int] | None = None,
+        value_range: list[float] | None = None,
     ) -> None:
         super().__init__()
         for setting, value in {"image_size": image_size, "batch_size": batch_size, "max_images": max_images}.items():
@@ -93,6 +98,13 @@ class ImageDataModule(LightningDataModule):
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         if not 0 <= self.seed < 2**32 or (num_workers or 0) < 0:
             raise DfcError("--data.seed must be from 0 to 2^32 - 1, and --data.num_workers not negative.")
+        check_settings(bands, value_range)
+        self.bands, self.value_range = bands, value_range
+
+    @cached_property
+    def mapping(self) -> PixelMapping | None:
+        """How deep or multi-band images become RGB. Assign a trained model's own before the data is read."""
+        return self.splits.collection.images.mapping
 
     @cached_property
     def shows_whole(self) -> bool:
@@ -102,7 +114,8 @@ class ImageDataModule(LightningDataModule):
     @cached_property
     def preprocessing(self) -> Preprocessing:
         """How the classifier sees an image in evaluation."""
-        return Preprocessing(self.image_size, "squash" if self.shows_whole else self.augmentation.evaluation_fit)
+        fit = "squash" if self.shows_whole else self.augmentation.evaluation_fit
+        return Preprocessing(self.image_size, fit, mapping=self.mapping)
 
     @property
     def fixed_splits(self) -> np.ndarray | None:
@@ -116,6 +129,12 @@ class ImageDataModule(LightningDataModule):
     def load(self) -> Collection:
         """The whole dataset."""
         return DATASETS[self.name].load()
+
+    def usable_images(self) -> Collection:
+        """The dataset through a first pixel mapping, since scenes are found before there is a training part."""
+        whole = self.load()
+        is_unmapped = "mapping" in vars(self) and self.mapping is None
+        return whole.mapped(None if is_unmapped else whole.choose_mapping(self.bands, self.value_range))
 
     def split(self, collection: Collection, held_out: list[str]) -> Splits:
         """Deal the images into parts."""
@@ -134,14 +153,28 @@ class ImageDataModule(LightningDataModule):
     @cached_property
     def splits(self) -> Splits:
         """Reads the data on first use."""
-        whole = self.load().mapped(None)
+        whole = self.usable_images()
         held_out = choose_held_out(whole.classes, self.seed, self.held_out_fraction, self.held_out_classes)
         splits = self.split(whole.sample(self.max_images), held_out)
         if whole.skipped:
             log.warning(describe_skipped(whole.skipped))
         splits.require(["train", "val", "test"])
         log.info(f"{self.name}: {splits.describe()}")
-        return splits
+        return self._with_final_mapping(splits)
+
+    def _with_final_mapping(self, splits: Splits) -> Splits:
+        images = splits.collection.images
+        mapping = vars(self).get("mapping", images.mapping)
+        if mapping is None:
+            return splits
+        if "mapping" not in vars(self):
+            trained = images.take(splits.indices("train")).choose_mapping(self.bands, self.value_range) or mapping
+            mapping = replace(mapping, black=trained.black, white=trained.white)
+        images, _, misfits = images.mapped(mapping)
+        if misfits:
+            raise DfcError(f"The model was trained on another type of image. {describe_skipped(misfits, most=3)}")
+        log.info(f"Pixel mapping: {mapping} (see --data.bands and --data.value_range).")
+        return replace(splits, collection=replace(splits.collection, images=images))
 
     @property
     def classes(self) -> list[str]:

@@ -8,7 +8,9 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
+from dfc.data.collection import describe_skipped
 from dfc.data.images import content_hash
+from dfc.data.pixels.mapping import PixelMapping
 from dfc.data.pixels.store import Pixels
 from dfc.data.splits.scenes import scene_numbers
 from dfc.data.splits.stratified import Splits
@@ -107,12 +109,18 @@ def dataset_parts(splits: Splits, domains: np.ndarray, decoded: Pixels | None = 
     return {name: replace(whole.take(indices), name=name) for name, indices in part_indices(splits).items()}
 
 
-def outside_set(settings: EvaluationSettings, name: str, dataset_digests: Collection[str]) -> ImageSet:
+def outside_set(
+    settings: EvaluationSettings, name: str, dataset_digests: Collection[str], mapping: PixelMapping | None
+) -> ImageSet:
     """An out-of-domain set, ready for an encoder, without any copies of the dataset's own images."""
     try:
-        images = settings.load_outside(name)
+        images, _, misfits = settings.load_outside(name).mapped(mapping, are_foreign=True)
     except DfcError as error:
         raise Unavailable(str(error)) from error
+    if not len(images):
+        raise Unavailable(f"No image of the out-of-domain set {name} can be used. {describe_skipped(misfits, most=3)}")
+    if misfits:
+        log.warning(f"{name}: {describe_skipped(misfits)}")
     kept = np.flatnonzero([digest not in dataset_digests for digest in images.digests])
     if not len(kept):
         raise Unavailable(f"All the images of the out-of-domain set {name} are copies of the dataset's own.")
@@ -143,11 +151,13 @@ def find_outside(
     return found
 
 
-def sets_at_hand(settings: EvaluationSettings, dataset_digests: Collection[str], *, fetch: bool) -> dict[str, str]:
+def sets_at_hand(
+    settings: EvaluationSettings, dataset_digests: Collection[str], mapping: PixelMapping | None, *, fetch: bool
+) -> dict[str, str]:
     """Fingerprints of the sets that can be had now. Without `fetch`, only those on the disk count."""
 
     def load(name: str) -> ImageSet:
-        return outside_set(settings, name, dataset_digests)
+        return outside_set(settings, name, dataset_digests, mapping)
 
     if fetch and all(map(settings.is_at_hand, settings.folders)):
         return {name: members.fingerprint for name, members in find_outside(settings, load, again=True).items()}

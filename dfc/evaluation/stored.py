@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
+from dfc.data.pixels.mapping import PixelMapping
 from dfc.errors import DfcError
 from dfc.evaluation.extraction import origin_of, passes_filter
 from dfc.evaluation.sets import Sets, find_outside, outside_set
@@ -43,6 +44,7 @@ class Traits:
     shows_whole: bool  # networks see them uncropped
     classifier: str | None  # the fingerprint of the network behind its results, which older runs lack
     dataset_digests: set[str]  # older runs lack these too, and their parts' digests stand in
+    mapping: PixelMapping | None = None
 
 
 class StoredFeatures:
@@ -159,7 +161,7 @@ class StoredFeatures:
     def _images(self, name: str) -> ImageSet:
         if name not in PART_NAMES:
             if name not in self._outside:
-                self._outside[name] = outside_set(self.settings, name, self._dataset_digests)
+                self._outside[name] = outside_set(self.settings, name, self._dataset_digests, self.traits.mapping)
             return self._outside[name]
         if name not in self.subject.parts:
             raise DfcError(f"This run has no images in {name}; its parts are {', '.join(self.subject.parts)}.")

@@ -77,6 +77,7 @@ def stored_features(
         shows_whole=record.whole_images,
         classifier=record.encoders.get("classifier"),
         dataset_digests=folder.dataset_digests(),
+        mapping=record.mapping,
     )
     with tempfile.TemporaryDirectory() as scratch:
         store = FeatureStore(folder.features, None if evaluation.save_features else Path(scratch))

@@ -4,8 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
+from dfc.data.pixels.mapping import PixelMapping
+
 KEYS = ("dataset", "method", "target_domain", "seed", "settings")
-IN_CHECKPOINTS = (*KEYS, "data_fingerprint", "data_variant", "earlier_lengths", "splits_fingerprint", "contents")
+IN_CHECKPOINTS = (
+    *KEYS,
+    *("data_fingerprint", "data_variant", "earlier_lengths", "splits_fingerprint", "contents", "pixel_mapping"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +39,7 @@ class Record:
     parts: list[str] | None = None  # those that have images
     given_parts: list[str] = field(default_factory=list)
     whole_images: bool = False
+    pixel_mapping: dict[str, Any] | None = None
     skipped_files: dict[str, str] = field(default_factory=dict)
 
     checkpoint: str | None = None  # the one that a `test` was given
@@ -66,6 +72,11 @@ class Record:
     def keys(self) -> dict[str, Any]:
         """Runs with equal keys repeat each other, and those whose keys differ in the seed alone are averaged."""
         return {key: getattr(self, key) for key in KEYS}
+
+    @property
+    def mapping(self) -> PixelMapping | None:
+        """How its deep or multi-band images become RGB."""
+        return PixelMapping(**self.pixel_mapping) if self.pixel_mapping else None
 
     @property
     def is_trained(self) -> bool:

@@ -32,6 +32,8 @@ ADDED = {
     "ood.save_features": Added(True, True),
     "data.whole_images": Added(None, False),
     "data.group_near_duplicates": Added(True, False),
+    "data.bands": Added(None, None),
+    "data.value_range": Added(None, None),
     "ood.filter_precision": Added("float32", "float32"),
     "model.average_mask": Added(False, True),
     "model.normalise_features": Added(True, False),
@@ -51,7 +53,7 @@ _NETWORK_AND_SPLITS = (
     *("model", "method", "seed_everything", "data.class_path", "data.seed", "data.image_size", "data.augmentation"),
     *("data.held_out_fraction", "data.held_out_classes", "data.held_back_fraction", "data.max_images"),
     *("data.target_domain", "data.source_domains", "data.group_column", "data.group_pattern"),
-    *("data.whole_images", "data.group_near_duplicates"),
+    *("data.whole_images", "data.group_near_duplicates", "data.bands", "data.value_range"),
 )
 LENGTHS = ("trainer.max_epochs", "trainer.max_steps")
 # The keys inside these come and go.

@@ -1,7 +1,7 @@
 """A run's record as it begins, and whether the data is still the run's."""
 
 import secrets
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -56,6 +56,7 @@ def first_record(start: Start, data: ImageDataModule) -> Record:
         parts=list(part_indices(splits)),
         given_parts=[] if data.fixed_splits is None else sorted(set(data.fixed_splits) - {"train"}),
         whole_images=data.shows_whole,
+        pixel_mapping=asdict(data.mapping) if data.mapping else None,
         skipped_files=splits.collection.skipped,
         checkpoint=None if is_fit or start.checkpoint_path is None else str(start.checkpoint_path.absolute()),
         wandb_id=secrets.token_hex(6),
@@ -66,7 +67,7 @@ def present_images(data: ImageDataModule) -> Collection:
     """What a new run would split, before related images are grouped."""
     if isinstance(data, OwnData):
         return replace(data.splits.collection, given_splits=data.fixed_splits, groups=None)
-    return data.load().sample(data.max_images)
+    return data.usable_images().sample(data.max_images)
 
 
 def has_data_of(present: Collection, run: RunFolder) -> bool:
@@ -90,6 +91,7 @@ def _data_variant(data: ImageDataModule) -> dict[str, Any]:
         "given_splits": _given(data.fixed_splits),
         "near_duplicates": data.has_near_duplicates,
         "whole_images": data.shows_whole,
+        "mapped": data.mapping is not None,  # not its range, which follows the seed's training images
     }
     return {key: value for key, value in variant.items() if value}
 

@@ -35,6 +35,7 @@ def use_trained_splits(start: Start, data: ImageDataModule) -> None:
     """Give the data the splits that the command's checkpoint was trained on, or refuse."""
     if start.origin is None or start.checkpoint_path is None:
         return
+    data.mapping = start.origin.mapping
     run, is_fit = RunFolder.around(start.checkpoint_path), start.command.name == "fit"
     # A user's own loaders would train on whatever they hold by now.
     may_restore = run and not (is_fit and isinstance(data, OwnData) and not has_data_of(present_images(data), run))
@@ -57,7 +58,10 @@ def _restore_splits(data: ImageDataModule, run: RunFolder, fingerprint: str) -> 
     record, stored = run.record(), run.splits()
     if not {"sample", "label", "split"} <= stored.keys():
         return
-    present = data.splits if isinstance(data, OwnData) else Splits(data.load(), texts([]), record.held_out_classes)
+    if isinstance(data, OwnData):
+        present = data.splits
+    else:
+        present = Splits(data.load().mapped(data.mapping), texts([]), record.held_out_classes)
     whole, target = present.collection, record.target_domain
     if whole.domains is not None:
         present = replace(present, target_domains=(target,) if target in whole.domains else tuple(target.split("+")))
@@ -103,6 +107,7 @@ class RestoredRun:
         with seeded(settings.values["seed_everything"]):
             parts = command.instantiate()
             self._data, module = image_data(parts.data), with_weights(parts.model, checkpoint)
+            self._data.mapping = self._record.mapping
             self.classifier: ClassifierEncoder = encoder_of(module, self._data)
         self._data.name = self._record.dataset  # by default it follows the path, which may have changed
         self.recipe = recipe_of(module, settings.config["model"])

@@ -67,7 +67,7 @@ def test_a_folder_with_every_oddity_equals_its_clean_twin(program, capsys):
 
     def without_spelling(rows):
         cells = [row.lower().removeprefix("my data/my data/").split(",") for row in rows]
-        return sorted((str(Path(sample).with_suffix("")), label, split) for sample, label, split in cells)
+        return sorted((str(Path(sample).with_suffix("")), label, split) for sample, label, split, *_ in cells)
 
     assert without_spelling(odd) == without_spelling(clean)
     assert {row.split(",")[1] for row in odd} == set(NAMES)

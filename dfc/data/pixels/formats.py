@@ -18,6 +18,7 @@ _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)
 _PILLOWS_CODECS = (5, 6, 7)  # LZW and JPEG, for which tifffile needs imagecodecs
 _PREMULTIPLIED, _ALPHA = 1, 2
 _FLIPS = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}  # by orientation; from 5 on, after a transpose
+_SLACK_SECONDS = 0.25  # by which a whole video may end before its stated length
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,asf,flv"  # no playlists, which name other files and addresses
 
 
@@ -137,21 +138,20 @@ def read_video(path: Path) -> Iterator[np.ndarray]:
         with path.open("rb") as file, av.open(file, container_options={"format_whitelist": _CONTAINERS}) as video:
             if not video.streams.video:
                 raise UnreadableImage("a video file with no picture in it")
-            stream, end = video.streams.video[0], None
-            check_size(stream.width, stream.height)
+            stream, count, end = video.streams.video[0], 0, 0.0
+            check_size(stream.width or 1, stream.height or 1)
             stream.codec_context.options = {"max_pixels": str(MAX_PIXELS), "err_detect": "explode"}
-            for frame in video.decode(stream):
-                is_deep_grey = frame.format.name.startswith("gray1")
-                yield np.rot90(frame.to_ndarray(format=None if is_deep_grey else "rgb24"), frame.rotation // 90)
-                end = (frame.time or 0) + 2 / float(stream.average_rate or 1)
-            if end is None:
-                raise UnreadableImage("a video with no frames")
-            # Sound may outlast the picture, so the file's length says nothing where there is some.
-            length = video.duration / av.time_base if video.duration and len(video.streams) == 1 else 0
-            if end < (length := float(stream.duration * stream.time_base) if stream.duration else length):
-                raise UnreadableImage(f"the video is cut short of its {length:.1f} seconds")
-    except (av.FFmpegError, OSError) as error:
-        raise UnreadableImage(f"a damaged video, or in another format ({error.strerror})") from error
+            for packet in video.demux():  # sound too, which counts towards the file's length
+                end = max(end, ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * (packet.time_base or 0))
+                for frame in packet.decode() if packet.stream is stream else ():
+                    is_deep_grey = frame.format.name.startswith("gray1")
+                    yield np.rot90(frame.to_ndarray(format=None if is_deep_grey else "rgb24"), frame.rotation // 90)
+                    count += 1
+            length = (video.duration or 0) / av.time_base
+            if not count or end + max(_SLACK_SECONDS, 2 / (stream.average_rate or 1)) < length:
+                raise UnreadableImage(f"the video is cut short: it has {count:,} frames for its {length:.1f} seconds")
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise UnreadableImage(f"a damaged video, or in another format ({getattr(error, 'strerror', error)})") from error
 
 
 def negative(values: np.ndarray) -> np.ndarray:

@@ -71,7 +71,7 @@ class EarlierRuns:
             return {}
         if (key := (repr(wanted.config["ood"]), record.data_fingerprint)) not in self._sets:
             evaluation = evaluation_settings(wanted, with_custom=False)
-            self._sets[key] = sets_at_hand(evaluation, run.dataset_digests(), fetch=False)
+            self._sets[key] = sets_at_hand(evaluation, run.dataset_digests(), record.mapping, fetch=False)
         return self._sets[key]
 
 
