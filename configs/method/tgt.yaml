@@ -7,6 +7,7 @@ model:
     teacher: facebook/dinov2-small
     teacher_weights: null
     teacher_image_size: 224
+    normalise_features: true
     backbone: resnet50.tv_in1k
     weights: null
     pretrained: true

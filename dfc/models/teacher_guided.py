@@ -33,6 +33,7 @@ class TeacherGuidedModule(ClassifierModule):
         teacher: The frozen network: any timm or Hugging Face image model, or a finished run.
         teacher_weights: A local weights file or checkpoint for it.
         teacher_image_size: Its input side, in pixels.
+        normalise_features: Scale the student's and the teacher's features to unit length, and give h a LayerNorm.
     """
 
     network: StudentNetwork
@@ -47,6 +48,7 @@ class TeacherGuidedModule(ClassifierModule):
         teacher: str = dinov2.NAME,
         teacher_weights: str | None = None,
         teacher_image_size: int = 224,
+        normalise_features: bool = True,
         **kwargs: Any,
     ) -> None:
         if not 0 <= teacher_weight < math.inf:
@@ -64,10 +66,12 @@ class TeacherGuidedModule(ClassifierModule):
                 "images they hold. Give the images as a folder or a CSV file, with configs/folder.yaml."
             )
         teacher_width = self._stored_teacher_width or self._load_teacher(whole=False).network.width
-        return StudentNetwork(backbone, len(task.classes), teacher_width)
+        return StudentNetwork(backbone, len(task.classes), teacher_width, self.hparams["normalise_features"])
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._stored_teacher_width = (checkpoint["network"] or {}).get("options", {}).get("teacher_width")
+        if "hyper_parameters" in checkpoint:  # those of older checkpoints lack it
+            self.hparams["normalise_features"] = checkpoint["hyper_parameters"].get("normalise_features", False)
         super().on_load_checkpoint(checkpoint)
 
     def on_fit_start(self) -> None:
@@ -75,6 +79,8 @@ class TeacherGuidedModule(ClassifierModule):
         data: ImageDataModule = image_data(self.trainer.datamodule)  # type: ignore[attr-defined]
         train = dataset_parts(data.splits, data.domains)["train"]
         features = encode(self._load_teacher(whole=data.shows_whole), train, self.device)["domain"]
+        if self.hparams["normalise_features"]:
+            features = functional.normalize(features)
         residual = ClassResidual()
         residual.fit(features, torch.as_tensor(train.labels))
         rows = torch.zeros(len(data.splits.parts), dtype=torch.long)

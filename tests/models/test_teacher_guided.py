@@ -6,8 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from scipy import linalg, stats
+from scipy import stats
 from sklearn.decomposition import PCA
+from sklearn.linear_model import Ridge
+from sklearn.preprocessing import normalize
+from torch import nn
 
 from dfc import DfcError, Guard, Run
 from dfc.models import TeacherGuidedModule
@@ -20,11 +23,11 @@ from tests.support import dfc, record, table
 
 
 def residual_of(features, train, labels):
-    """By an orthonormal basis of the class means, rather than the paper's regularised inverse."""
+    """By a ridge regression on the class means, rather than the paper's regularised inverse."""
     train, labels = np.asarray(train, dtype=float), np.asarray(labels)
     means = np.stack([train[labels == label].mean(axis=0) for label in np.unique(labels)]) - train.mean(axis=0)
-    basis, centred = linalg.orth(means.T, rcond=1e-6), np.asarray(features) - train.mean(axis=0)
-    return centred - centred @ basis @ basis.T
+    centred = np.asarray(features) - train.mean(axis=0)
+    return centred - Ridge(1e-4, fit_intercept=False, solver="svd").fit(means.T, centred.T).predict(means.T).T
 
 
 def cosines(first, second):
@@ -57,7 +60,7 @@ def test_the_loss_compares_each_image_with_its_own_target(taught, program):
     still = ["--model.lr=1e-12", "--model.final_lr=0", "--model.freeze_batch_norm=true", "--data.augmentation=none"]
     run = program.fit(*still, "--ood.enabled=false", method="tgt")
     teachers, guesses = Run(taught).features("train"), Run(run).features("train").space("student")
-    targets = residual_of(teachers.space("domain"), teachers.space("domain"), teachers.labels)
+    targets = residual_of(normalize(teachers.space("domain")), normalize(teachers.space("domain")), teachers.labels)
     logged = 1 - table(run, "metrics")["train/loss_teacher"].dropna().item()
     assert logged == pytest.approx(cosines(guesses, targets).mean(), abs=2e-5)
     assert logged != pytest.approx(cosines(guesses, targets[::-1]).mean(), abs=2e-5)
@@ -74,7 +77,7 @@ def test_the_student_learns_from_a_teacher_that_shares_the_filters_cache(taught)
 
 def test_the_score_is_the_students_loss(taught):
     train, noise = (Run(taught).features(name) for name in ("train", "noise"))
-    targets = residual_of(noise.space("domain"), train.space("domain"), train.labels)
+    targets = residual_of(normalize(noise.space("domain")), normalize(train.space("domain")), train.labels)
     scores = table(taught, "scores").query("set == 'noise'")["disagreement"]
     np.testing.assert_allclose(scores, 1 - cosines(noise.space("student"), targets), atol=0.01)
 
@@ -83,6 +86,39 @@ def test_the_checkpoint_and_the_guard_need_no_teacher(taught, shared):
     module = TeacherGuidedModule.load_from_checkpoint(taught / "checkpoints/best.ckpt", teacher_weights="gone")
     assert module(torch.rand(2, 3, 32, 32)).logits.shape == (2, 4)
     assert Guard.load(taught)(shared / "shapes/class1/000.png").label == "class1"
+
+
+@pytest.mark.parametrize("is_unit", [False, True])
+def test_the_score_scales_the_teachers_features_as_the_students_training_did(is_unit):
+    torch.manual_seed(0)
+    teachers, labels = (1 + torch.randn(60, 8)) * (1 + 5 * torch.rand(60, 1)), torch.arange(60) % 2
+    taught_on = normalize(teachers) if is_unit else teachers
+    guesses = residual_of(taught_on, taught_on, labels)
+    guesses = torch.tensor(normalize(guesses) if is_unit else guesses).float()
+    train, detector = Features(teachers, None, teachers, labels, variants={"student": guesses}), Disagreement()
+    detector.fit(train, train)
+    assert detector(train).abs().max() < 1e-3
+
+
+def test_a_run_from_before_the_layer_norm_loads_and_trains_on_as_it_began(program, taught):
+    flags = ["--model.normalise_features=false", "--ood.enabled=false", "--trainer.limit_train_batches=1"]
+    run = program.fit(*flags, method="tgt")
+    config = run / "config.yaml"
+    config.write_text(config.read_text().replace("    normalise_features: false\n", ""))
+    for file in run.glob("checkpoints/*.ckpt"):
+        checkpoint = torch.load(file)
+        del checkpoint["hyper_parameters"]["normalise_features"], checkpoint["network"]["options"]["normalised"]
+        del checkpoint["source_domains"]
+        checkpoint["dfc"]["config"] = config.read_text()
+        torch.save(checkpoint, file)
+    dfc("fit", "--resume", run, "--trainer.max_epochs=2")
+
+    def layers(checkpoint):
+        return [type(layer) for layer in TeacherGuidedModule.load_from_checkpoint(checkpoint).network.teacher_head]
+
+    torch.save(checkpoint, "old.ckpt")
+    assert layers("old.ckpt") == layers(run / "checkpoints/last.ckpt") == [nn.Linear, nn.ReLU, nn.Linear]
+    assert nn.LayerNorm in layers(taught / "checkpoints/last.ckpt")
 
 
 def test_another_methods_run_lists_the_score_as_not_applicable(run):
