@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import os
+import pickle
+import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -19,7 +21,7 @@ from dfc.data.batch import Batch
 from dfc.data.collection import Collection
 from dfc.data.images import FileImages
 from dfc.data.readers.loaders import plain_pair, read_loaders
-from dfc.data.splits.scenes import group_near_duplicates, scene_numbers
+from dfc.data.splits.scenes import scene_numbers
 from dfc.data.splits.stratified import Splits, split_collection
 from dfc.datamodules.base import ImageDataModule
 from dfc.datamodules.seeding import seeded
@@ -46,7 +48,7 @@ class OwnData(ImageDataModule):
 
     def __init__(self, own: LightningDataModule) -> None:
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        loaders = _set_up(own, seed)
+        loaders, self._splits_by_seed = _set_up(own, seed)
         with seeded(seed):  # so that augmented images are the same whenever they are read
             self._loaded = read_loaders(loaders, own)
         super().__init__(self._loaded.preprocessing.size, loaders["train"].batch_size, "none", seed=seed)
@@ -61,8 +63,7 @@ class OwnData(ImageDataModule):
     @cached_property
     def splits(self) -> Splits:
         given = self._loaded.collection
-        collection = group_near_duplicates(given) if self._groups_near_duplicates else given
-        self.has_near_duplicates = collection is not given
+        collection = self.grouped(given) if self._groups_near_duplicates else given
         splits = _LabelledSplits(collection, _parts(collection, self.seed), [], names=self._loaded.classes)
         if not all(len(splits.indices(part)) for part in ("val", "test")):
             raise DfcError(
@@ -71,6 +72,11 @@ class OwnData(ImageDataModule):
             )
         log.info(f"{self.name}: {splits.describe()}")
         return splits
+
+    @property
+    def fixed_splits(self) -> np.ndarray | None:
+        """None if setting up drew random numbers, as `random_split` does, so that another seed splits otherwise."""
+        return None if self._splits_by_seed else self._loaded.collection.given_splits
 
     def as_batch(self, batch: Any) -> Batch:
         images, labels = plain_pair(batch)
@@ -116,22 +122,32 @@ class _Done:
             self.setup(stage)
 
 
-def _set_up(own: LightningDataModule, seed: int) -> dict[str, Any]:
+def _set_up(own: LightningDataModule, seed: int) -> tuple[dict[str, Any], bool]:
+    """The loaders, and whether the seed had a part in making them."""
     names = [name for name in ("train", "val", "test") if is_overridden(f"{name}_dataloader", own)]
     if "train" not in names or len(names) < 2:
         raise DfcError("Your DataModule needs a train_dataloader, and a val_dataloader or a test_dataloader.")
     if own.trainer is not None and own.trainer.state.status == "running":
-        return _keep_set_up(own, names)
+        return _keep_set_up(own, names), False
     if own.trainer is None:  # its set-up may ask for one
         own.trainer = Trainer(accelerator="cpu", devices=1, barebones=True, plugins=[LightningEnvironment()])
     with seeded(seed):
+        unused = _random_state()
         own.prepare_data()
+    states = []
     for stage in ("test", "fit") if "test" in names else ("fit",):
         with seeded(seed):  # a random split is then the same in `fit` and in `test`
             own.setup(stage)
+            states.append(_random_state())
     own.setup = _Done(own.setup)  # type: ignore[method-assign]
     with seeded(seed):
-        return {name: getattr(own, f"{name}_dataloader")() for name in names}
+        loaders = {name: getattr(own, f"{name}_dataloader")() for name in names}
+        states.append(_random_state())
+    return loaders, any(state != unused for state in states)
+
+
+def _random_state() -> bytes:
+    return pickle.dumps([random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()])
 
 
 def _keep_set_up(own: LightningDataModule, names: list[str]) -> dict[str, Any]:

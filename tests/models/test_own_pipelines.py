@@ -177,3 +177,8 @@ def test_labels_that_the_user_has_put_right_are_the_ones_evaluated():
     data = image_data(Given(train, ImageFolder("val", TO_TENSOR, lambda label: 2 - 2 * label)))
     assert data.classes == ["class2", "class1", "class0"]
     assert data.splits.labels.tolist() == np.repeat([2, 1, 0, 2, 0], 12).tolist()
+
+
+def test_a_random_split_belongs_to_the_seed_and_class_folders_to_the_data():
+    assert image_data(own.Folders("train")).fixed_splits is None
+    assert image_data(folders()).fixed_splits.tolist() == 36 * ["train"] + 36 * ["val"]
