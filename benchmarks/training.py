@@ -2,15 +2,19 @@
 
 import copy
 import statistics
+import time
 from collections.abc import Iterator
 from time import perf_counter
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from benchmarks.measure import DEVICE, Line, seconds
+from benchmarks.measure import DEVICE, Line, in_turns, seconds
 from dfc.datamodules import EuroSATDataModule
 from dfc.models import CrossEntropyModule
+from dfc.networks import dinov2
+from dfc.networks.backbone import Backbone
+from dfc.networks.lora import LoraNetwork
 
 _ON_GPU = DEVICE.type == "cuda"
 
@@ -67,3 +71,22 @@ def training() -> Iterator[Line]:
     ours, bare = (256 * steps / statistics.median(times[1:]) for times in (timer.ours, timer.bare))
     detail = f"ResNet-50 at 64 px: {ours:,.0f} against {bare:,.0f} images a second"
     yield Line("Training throughput, over a bare loop", ours / bare, "≥ 0.9", detail)
+    yield lora_step()
+
+
+def lora_step() -> Line:
+    """In float32, against the frozen network's forward pass on the same batch."""
+    frozen = Backbone(dinov2.NAME, 112).to(DEVICE).eval()
+    network = LoraNetwork(Backbone(dinov2.NAME, 112), classes=7, rank=16, scale=16).to(DEVICE)
+    optimizer = torch.optim.AdamW([part for part in network.parameters() if part.requires_grad], fused=True)
+    images, labels = torch.rand(32, 3, 112, 112, device=DEVICE), torch.randint(7, (32,), device=DEVICE)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(network(images).logits, labels).backward()
+        optimizer.step()
+
+    forward = torch.no_grad()(lambda: frozen.layers(images))
+    stepping, passing = in_turns(step, forward, rounds=7, clock=perf_counter if _ON_GPU else time.process_time)
+    detail = f"DINOv2 at 112 px: {stepping / 32:.1e} against {passing / 32:.1e} seconds an image"
+    return Line("A LoRA step, over a forward pass", stepping / passing, "≤ 2.5", detail)

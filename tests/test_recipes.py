@@ -43,7 +43,7 @@ def test_an_insure_run_from_before_the_masks_correction_goes_on_as_it_began():
     command = Command("fit", split_flags(["--config=configs/pacs.yaml"]))
     now = command.settings()
     earlier = Settings(now.text.replace("    average_mask: false\n", ""))
-    assert now.group({"data_fingerprint": ""}) != earlier.group({"data_fingerprint": ""})
+    assert now.identifying != earlier.identifying
     command.continue_as(earlier)
     assert command.options.model.init_args.average_mask is True and command.settings().values == earlier.values
 
@@ -52,6 +52,15 @@ def test_the_quick_teacher_shares_the_quick_filters_cache():
     values = resolved("--config=configs/eurosat.yaml", "--config=configs/method/tgt.yaml", QUICK)
     assert values["model.teacher_image_size"] == values["ood.filter_image_size"] == 112
     assert values["model.teacher"] == values["ood.filter_model"] and values["model.lr"] == 1e-3
+
+
+@pytest.mark.parametrize(("flags", "length"), [([], (-1, 120)), (["--trainer.max_epochs=3"], (3, -1))])
+def test_quick_lora_is_the_whole_recipe_at_the_filters_size(flags, length):
+    values = resolved("--config=configs/eurosat.yaml", "--config=configs/method/lora.yaml", QUICK, *flags)
+    assert values["data.image_size"] == values["ood.filter_image_size"] == 112
+    assert values["model.backbone"] == values["ood.filter_model"] and values["model.lr"] == 1e-3
+    assert (values["trainer.max_epochs"], values["trainer.max_steps"]) == length
+    assert {"layered", "layered@tuned"} <= set(values["ood.detectors"])
 
 
 def test_openoods_lists_choose_the_out_of_domain_images():

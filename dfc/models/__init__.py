@@ -4,6 +4,7 @@ from dfc.data.batch import Batch
 from dfc.models.base import ClassifierModule, Task
 from dfc.models.cross_entropy import CrossEntropyModule
 from dfc.models.insure import InsureModule
+from dfc.models.lora import LoraModule
 from dfc.models.supcon import SupConModule
 from dfc.models.teacher_guided import TeacherGuidedModule
 from dfc.networks.backbone import Backbone
@@ -17,6 +18,7 @@ __all__ = [
     "CrossEntropyModule",
     "Encoding",
     "InsureModule",
+    "LoraModule",
     "SupConModule",
     "Task",
     "TeacherGuidedModule",

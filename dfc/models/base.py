@@ -17,15 +17,20 @@ from torch.utils.data import DistributedSampler
 from torchmetrics.functional.classification import multiclass_stat_scores
 
 from dfc.data.batch import Batch
+from dfc.data.collection import fixed_sample
 from dfc.datamodules.own import image_data
 from dfc.errors import DfcError
 from dfc.features import ranks
+from dfc.features.encoder import ClassifierEncoder, Encoders
+from dfc.features.indexed import read_features
+from dfc.features.sets import ImageSet
 from dfc.models.averaging import moving_average
 from dfc.models.schedule import ScheduleName, rate_factor
 from dfc.networks.backbone import Backbone
 from dfc.networks.blueprint import backbone_from, blueprint_of, describe_backbone
 from dfc.networks.classifier import BackboneClassifier, Encoding, LinearClassifier
 from dfc.networks.weights import find_weights
+from dfc.ood.record import Features
 from dfc.runs.imports import refuse_foreign_imports
 from dfc.runs.weights import resolve_network
 
@@ -171,6 +176,27 @@ class ClassifierModule(LightningModule):
         """The optimiser's groups, as torch takes them. A group may have its own `lr` and `weight_decay`."""
         return [{"params": list(self.parameters())}]
 
+    def warmup_length(self, steps_per_epoch: int) -> int:
+        """The number of steps over which the learning rate rises."""
+        return self.hparams["warmup_epochs"] * steps_per_epoch
+
+    def training_features(self, per_class: int | None = None) -> Features:
+        """Pass unaugmented training images through the network as it is now. Under DDP, every rank must call it.
+
+        Args:
+            per_class: Take a fixed sample of at most that many images from each class.
+
+        Returns:
+            Every space of the network, with the labels, on the CPU and the same on all ranks.
+        """
+        data = image_data(self.trainer.datamodule)  # type: ignore[attr-defined]
+        labels, train = data.splits.labels, data.splits.indices("train")
+        by_class = [train[labels[train] == label] for label in np.unique(labels[train])]
+        chosen = np.concatenate([members[fixed_sample(len(members), per_class)] for members in by_class])
+        images = ImageSet.of("train", data.splits.collection.images, data.evaluation_pixels, labels=labels)
+        encoders = Encoders(classifier=ClassifierEncoder(self.network, data.preprocessing))
+        return read_features(encoders, images.take(chosen), self.device)
+
     def unaveraged_parameters(self) -> list[Tensor]:
         """Those that weight averaging leaves at their latest value."""
         return []
@@ -303,7 +329,7 @@ class ClassifierModule(LightningModule):
             rate_factor,
             schedule=settings["schedule"],
             total_steps=total_steps,
-            warmup_steps=settings["warmup_epochs"] * steps_per_epoch,
+            warmup_steps=self.warmup_length(steps_per_epoch),
             floor=settings["final_lr"] / settings["lr"],
         )
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from dfc.extras import require
 from dfc.networks import timm_models
 from dfc.networks.architecture import describe
 from dfc.networks.inputs import Inputs
+from dfc.networks.layers import is_transformer, read_depths, vectors_a_depth
 from dfc.networks.modes import trying_out
 from dfc.networks.weights_file import WeightsFile
 
@@ -51,7 +52,7 @@ class Backbone(nn.Module):
         self.register_buffer("mean", torch.tensor(inputs.mean).view(1, -1, 1, 1))
         self.register_buffer("std", torch.tensor(inputs.std).view(1, -1, 1, 1))
         self.memory_format = torch.contiguous_format
-        self._compiled: Callable[[Tensor], Tensor] | None = None
+        self._compiled: dict[str, Callable[..., Any]] = {}
 
     def use_channels_last(self, wanted: bool = True) -> None:
         """Keep the weights, and pass the images, in that memory format; or else in the usual one."""
@@ -60,11 +61,30 @@ class Backbone(nn.Module):
 
     def compile_for_training(self) -> None:
         """Evaluation stays eager: its many batch sizes would each be compiled again."""
-        self._compiled = torch.compile(self.model.forward)
+        self._compiled = {"forward": torch.compile(self.model.forward), "layers": torch.compile(read_depths)}
 
     def forward(self, images: Tensor) -> Tensor:
-        model = self._compiled if self.training and self._compiled else self.model
+        model = self._compiled["forward"] if self.training and self._compiled else self.model
         return model(self.normalise(images))
+
+    def layers(self, images: Tensor) -> Tensor:
+        """Read a timm vision transformer after each quarter of its blocks, in one pass.
+
+        Returns:
+            [N, depths, `layer_width()`]: the class token, if there is one, and the patches' mean.
+        """
+        read = self._compiled["layers"] if self.training and self._compiled else read_depths
+        return read(self.model, self.normalise(images))[1]
+
+    def layer_width(self) -> int:
+        """The last dimension of `layers`.
+
+        Raises:
+            DfcError: If this is not one of timm's vision transformers.
+        """
+        if not is_transformer(self.model):
+            raise DfcError(f"This method needs a timm ViT, or its like (DeiT, EVA, BEiT), which {self.name} is not.")
+        return vectors_a_depth(self.model) * cast(int, self.model.embed_dim)
 
     def normalise(self, images: Tensor) -> Tensor:
         """The images as `model` takes them."""

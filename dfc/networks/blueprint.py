@@ -5,6 +5,7 @@ from typing import Any
 from dfc.networks.backbone import Backbone
 from dfc.networks.classifier import BackboneClassifier, ContrastiveEncoder, LinearClassifier
 from dfc.networks.insure import InsureNetwork
+from dfc.networks.lora import LoraNetwork
 from dfc.networks.student import StudentNetwork
 
 _KINDS: dict[str, type[BackboneClassifier]] = {
@@ -12,6 +13,7 @@ _KINDS: dict[str, type[BackboneClassifier]] = {
     "contrastive": ContrastiveEncoder,
     "insure": InsureNetwork,
     "student": StudentNetwork,
+    "lora": LoraNetwork,
 }
 
 

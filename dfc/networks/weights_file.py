@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from dfc.errors import DfcError
+from dfc.networks.adapters import merge_adapters
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "module",
 
 @dataclass(frozen=True)
 class WeightsFile:
-    """A file's tensors by name, taken out of their wrapper."""
+    """A file's tensors by name, taken out of their wrapper, and with LoRA's adapters merged."""
 
     path: Path
     tensors: dict[str, Tensor]
@@ -44,7 +45,7 @@ class WeightsFile:
             )
         network = content.get("network")
         is_ours = isinstance(network, dict) and isinstance(network.get("backbone"), str)
-        return cls(path, tensors, wrapper, network if is_ours else None)
+        return cls(path, merge_adapters(tensors), wrapper, network if is_ours else None)
 
     def tensors_for(self, names: Collection[str]) -> dict[str, Tensor]:
         """The tensors of the network that has these `names`, without the prefix that the file gives them."""

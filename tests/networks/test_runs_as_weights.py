@@ -17,7 +17,8 @@ NAME, BEST = "test_resnet.r160_in1k", "run/checkpoints/best.ckpt"
 
 
 def write_record(*, finished):
-    Path("run/run.json").write_text(json.dumps({"format_version": 1, "finished": finished}))
+    keys = {"dataset": "shapes", "method": "ce_resnet", "target_domain": "", "seed": 0, "settings": "0"}
+    Path("run/run.json").write_text(json.dumps({"format_version": 1, "finished": finished, **keys}))
 
 
 @pytest.fixture(autouse=True)

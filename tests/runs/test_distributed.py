@@ -98,6 +98,17 @@ def test_a_users_own_network_trains_on_two_processes_and_scores_as_on_one(progra
     pd.testing.assert_frame_equal(*scores, rtol=1e-3, atol=1e-4)
 
 
+def test_lora_starts_its_head_alike_on_two_processes_in_bf16(program):
+    flags = ["--model.backbone=test_vit", f"--model.weights={program.shared / 'filter.safetensors'}"]
+    flags += ["--model.pretrained=true", "--model.head_lr=0", "--ood.enabled=false"]
+    one = program.fit(*flags, method="lora")
+    two = launch("fit", *program.flags(*flags, *TWO, "--trainer.precision=bf16-mixed", method="lora"))
+    states = [torch.load(run / "checkpoints/last.ckpt")["state_dict"] for run in (one, two)]
+    for name in ("network.centre", "network.class_directions"):
+        torch.testing.assert_close(states[0][name], states[1][name], atol=1e-5, rtol=1e-4)
+    assert all(tensor.any() for name, tensor in states[1].items() if name.endswith("lora_up"))
+
+
 def test_a_users_validation_images_count_once_although_the_ranks_are_padded(program, monkeypatch):
     flags = [flag for flag in program.flags() if not flag.startswith(("--config", "--data"))]
     flags += ["--data=tests.runs.own.Folders", f"--data.root={program.shared / 'shapes'}"]

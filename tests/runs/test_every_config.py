@@ -7,7 +7,7 @@ from tests import publishers
 from tests.support import record, table
 
 pytestmark = pytest.mark.slow
-SINGLE, MULTI = ["ce_resnet", "ce_dinov2", "supcon", "insure", "tgt"], ["erm", "erm_sma", "insure"]
+SINGLE, MULTI = ["ce_resnet", "ce_dinov2", "supcon", "insure", "tgt", "lora"], ["erm", "erm_sma", "insure"]
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ SINGLE, MULTI = ["ce_resnet", "ce_dinov2", "supcon", "insure", "tgt"], ["erm", "
 )
 def test_fit_then_test(program, dataset, method):
     publishers.put_by_hand(dataset)
-    flags = ["--model.backbone=test_vit"] if method == "ce_dinov2" else []
+    flags = ["--model.backbone=test_vit"] if method in ("ce_dinov2", "lora") else []
     if dataset in publishers.DOMAINS:
         flags += [f"--data.target_domain={publishers.DOMAINS[dataset][1][-1]}", "--data.steps_per_epoch=2"]
     run = program.fit("--data.batch_size=8", *flags, dataset=dataset, method=method)

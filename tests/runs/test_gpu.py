@@ -44,6 +44,13 @@ def test_each_method_learns_and_scores_as_on_the_cpu(program, monkeypatch, metho
     pd.testing.assert_frame_equal(ours, theirs, rtol=5e-3, atol=2e-3)
 
 
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_lora_learns_in_mixed_precision(program, precision):
+    flags = [f"--trainer.precision={precision}", "--model.backbone=test_vit", "--ood.detectors=[layered@tuned, react]"]
+    run = program.fit(*ON_GPU, *flags, "--model.lr=0.001", "--ood.save_guard=false", method="lora")
+    assert record(run)["accelerator"] == "cuda" and table(run, "accuracy")["accuracy"].min() > 70
+
+
 @pytest.mark.hardware
 def test_compiled_training_saves_a_plain_checkpoint(program):
     run = program.fit(*ON_GPU, "--model.compile=true", "--trainer.precision=bf16-mixed", "--trainer.max_epochs=4")

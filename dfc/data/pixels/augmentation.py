@@ -15,9 +15,10 @@ from dfc.data.pixels import colour
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.devices import sent_to
 
-AugmentationName = Literal["flip_crop", "supcon", "domainbed", "none"]
+AugmentationName = Literal["flip_crop", "flip_zoom", "supcon", "domainbed", "none"]
 
 _PADDING = 4
+_SMALLEST_ZOOM = 0.75
 _RATIOS = (3 / 4, 4 / 3)
 _CROP_ATTEMPTS = 10  # as in torchvision's RandomResizedCrop
 _CPU_CHUNK_BYTES = 6 << 20  # keeps the many elementwise passes inside the processor's cache
@@ -57,6 +58,17 @@ class FlipCrop(Augmentation):
         padded = functional.pad(torch.stack([images, images.flip(-1)]), [_PADDING] * 4)
         windows = padded.unfold(3, size, 1).unfold(4, size, 1)  # [flip, B, 3, top, left, size, size], a view
         return to_float(windows[flipped, torch.arange(count, device=images.device), :, top, left])
+
+
+@dataclass(frozen=True)
+class FlipZoom(Augmentation):
+    """Flip, and enlarge a square of 75 to 100% of the side."""
+
+    def __call__(self, images: Tensor, aspects: Tensor, size: int) -> Tensor:
+        count = len(images)
+        extent = torch.empty(count, 1).uniform_(_SMALLEST_ZOOM, 1).expand(-1, 2)
+        boxes = torch.cat([(1 - extent) * torch.rand(count, 2), extent], dim=1)
+        return resized_crop(images, boxes, torch.rand(count) < 0.5, size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +138,7 @@ def resized_crop(images: Tensor, boxes: Tensor, flipped: Tensor, size: int, out:
 AUGMENTATIONS: dict[str, Augmentation] = {
     "none": Augmentation(),
     "flip_crop": FlipCrop(),
+    "flip_zoom": FlipZoom(),
     "supcon": ResizedCropJitter(
         views=2, min_area=0.2, jitter=(0.4, 0.4, 0.4, 0.1), jitter_probability=0.8, grey_probability=0.2
     ),

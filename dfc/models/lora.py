@@ -1,0 +1,63 @@
+import math
+from typing import Any
+
+from dfc.errors import DfcError
+from dfc.models.base import ClassifierModule, OptimizerName, Task
+from dfc.networks import dinov2
+from dfc.networks.backbone import Backbone
+from dfc.networks.lora import LoraNetwork
+
+_IMAGES_A_CLASS = 200  # for the head's start
+
+
+class LoraModule(ClassifierModule):
+    """Cross-entropy on a cosine head, with low-rank adapters on every block of a frozen vision transformer.
+
+    The network learns the classes and keeps most of what it knew of other images.
+
+    Args:
+        rank: Of each adapter.
+        head_scale: Multiplies the cosines.
+        head_lr: The head's learning rate; `lr` is the adapters'.
+        warmup_steps: A linear rise before the schedule, added to any `warmup_epochs`.
+
+    Raises:
+        DfcError: If a setting is out of range.
+    """
+
+    network: LoraNetwork
+
+    def __init__(
+        self,
+        rank: int = 16,
+        head_scale: float = 16.0,
+        head_lr: float = 3e-3,
+        warmup_steps: int = 10,
+        backbone: str = dinov2.NAME,
+        optimizer: OptimizerName = "adamw",
+        lr: float = 1e-3,
+        weight_decay: float = 0.01,
+        final_lr: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        if not (rank > 0 and 0 < head_scale < math.inf and 0 <= head_lr < math.inf and warmup_steps >= 0):
+            raise DfcError("LoRA's rank and head_scale must be above 0, and head_lr and warmup_steps not negative.")
+        super().__init__(
+            backbone=backbone, optimizer=optimizer, lr=lr, weight_decay=weight_decay, final_lr=final_lr, **kwargs
+        )
+
+    def build_network(self, backbone: Backbone, task: Task) -> LoraNetwork:
+        return LoraNetwork(backbone, len(task.classes), self.hparams["rank"], self.hparams["head_scale"])
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        adapters = [parameter for parameter in self.network.backbone.parameters() if parameter.requires_grad]
+        return [{"params": adapters}, {"params": [self.network.class_directions], "lr": self.hparams["head_lr"]}]
+
+    def warmup_length(self, steps_per_epoch: int) -> int:
+        return super().warmup_length(steps_per_epoch) + self.hparams["warmup_steps"]
+
+    def on_fit_start(self) -> None:
+        if not self.network.centre.any():  # a checkpoint brings its own head
+            train = self.training_features(_IMAGES_A_CLASS)
+            assert train.labels is not None
+            self.network.start_head(train.space("tuned"), train.labels)
