@@ -27,7 +27,8 @@ from dfc.features import ranks
 from dfc.features.encoder import DomainEncoder, Encoders
 from dfc.features.sets import ImageSet
 from dfc.finishing import Conclusion, conclude, save_guard
-from dfc.models.own import encoder_of, recipe_of, warn_of_batch_hooks
+from dfc.models.own import encoder_of, recipe_of
+from dfc.models.own_check import check_evaluation_matches_validation
 from dfc.ood.detectors.domain_filter import check_enough_for_k
 from dfc.ood.precision import full_precision
 from dfc.runs.checkpoints import read_checkpoint
@@ -49,7 +50,6 @@ class RunOwner(Callback):
     folder: RunFolder
     settings: Settings
     earlier: Record | None = None  # the folder's record from before the command
-    outcome: Outcome | None = None
 
     def keep(self, conclusion: Conclusion) -> None:
         """Save the results. Only rank 0 is asked to."""
@@ -97,7 +97,7 @@ class OODEvaluation(EvaluationSettings, Callback):
         if self._checked != (data, pl_module):
             self.find_sets(data)
             classifier = encoder_of(pl_module, data)
-            warn_of_batch_hooks(pl_module, data)
+            check_evaluation_matches_validation(pl_module, data)
             if self._filter and self.suite(classifier.offers | self._filter.offers).uses_filter:
                 check_enough_for_k(self.k, len(self.sets.parts["train"]))
             self._checked = data, pl_module

@@ -35,7 +35,7 @@ def as_metrics(bounds: Bounds) -> dict[str, float]:
 def metrics_of(table: pd.DataFrame | None) -> dict[str, float]:
     """The same keys, from collapse.csv."""
     metrics = {}
-    for row in [] if table is None else table.itertuples():
+    for row in [] if table is None else table.reindex(columns=COLUMNS).itertuples():
         metrics[f"collapse/{row.features}/{row.reader}"] = row.bits
         if pd.notna(row.effective_rank):
             metrics[f"collapse/{row.features}/effective_rank"] = row.effective_rank

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 from rich.console import Console
@@ -12,6 +12,9 @@ from rich.text import Text
 from dfc.evaluation import meter
 from dfc.ood.results import summarise
 from dfc.outputs import csv_text
+from dfc.runs.folder import RESULTS, RunFolder
+from dfc.runs.record import KEYS
+from dfc.sheets import from_cell
 
 _KINDS = {"in_domain": "in-domain", "out_of_domain": "out-of-domain"}
 
@@ -21,13 +24,26 @@ class Outcome:
     """A run's tables, each named as its file is."""
 
     accuracy: pd.DataFrame
-    per_class: pd.DataFrame
+    per_class: pd.DataFrame | None = None
     results: pd.DataFrame | None = None
     held_out: pd.DataFrame | None = None
     scores: pd.DataFrame | None = None
     collapse: pd.DataFrame | None = None
     details: dict[str, Any] = field(default_factory=dict)  # fields of the run's record
     guard_card: list[str] = field(default_factory=list)  # of a guard that was fitted with it
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        """The tables of a run, as `files` gave them."""
+        text = dict.fromkeys(["domain", "label", "detector", "ood_set", "features"], from_cell)
+        tables = {
+            name: pd.read_parquet(file)
+            if name == "scores"
+            else pd.read_csv(file, converters=text).drop(columns=[*KEYS])
+            for name in RESULTS
+            if (file := folder.checked_result(name))
+        }
+        return cls(**tables)
 
     def metrics(self) -> dict[str, float]:
         """On a multi-source dataset, `test/accuracy` is the mean over the target domains."""

@@ -75,7 +75,7 @@ def evaluate_again(
         )
         record = replace(earlier, finished=True, trained=False, parts=parts, filter_images_computed=None)
         save_run(folder, settings, replace(record, encoders=stored.fingerprints), conclusion)
-        wandb_results.update(folder, conclusion.outcome, earlier)
+        wandb_results.update(folder, earlier)
     return conclusion.outcome
 
 

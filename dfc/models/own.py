@@ -1,6 +1,5 @@
 """Any LightningModule, dfc's or a user's own, as evaluation and guards see it."""
 
-import importlib
 import json
 from typing import Any
 
@@ -33,8 +32,3 @@ def recipe_of(module: LightningModule, config: dict[str, Any] | None) -> dict[st
         return json.loads(json.dumps(recipe))
     except TypeError:  # a hyperparameter that is an object
         return None
-
-
-def warn_of_batch_hooks(module: LightningModule, data: ImageDataModule) -> None:
-    """The name by which the callback calls `check_evaluation_matches_validation`."""
-    importlib.import_module("dfc.models.own_check").check_evaluation_matches_validation(module, data)

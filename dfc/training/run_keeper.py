@@ -63,13 +63,13 @@ class RunKeeper(RunOwner):
         self._metrics.log_metrics(trained | {"epoch": trainer.current_epoch}, trainer.global_step - 1)
 
     def keep(self, conclusion: Conclusion) -> None:
-        self.record, self.outcome = save_run(self.folder, self.settings, self.record, conclusion), conclusion.outcome
+        self.record = save_run(self.folder, self.settings, self.record, conclusion)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Lightning calls this only after a run that succeeded."""
         if self._held is None:
             return
-        is_finished = self.outcome is not None and not self._stopping.is_cut_short
+        is_finished = bool(self.record.checksums) and not self._stopping.is_cut_short
         with self._held:
             self.folder.write_record(replace(self.record, finished=is_finished))
         if is_finished:

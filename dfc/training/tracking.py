@@ -31,7 +31,7 @@ class WandbTracking(Callback):
         self._owner: RunOwner = owner
         if trainer.is_global_zero and is_logged(owner.folder, is_starting=True):
             self._session = WandbSession(owner.folder)
-            wandb_results.forget_earlier_results(self._session)
+            wandb_results.forget_earlier_figures(self._session)
         if trainer.strategy.broadcast(self._session is not None and self._session.run is not None):
             trainer.loggers = [*trainer.loggers, _ShieldedLogger(self._session, owner)]
 
@@ -48,13 +48,11 @@ class WandbTracking(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._session is not None:
-            if self._owner.outcome is not None:
-                wandb_results.show_outcome(self._session, self._owner.outcome)
-            self._session.finish(exit_code=0, earlier=self._owner.earlier)
+            wandb_results.finish(self._session, self._owner.earlier)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._session is not None:
-            self._session.finish(exit_code=1, earlier=self._owner.earlier)
+            wandb_results.finish(self._session, self._owner.earlier, exit_code=1)
 
 
 class _ShieldedLogger(WandbLogger):

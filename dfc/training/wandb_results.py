@@ -18,29 +18,39 @@ ROC_COLUMNS, HISTOGRAM_COLUMNS = ["detector", "known_flagged", "ood_caught"], ["
 _ROC_POINTS = np.concatenate([np.linspace(0, 5, 21), np.linspace(6, 100, 48)])  # good detectors differ early
 
 
-def show_outcome(session: WandbSession, outcome: Outcome) -> None:
-    """The summary, the tables, and known against OOD scores as ROC curves and histograms."""
-    with session.shielded() as run:
-        if run is not None:
-            figures = outcome.metrics() | ({} if outcome.results is None else _prefixed(by_set(outcome.results)))
-            run.summary.update(figures)
-            run.log(dict(_tables_and_charts(outcome)))
-
-
-def forget_earlier_results(session: WandbSession) -> None:
-    """A detector or a set that the run no longer has would stay in its summary, and in the dashboard's means."""
-    with session.shielded() as run:
-        for key in set(_earlier_keys(session.folder)) if run is not None else ():
-            del run.summary[key]
-
-
-def update(folder: RunFolder, outcome: Outcome, earlier: Record) -> None:
+def update(folder: RunFolder, earlier: Record | None = None) -> None:
     """Reopen a run that has been evaluated again. `earlier` is its record from before."""
     if is_logged(folder):
-        session = WandbSession(folder)
-        forget_earlier_results(session)
-        show_outcome(session, outcome)
-        session.finish(exit_code=0, earlier=earlier)
+        finish(WandbSession(folder), earlier)
+
+
+def finish(session: WandbSession, earlier: Record | None, exit_code: int = 0) -> None:
+    """Show the results that are in the run's folder, all of them: an offline part replaces the whole summary."""
+    with session.shielded() as run:
+        if run is not None and not exit_code and session.folder.table("accuracy").exists():
+            outcome = Outcome.read(session.folder)
+            figures = outcome.metrics() | ({} if outcome.results is None else _prefixed(by_set(outcome.results)))
+            charts = dict(_tables_and_charts(outcome))
+            for key in set(_earlier_keys(session.folder)) - {*figures, *charts, *(f"{key}_table" for key in charts)}:
+                del run.summary[key]  # a detector or a set that is gone would stay in the dashboard's means
+            run.summary.update(_last_of_training(session.folder) | figures)
+            run.log(charts)
+    for repeat in session.finish(exit_code, earlier):
+        update(repeat)
+
+
+def forget_earlier_figures(session: WandbSession) -> None:
+    """For a finished run that trains on."""
+    with session.shielded() as run:
+        for key in set(_earlier_keys(session.folder)) if run is not None else ():
+            if key.startswith("test"):  # W&B would also drop a table that is logged under a deleted key
+                del run.summary[key]
+
+
+def _last_of_training(folder: RunFolder) -> dict[str, float]:
+    if not folder.table("metrics").exists():
+        return {}
+    return pd.read_csv(folder.table("metrics")).ffill().iloc[-1].filter(regex="^(train|val)/").to_dict()
 
 
 def _prefixed(figures: dict[str, float]) -> dict[str, float]:
@@ -54,7 +64,7 @@ def _earlier_keys(folder: RunFolder) -> Iterator[str]:
         yield from (f"scores/{name}_table" for name in results["detector"])
         yield from ("results", "held_out", *(f"roc/{kind}_table" for kind in distributions.GROUP_OF_KIND))
     for file in folder.path.glob("earlier/*/collapse.csv"):
-        yield from (f"test_{key}" for key in meter.metrics_of(pd.read_csv(file).reindex(columns=meter.COLUMNS)))
+        yield from (f"test_{key}" for key in meter.metrics_of(pd.read_csv(file)))
 
 
 def _tables_and_charts(outcome: Outcome) -> Iterator[tuple[str, Any]]:

@@ -119,10 +119,13 @@ class WandbSession:
                 log.warning(f"W&B has failed, and will lack some or all of this run, which goes on: {_reason(error)}")
             self._has_warned = True
 
-    def finish(self, exit_code: int, earlier: Record | None = None) -> None:
-        """Upload what is left, for a limited time. `earlier` is the run's record from before this command."""
+    def finish(self, exit_code: int, earlier: Record | None) -> list[RunFolder]:
+        """Upload what is left, for a limited time. `earlier` is the run's record from before this command.
+
+        Returns the repeats that this run has displaced or made room for, which must be reopened to say so.
+        """
         if self.run is None:
-            return
+            return []
         with self.shielded():
             self.run.config.update({"counted": self.folder.finished and self._is_first()}, allow_val_change=True)
         run, self.run = self.run, None
@@ -132,9 +135,16 @@ class WandbSession:
         except Exception as error:
             log.warning(f"W&B may lack the end of this run: {_reason(error)}\nTo upload it: {upload}")
             _forget_service()
-            return
+            return []
         with self.shielded():
-            self._settle_repeats(earlier, is_online=is_online)
+            record = self.folder.current_record()
+            write_file(self._register(record) / record.wandb_id, str(self.folder.path.resolve()))
+            repeats = self._repeats(record)
+            if is_online and record.finished:
+                self._uncount_deleted(record, {run.record().wandb_id for run in repeats})
+            left = self._repeats(earlier) if earlier and earlier.keys != record.keys else []
+            return [run for run in (*repeats[:1], *left[:1]) if self.folder.precedence < run.precedence]
+        return []
 
     def _is_first(self) -> bool:
         return all(self.folder.precedence < run.precedence for run in self._repeats(self.folder.current_record()))
@@ -156,17 +166,9 @@ class WandbSession:
                     found += [run] if _project(run) == _project(self.folder) else []
         return sorted(found, key=lambda run: run.precedence)
 
-    def _settle_repeats(self, earlier: Record | None, *, is_online: bool) -> None:
-        """Reopen a repeat that this run has displaced or made room for, and stop counting one that was deleted."""
-        record = self.folder.current_record()
-        write_file(self._register(record) / record.wandb_id, str(self.folder.path.resolve()))
-        repeats = self._repeats(record)
-        left = self._repeats(earlier) if earlier and earlier.keys != record.keys else []
-        for run in (*repeats[:1], *left[:1]):
-            if self.folder.precedence < run.precedence:
-                WandbSession(run).finish(exit_code=0)
-        present = {run.record().wandb_id for run in repeats}
-        for file in self._register(record).glob("[!.]*") if is_online and record.finished else ():
+    def _uncount_deleted(self, record: Record, present: set[str]) -> None:
+        """A run whose folder was deleted and made again would count twice."""
+        for file in self._register(record).glob("[!.]*"):
             run = RunFolder(Path(file.read_text()))
             if file.name not in present and not (run.exists and run.record().wandb_id == file.name):
                 file.unlink()

@@ -174,8 +174,8 @@ def test_the_dashboard_is_saved(wandb_server, capsys):
     dfc("dashboard", "--project=team/collapse")
     (view,) = wandb_server.views
     assert (view["entityName"], view["projectName"]) == ("team", "collapse") and "val/accuracy" in view["spec"]
-    (group,) = json.loads(view["spec"])["section"]["runSets"][0]["filters"]["filters"]
-    filters = {rule["key"]["name"]: (rule["op"], rule["value"]) for rule in group.get("filters", [])}
+    rules = json.loads(view["spec"])["section"]["runSets"][0]["filters"]["filters"]
+    filters = {rule["key"]["name"]: (rule["op"], rule["value"]) for rule in rules}
     assert filters == {"counted": ("!=", False), "state": ("IN", ["finished", "running"])}
     assert f"{wandb_server.address}/team/collapse" in capsys.readouterr().out
 
