@@ -73,15 +73,14 @@ class OODEvaluation(EvaluationSettings, Callback):
     _filter: DomainEncoder | None = None  # None for accuracy alone
     _control: meter.Bounds = {}  # noqa: RUF012 - replaced, never changed
 
-    def lend_filter(self, data: ImageDataModule) -> None:
+    def lend_filter(self, data: ImageDataModule, device: torch.device) -> None:
         """Let the data find related images with the frozen network. Call it before the data is split."""
-        vars(data)["scene_encoder"] = (lambda whole: self.make_filter(whole=whole)) if self.enabled else None
+        data.scene_encoder = (lambda whole: self.make_filter(whole=whole).to(device)) if self.enabled else None
 
     def find_sets(self, data: ImageDataModule) -> None:
         """Fetch the weights and the sets, so that nothing fails after training."""
         if self._data is data:
             return
-        self.lend_filter(data)
         self.sets = Sets(data.classes, dataset_parts(data.splits, data.domains, data.evaluation_pixels))
         is_sampled = data.max_images is not None and not isinstance(data, OwnData)
         self.dataset_digests = set((data.load() if is_sampled else data.splits.collection).images.digests)
@@ -107,6 +106,7 @@ class OODEvaluation(EvaluationSettings, Callback):
         if stage == "predict":
             return
         data = image_data(trainer.datamodule)  # type: ignore[attr-defined]
+        self.lend_filter(data, trainer.strategy.root_device)
         self.find_sets(data)
         by_rank = ranks.gather(set(self._found))
         if disputed := set.union(*by_rank) - set.intersection(*by_rank):

@@ -15,6 +15,7 @@ from dfc.datamodules.own import image_data
 from dfc.errors import DfcError
 from dfc.evaluation.sets import sets_at_hand
 from dfc.experiments.evaluating import evaluate_again
+from dfc.features.encoder import choose_device
 from dfc.runs.settings import dropping_notice
 from dfc.training import layering
 from dfc.training.identity import has_data_of, present_images
@@ -65,7 +66,7 @@ def _dispatch(start: Start) -> None:
         assert start.checkpoint is not None and start.checkpoint_path is not None
         images = options.images or layering.last_value(command.flags, "data.path")
         if images is None:
-            parts.ood.lend_filter(image_data(parts.data))
+            parts.ood.lend_filter(image_data(parts.data), choose_device(_device(start)))
             use_trained_splits(start, image_data(parts.data))
         elif start.origin and isinstance(parts.data, ImageDataModule):
             parts.data.mapping = start.origin.mapping
@@ -74,6 +75,10 @@ def _dispatch(start: Start) -> None:
         print(*lines, f"Wrote {options.out}", sep="\n")
     else:
         run_trainer(start, parts)
+
+
+def _device(start: Start) -> str | None:
+    return "cpu" if start.command.options.trainer.accelerator == "cpu" else None
 
 
 @rank_zero_only
@@ -91,7 +96,6 @@ def _evaluate_if_changed(start: Start, parts: Any) -> None:
         log.info(f"The run in {folder} is trained, and is evaluated again. New: {', '.join(changes) or 'nothing'}.")
         if dropped := start.settings.dropped_rows(folder.required_settings()):
             log.warning(dropping_notice(dropped))
-        device = "cpu" if start.command.options.trainer.accelerator == "cpu" else None
-        evaluate_again(folder, start.settings, device).print()
+        evaluate_again(folder, start.settings, _device(start)).print()
     else:
         log.info(f"The run in {folder} has already finished.")

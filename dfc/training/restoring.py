@@ -75,7 +75,7 @@ def _restore_splits(data: ImageDataModule, run: RunFolder, fingerprint: str) -> 
         if "scene" in stored:
             collection = replace(collection, groups=texts(stored["scene"]))
         elif has_near_duplicates and not isinstance(data, OwnData):  # an older run, which grouped them by thumbnails
-            vars(data)["scene_encoder"] = None
+            data.scene_encoder = None
             collection = data.split(collection, record.held_out_classes).collection
         data.splits, data.has_near_duplicates = replace(splits, collection=collection), has_near_duplicates
         added = len(whole.sample(data.max_images).images) - len(collection.images)

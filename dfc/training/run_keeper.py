@@ -24,8 +24,9 @@ from dfc.outputs import csv_text
 from dfc.runs.features import FeatureStore
 from dfc.runs.folder import RunFolder
 from dfc.runs.record import Record
-from dfc.runs.settings import Settings
+from dfc.training.identity import first_record, trained_settings
 from dfc.training.metrics_file import MetricsFile
+from dfc.training.start import Start
 from dfc.training.stopping import Stopping
 from dfc.training.wandb_session import project_of
 
@@ -37,16 +38,17 @@ _PACKAGES = ("lightning", "torch", "torchvision", "timm", "numpy", "pillow", "sc
 class RunKeeper(RunOwner):
     """The folder is fixed in advance for a named or resumed run; otherwise rank 0 chooses it."""
 
-    def __init__(
-        self, fixed: RunFolder | None, settings: Settings, record: Record, evaluation: OODEvaluation, stopping: Stopping
-    ) -> None:
-        self._fixed, self.settings, self.record = fixed, settings, record
+    record: Record
+
+    def __init__(self, start: Start, evaluation: OODEvaluation, stopping: Stopping) -> None:
+        self._start, self.settings = start, trained_settings(start)
         self._evaluation, self._stopping = evaluation, stopping
         self._held: ExitStack | None = None  # the lock, on rank 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.record = self.settings.identified(replace(self.record, **self._evaluation.sets.details))
-        chosen = self._fixed.path if self._fixed else Path(trainer.default_root_dir) / self._new_name()
+        record, fixed = first_record(self._start, image_data(trainer.datamodule)), self._start.folder  # type: ignore[attr-defined]
+        self.record = self.settings.identified(replace(record, **self._evaluation.sets.details))
+        chosen = fixed.path if fixed else Path(trainer.default_root_dir) / self._new_name()
         self.folder = RunFolder(Path(trainer.strategy.broadcast(str(chosen))))
         self._metrics = MetricsFile(self.folder.table("metrics"))
         trainer.loggers = [*trainer.loggers, self._metrics]

@@ -20,7 +20,6 @@ from dfc.networks.weights import find_weights
 from dfc.training.batch_norm import SyncBatchNorm
 from dfc.training.checkpoints import AtomicCheckpointIO, BestAndLast
 from dfc.training.cluster import check_processes, choose_environment
-from dfc.training.identity import first_record, trained_settings
 from dfc.training.interruption import Interruptible
 from dfc.training.optimizers import ChosenOptimizers
 from dfc.training.progress_lines import ProgressLines
@@ -40,9 +39,9 @@ def run_trainer(start: Start, parts: Any) -> None:
     if parts.ood.enabled and isinstance(datamodule, SingleDomainDataModule):
         find_weights(*parts.ood.filter_network())
     data = image_data(datamodule)
-    parts.ood.lend_filter(data)
+    trainer = _make_trainer(start, parts)
+    parts.ood.lend_filter(data, trainer.strategy.root_device)
     use_trained_splits(start, data)
-    trainer = _make_trainer(start, parts, data)
     data.setup(name)
     if isinstance(model, ClassifierModule):
         model.build_for(data)
@@ -53,7 +52,8 @@ def run_trainer(start: Start, parts: Any) -> None:
     if name == "test":
         datamodule = _testable(model, datamodule, data)
 
-    start.checkpoint = None  # Lightning reads its own copy
+    if start.checkpoint is not None:  # Lightning reads its own copy of the rest
+        start.checkpoint = {key: value for key, value in start.checkpoint.items() if key == "dfc"}
     options = {"ckpt_path": start.checkpoint_path and str(start.checkpoint_path), "weights_only": parts.weights_only}
     if name == "test":
         options["verbose"] = False
@@ -88,7 +88,7 @@ def _no_step(*_: Any) -> None:
     pass
 
 
-def _make_trainer(start: Start, parts: Any, data: ImageDataModule) -> Trainer:
+def _make_trainer(start: Start, parts: Any) -> Trainer:
     settings, name = vars(parts.trainer).copy(), start.command.name
     own, stopping = _as_list(settings["callbacks"]), Stopping()
     if name != "fit":
@@ -96,7 +96,7 @@ def _make_trainer(start: Start, parts: Any, data: ImageDataModule) -> Trainer:
         settings["enable_checkpointing"] = False
     callbacks: list[Callback] = [*own, Interruptible(start.settings.values["seed_everything"]), stopping, parts.ood]
     if name != "validate" and not settings["fast_dev_run"]:
-        run = RunKeeper(start.folder, trained_settings(start), first_record(start, data), parts.ood, stopping)
+        run = RunKeeper(start, parts.ood, stopping)
         callbacks += [run, parts.wandb]
         if name == "fit" and settings["enable_checkpointing"] is not False:
             callbacks.insert(0, BestAndLast(run, stopping))

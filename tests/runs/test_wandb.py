@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import psutil
@@ -15,6 +16,7 @@ import wandb
 from lightning.pytorch import Callback
 
 from dfc.experiments.dashboard import GROUPS
+from dfc.experiments.report import writing
 from dfc.training import wandb_session
 from tests.support import dfc, record, table
 
@@ -111,7 +113,8 @@ def assert_shows_the_report(server, *roots):
         for run in server.runs
         if server.config(run)["counted"] and server.exit_codes[run] == 0
     ]
-    dfc("report", *roots)
+    with mock.patch.object(writing, "_charts", return_value=[]):  # they are slow to draw
+        dfc("report", *roots)
     names = pd.read_csv("report/runs.csv", dtype=str).set_index("settings")["method"]
     assert sorted(row["settings"] for row in shown) == sorted(names.index)
     reported = pd.read_csv("report/per_ood_set.csv").query("metric in ['fpr95', 'auroc', 'oscr']")
