@@ -38,7 +38,7 @@ Figures = dict[str, float]
 def measure(guard: Guard, known: Features, unknown: Features, outside: list[Features]) -> Figures:
     with torch.no_grad():
         tested, held_out, *others = (
-            guard._contents.judge(part, guard.false_alarm_rate) for part in (known, unknown, *outside)
+            guard.state.scorer(part, guard.false_alarm_rate) for part in (known, unknown, *outside)
         )
     foreign = torch.cat([other.kinds for other in others])
     forecast = guard.evaluate().query("kind == 'unknown' and rate == @guard.false_alarm_rate")["alarms"] / 100
@@ -83,7 +83,7 @@ def untrained(
         guard = Guard.fit(listing, image_root=folder, speed=speed, filter_image_size=size, seed=seed, device="cpu")
 
     def read(members: ImageSet) -> Features:
-        return read_features(guard._contents.image_encoders(), members, torch.device("cpu"))
+        return read_features(guard.state.image_encoders(), members, torch.device("cpu"))
 
     labels = np.array([guard.classes.index(label) for label in tested.labels])
     known = read(ImageSet.of("test", tested.images, labels=labels))

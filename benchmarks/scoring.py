@@ -24,7 +24,7 @@ def scoring() -> Iterator[Line]:
     bare = ours = 0.0
     for turn in range(_TURNS):  # which spreads any drift in the machine's speed over both
         share = scored[turn::_TURNS]
-        bare += bare_pass(fitted._contents.image_encoders().roles["domain"].network, len(share), 224)
+        bare += bare_pass(fitted.state.image_encoders().roles["domain"].network, len(share), 224)
         ours += seconds(partial(fitted, share))
     detail = f"DINOv2 at 224 px: {len(scored) / ours:,.1f} against {len(scored) / bare:,.1f} images a second"
     yield Line("Guard scoring speed, over the bare network", bare / ours, "≥ 0.9", detail)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from dfc.guard.exported import ExportedGuard
     from dfc.guard.guard import Guard
     from dfc.guard.verdicts import Verdict
-    from dfc.review.audit import audit
+    from dfc.review.audit_page import audit
 
 __version__ = "0.1.0"
 __all__ = ["DfcError", "ExportedGuard", "Guard", "Run", "Verdict", "audit", "ood"]
@@ -22,7 +22,7 @@ _LAZY = {
     "Guard": "dfc.guard.guard",
     "Run": "dfc.experiments.run",
     "Verdict": "dfc.guard.verdicts",
-    "audit": "dfc.review.audit",
+    "audit": "dfc.review.audit_page",
 }
 
 

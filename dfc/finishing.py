@@ -1,7 +1,7 @@
 """The end of a run, after training or in `dfc evaluate`: the final evaluation, its guard, and saving both."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,16 +46,18 @@ def conclude(
     *,
     standing_guard: Path | None = None,
     has_new_rate: bool = False,
+    allow: Collection[str] = (),
 ) -> Conclusion:
     """Evaluate, and write nothing. With no `suite` it measures accuracy alone. All ranks must call it.
 
-    A `standing_guard` is of the same networks. It is kept, since its calibration may be a site's own.
+    A `standing_guard` is of the same networks. It is kept, since its calibration may be a site's own. `allow`
+    names the user's classes that it may import.
     """
     outcome = final.classify() if suite is None else final.detect(suite, settings, control)
     outcome.details["control"] = meter.as_plain(control)
     if standing_guard is not None and storage.holds_guard(standing_guard):
         with suppress(DfcError):  # a new fit may serve at that rate, or will say why not
-            kept = storage.load(standing_guard, device="cpu") if has_new_rate else None
+            kept = storage.load(standing_guard, device="cpu", allow=allow) if has_new_rate else None
             kept = kept and replace(kept, false_alarm_rate=kept.rate(settings.false_alarm_rate))
             outcome.details["guard"] = SAVED
             return Conclusion(outcome, kept, keeps_guard=True)

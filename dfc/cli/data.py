@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import dfc
 from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
 from dfc.files import check_exists
@@ -28,12 +29,14 @@ def main(argv: list[str]) -> int:
     check.add_argument("--k", type=int, default=50, help="the domain filter's K (default: 50)")
     switch = argparse.BooleanOptionalAction
     check.add_argument("--whole-images", action=switch, help="squash, not crop (default: if any image is not square)")
-    check.add_argument("--group-near-duplicates", action=switch, default=True, help="keep them in one part (default)")
-    check.set_defaults(run=_check)
+    add_scenes_option(check)
+    check.set_defaults(run=_check, group_near_duplicates=True)
     audit = commands.add_parser("audit", help="find wrong labels, foreign images, copies and unreadable files")
     audit.add_argument("path", type=Path, help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
     audit.add_argument("--out", type=Path, default=Path("audit"), help="a folder for the findings (default: audit)")
     add_reading_options(audit)
+    add_mapping_options(audit)
+    add_scenes_option(audit)
     audit.add_argument("--device", help="default: cuda if there is one, else cpu")
     add_filter_options(audit)
     audit.set_defaults(run=_audit)
@@ -48,6 +51,12 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image-root", help="where the paths in a CSV or list start (default: its folder)")
     parser.add_argument("--group-column", help="the CSV column of the patient, slide or scene")
     parser.add_argument("--group-pattern", help="the same, as a regular expression on the path")
+
+
+def add_scenes_option(parser: argparse.ArgumentParser, default: str = "yes") -> None:
+    """The one switch for finding related images."""
+    about = f"find related images, such as frames of one part, and count each set once (default: {default})"
+    parser.add_argument("--group-near-duplicates", action=argparse.BooleanOptionalAction, help=about)
 
 
 def add_mapping_options(parser: argparse.ArgumentParser) -> None:
@@ -82,10 +91,7 @@ def given_to(function: Callable[..., object], arguments: argparse.Namespace) -> 
 
 
 def _audit(arguments: argparse.Namespace) -> None:
-    from dfc.review.audit import PAGE, TABLE, audit
-
-    findings = audit(**given_to(audit, arguments))
-    print(findings.attrs["summary"], f"Wrote {arguments.out / TABLE} and {arguments.out / PAGE}", sep="\n")
+    print(dfc.audit(**given_to(dfc.audit, arguments)).attrs["summary"])
 
 
 def _list(_: argparse.Namespace) -> None:

@@ -1,18 +1,23 @@
 """`dfc guard`: fit, evaluate, score, discover, update, calibrate and export."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import dfc
-from dfc.cli.data import add_filter_options, add_reading_options, check_inputs, given_to
+from dfc.cli.data import (
+    add_filter_options,
+    add_mapping_options,
+    add_reading_options,
+    add_scenes_option,
+    check_inputs,
+    given_to,
+)
 from dfc.cli.parsing import Parser
 from dfc.errors import DfcError
 
 if TYPE_CHECKING:
     from dfc.guard.guard import Guard
-    from dfc.guard.state import GuardState
 
 
 def main(argv: list[str]) -> int:
@@ -32,6 +37,8 @@ def main(argv: list[str]) -> int:
         if command is not fit:
             exported = "; or an exported .onnx file, which needs no torch" if command is score else ""
             command.add_argument("guard", type=Path, help=f"a guard's folder, or a run's{exported}")
+            own = "a class or package of yours that a run's guard may import; may be given several times"
+            command.add_argument("--allow", action="append", metavar="CLASS", help=own)
         if command is not export:
             command.add_argument("--device", help="default: cuda if there is one, else cpu")
     for command in (fit, evaluate, score, calibrate, export):
@@ -40,23 +47,25 @@ def main(argv: list[str]) -> int:
     for command in (score, discover, calibrate):
         command.add_argument("images", type=Path, nargs="+", help="files, or folders to search at any depth")
     for command in (score, discover):
-        command.add_argument("--training-images", help="where the training images are now, if they have moved")
+        command.add_argument("--training-images", help="a folder with the training images, for the page")
     for command in (fit, update, calibrate):
         command.add_argument("--out", type=Path, required=True, help="the new guard's folder")
         command.add_argument("--overwrite", action="store_true", help="replace a guard that is there")
+        add_scenes_option(command, "yes" if command is fit else "as the guard was fitted")
 
     fit.add_argument("images", help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
     add_reading_options(fit)
+    add_mapping_options(fit)
     add_filter_options(fit, usual_size="the speed's")
     speeds = "the faster ones catch less, and need the extra `onnx` (default: exact)"
     fit.add_argument("--speed", choices=("exact", "balanced", "fast"), help=speeds)
     fit.add_argument("--seed", type=int, help="chooses the splits (default: 0)")
-    either = argparse.BooleanOptionalAction
-    fit.add_argument("--group-near-duplicates", action=either, help="count a burst of frames once (default: yes)")
     fit.add_argument("--thumbnails", action="store_true", help="store small copies of the training images for --html")
     fit.add_argument("--per-class", action="store_true", help="hold the rate for each class that has enough images")
     evaluate.add_argument("images", nargs="?", help="labelled, as for fit (default: the guard's own forecast)")
     evaluate.add_argument("--image-root", help="where the paths in a CSV or list start (default: its folder)")
+    good = "for a guard with one class or none: the classes to accept (default: its own, or one such as `good`)"
+    evaluate.add_argument("--known", nargs="*", metavar="CLASS", help=good)
     evaluate.add_argument("--out", type=Path, default=Path("guard_evaluation"), help="default: guard_evaluation")
     score.add_argument("--out", type=Path, default=Path("verdicts.csv"), help="default: verdicts.csv")
     score.add_argument("--html", type=Path, nargs="?", const=True, help="a page of the alarms (default: beside --out)")
@@ -72,31 +81,30 @@ def main(argv: list[str]) -> int:
 
 
 def _fit(arguments: argparse.Namespace) -> None:
-    _refuse_to_replace(arguments)
-    _save(dfc.Guard.fit(**given_to(dfc.Guard.fit, arguments)), arguments.out)
+    dfc.Guard.check_destination(arguments.out, overwrite=arguments.overwrite)
+    _save(dfc.Guard.fit(**given_to(dfc.Guard.fit, arguments)), arguments)
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    from dfc.guard import storage, trial_page
-    from dfc.guard.evaluating import trial_of
-    from dfc.guard.timing import speed_line
+    from dfc.review.evaluation_page import evaluate_to_folder
 
-    out = arguments.out
-    trial_page.check_folder(out)
-    guard = storage.load(arguments.guard, device=arguments.device)
-    guard = replace(guard, false_alarm_rate=guard.rate(arguments.false_alarm_rate))
-    lines = trial_page.write_trial(guard, trial_of(guard, arguments.images, image_root=arguments.image_root), out)
-    print(*lines, "", *speed_line(guard), f"Wrote {out / trial_page.TABLE} and {out / trial_page.PAGE}", sep="\n")
+    options = {"rate": arguments.false_alarm_rate, "known": arguments.known, "image_root": arguments.image_root}
+    print(*evaluate_to_folder(_load(arguments), arguments.guard, arguments.images, arguments.out, **options), sep="\n")
 
 
 def _score(arguments: argparse.Namespace) -> None:
-    (_score_exported if arguments.guard.is_file() else _score_and_watch)(arguments)
+    _check_images(arguments)
+    if arguments.guard.is_file():
+        return _score_exported(arguments)
+    from dfc.review.alarms_page import score_images
+
+    out, rate = arguments.out, arguments.false_alarm_rate
+    html = out.parent / f"{out.stem}.html" if arguments.html is True else arguments.html
+    print(*score_images(_load(arguments), arguments.guard, arguments.images, out, html, rate), sep="\n")
 
 
 def _score_exported(arguments: argparse.Namespace) -> None:
-    from dfc.features.inputs import check_paths
-    from dfc.guard.verdicts import Tally
-    from dfc.guard.verdicts_file import write_verdicts
+    from dfc.guard.verdicts import write_verdicts
 
     for option in ("html", "false_alarm_rate", "training_images", "device"):
         if getattr(arguments, option) not in (None, "cpu"):
@@ -104,79 +112,52 @@ def _score_exported(arguments: argparse.Namespace) -> None:
                 f"--{option.replace('_', '-')} needs the guard's folder. An exported guard gives verdicts alone, on "
                 "the CPU, at the rate that it was exported with."
             )
-    check_paths(arguments.images)
-    guard, tally = dfc.ExportedGuard(arguments.guard), Tally()
-    write_verdicts(guard.stream(arguments.images), arguments.out, tally.add)
+    tally = write_verdicts(dfc.ExportedGuard(arguments.guard).stream(arguments.images), arguments.out)
     print(*tally.lines(), f"Wrote {arguments.out}", sep="\n")
 
 
-def _score_and_watch(arguments: argparse.Namespace) -> None:
-    from dfc.guard.monitor import Monitor
-    from dfc.guard.outputs import score_to_file
-    from dfc.review.alarms import score_with_page
-
-    monitor, out = Monitor(_guard_for_images(arguments), arguments.false_alarm_rate), arguments.out
-    html = out.parent / f"{out.stem}.html" if arguments.html is True else arguments.html
-    if html is None:
-        score_to_file(monitor, arguments.images, out)
-    else:
-        score_with_page(monitor, arguments.guard, arguments.images, out, html)
-    print(monitor.summary, f"Wrote {out}" + (f" and {html}" if html else ""), sep="\n")
-
-
 def _discover(arguments: argparse.Namespace) -> None:
-    from dfc.review.alarms import DISCOVERIES, PAGE, discover_to_folder
+    _check_images(arguments)
+    from dfc.review.alarms_page import discover_to_folder
 
-    guard, out = _guard_for_images(arguments), arguments.out
-    summary = discover_to_folder(guard, arguments.guard, arguments.images, out, arguments.false_discovery_rate)
-    print(*summary, f"Wrote {out / DISCOVERIES} and {out / PAGE}", sep="\n")
-
-
-def _guard_for_images(arguments: argparse.Namespace) -> "GuardState":
-    from dfc.features.inputs import check_paths
-    from dfc.guard import storage
-
-    check_paths(arguments.images)
-    guard = storage.load(arguments.guard, device=arguments.device)
-    if arguments.training_images:
-        check_paths([Path(arguments.training_images)])
-        guard.gallery.root = arguments.training_images
-    return guard
+    rate = arguments.false_discovery_rate
+    print(*discover_to_folder(_load(arguments), arguments.guard, arguments.images, arguments.out, rate), sep="\n")
 
 
 def _update(arguments: argparse.Namespace) -> None:
-    _refuse_to_replace(arguments)
-    guard = dfc.Guard.load(arguments.guard, device=arguments.device)
-    _save(guard.update(**given_to(guard.update, arguments)), arguments.out)
+    dfc.Guard.check_destination(arguments.out, overwrite=arguments.overwrite)
+    guard = _load(arguments)
+    _save(guard.update(**given_to(guard.update, arguments)), arguments)
 
 
 def _calibrate(arguments: argparse.Namespace) -> None:
-    from dfc.features.inputs import check_paths
-
-    _refuse_to_replace(arguments)
-    check_paths(arguments.images)
-    guard = dfc.Guard.load(arguments.guard, device=arguments.device)
-    _save(guard.calibrate(arguments.images, false_alarm_rate=arguments.false_alarm_rate), arguments.out)
+    _check_images(arguments)
+    dfc.Guard.check_destination(arguments.out, overwrite=arguments.overwrite)
+    guard = _load(arguments)
+    _save(guard.calibrate(**given_to(guard.calibrate, arguments)), arguments)
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    dfc.Guard.load(arguments.guard, device="cpu").export(arguments.out, false_alarm_rate=arguments.false_alarm_rate)
+    arguments.device = "cpu"
+    _load(arguments).export(arguments.out, false_alarm_rate=arguments.false_alarm_rate)
     print(f"Wrote {arguments.out}")
 
 
-def _refuse_to_replace(arguments: argparse.Namespace) -> None:
-    from dfc.guard import storage
+def _check_images(arguments: argparse.Namespace) -> None:
+    from dfc.features.inputs import check_paths
 
-    storage.check_destination(arguments.out)
-    if storage.holds_guard(arguments.out) and not arguments.overwrite:
-        raise DfcError(f"{arguments.out} already holds a guard. Choose another --out, or add --overwrite.")
+    check_paths(arguments.images)
 
 
-def _save(guard: "Guard", out: Path) -> None:
-    guard.save(out)
+def _load(arguments: argparse.Namespace) -> "Guard":
+    return dfc.Guard.load(arguments.guard, **given_to(dfc.Guard.load, arguments))
+
+
+def _save(guard: "Guard", arguments: argparse.Namespace) -> None:
+    guard.save(arguments.out, overwrite=arguments.overwrite)
     kind = f"{len(guard.classes)} classes" if guard.classes else "a domain filter with no classes"
     print(
-        f"Saved {out}: {kind}, calibrated on {guard.calibration_images:,} images for a false-alarm rate of "
+        f"Saved {arguments.out}: {kind}, calibrated on {guard.calibration_images:,} images for a false-alarm rate of "
         f"{100 * guard.false_alarm_rate:g}%."
     )
     print(guard.report_card)

@@ -19,6 +19,7 @@ from dfc.finishing import conclude, save_run
 from dfc.ood.precision import full_precision
 from dfc.runs.checkpoints import read_checkpoint
 from dfc.runs.folder import RunFolder
+from dfc.runs.imports import imports_in
 from dfc.runs.settings import Settings
 from dfc.training import wandb_results
 
@@ -72,6 +73,7 @@ def evaluate_again(
             partial(_networks, stored),
             standing_guard=folder.guard if has_same_filter else None,
             has_new_rate="ood.false_alarm_rate" in changes or not earlier.finished,  # a kill may have left either rate
+            allow=imports_in(saved.config),
         )
         record = replace(earlier, finished=True, trained=False, parts=parts, filter_images_computed=None)
         save_run(folder, settings, replace(record, encoders=stored.fingerprints), conclusion)

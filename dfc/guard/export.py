@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -49,9 +50,9 @@ def resize_like_pillow(images: Tensor, view: Preprocessing) -> Tensor:
 
 
 class _Graph(nn.Module):
-    def __init__(self, contents: GuardState, rate: float) -> None:
+    def __init__(self, state: GuardState, rate: float) -> None:
         super().__init__()
-        self.encoders, self.judge, self.rate = copy.deepcopy(contents.image_encoders()).cpu(), contents.judge, rate
+        self.encoders, self.scorer, self.rate = copy.deepcopy(state.image_encoders()).cpu(), state.scorer, rate
 
     def forward(self, images: Tensor, given_views: Tensor) -> tuple[Tensor, ...]:
         channels_first, views = images.float().permute(0, 3, 1, 2), {}
@@ -59,30 +60,31 @@ class _Graph(nn.Module):
         for (role, encoder), given in zip(roles.items(), given_views.split(_view_lengths(self.encoders)), strict=True):
             resized = resize_like_pillow(channels_first, encoder.preprocessing)
             views[role] = (resized + given.float().view(resized.shape[1:])) / 255
-        return tuple(self.judge(self.encoders(views), self.rate))
+        return tuple(self.scorer(self.encoders(views), self.rate))
 
 
 def _view_lengths(encoders: Encoders) -> list[int]:
     return [3 * encoder.preprocessing.size**2 for encoder in encoders.roles.values()]
 
 
-def export_onnx(contents: GuardState, path: Path, rate: float) -> None:
+def export_onnx(state: GuardState, path: Path, rate: float) -> None:
     """Write the graph, with its verdicts, classes and rate as metadata."""
     require("Exporting", "onnx", "onnxscript")
     refuse_foreign(path, _MARK, "an exported guard")
-    encoders = contents.image_encoders()
+    encoders = state.image_encoders()
     interpolations = {encoder.preprocessing.interpolation for encoder in encoders.roles.values()}
     if others := interpolations - {"bilinear", "bicubic"}:
         raise DfcError(f"Only bilinear and bicubic preprocessing can be exported, not {others.pop()}.")
     no_views = torch.zeros(sum(_view_lengths(encoders)), dtype=torch.uint8)
     examples = {"images": torch.zeros(2, 80, 96, 3, dtype=torch.uint8), VIEWS: no_views}
-    model = graphs.trace(_Graph(contents, rate), examples, _OUTPUTS, {"images": ("batch", "height", "width")})
+    model = graphs.trace(_Graph(state, rate), examples, _OUTPUTS, {"images": ("batch", "height", "width")})
     graphs.make_constant(model, VIEWS, no_views)
     if isinstance(frozen := encoders.roles["domain"].network, Int8Network):
         graphs.replace_with_loop(model, PLACEHOLDER, frozen.graph)
-    described = {"verdicts": KINDS, "classes": contents.classes, "false_alarm_rate": rate}
+    described = {"verdicts": KINDS, "classes": state.classes, "false_alarm_rate": rate}
     views = [encoder.preprocessing.as_dict() for encoder in encoders.roles.values()]
     described |= {"views": views, "format_version": FORMAT_VERSION}
+    described |= {"blank_rule": asdict(state.blank_rule), "lowest_rate": state.scorer.lowest_rate}
     for key, value in described.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
     content = model.SerializeToString()

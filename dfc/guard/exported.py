@@ -16,6 +16,7 @@ from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.pixels.threads import CORES, map_in_threads
 from dfc.errors import DfcError
 from dfc.features import inputs
+from dfc.guard.blank import BlankRule, measure_pixels
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
 from dfc.sessions import open_session
 
@@ -34,7 +35,7 @@ class ExportedGuard:
     For example:
 
         guard = ExportedGuard("guard.onnx")
-        is_accepted = guard("frame.jpg").verdict == "known"  # an unreadable image is neither that nor an alarm
+        is_accepted = not guard("frame.jpg").is_alarm
     """
 
     def __init__(self, path: str | Path, *, threads: int = CORES) -> None:
@@ -51,6 +52,8 @@ class ExportedGuard:
         self.classes: list[str] = described["classes"]
         self.false_alarm_rate: float = described["false_alarm_rate"]
         self._views = [Preprocessing(**view) for view in described.get("views", [])]
+        self._blank_rule = BlankRule(**described.get("blank_rule", {}))
+        self._lowest_rate = described.get("lowest_rate", self.false_alarm_rate)
         self._draft_side = self._views[0].draft_side if self._views else None
         self._mapping = next((view.mapping for view in self._views if view.mapping), None)
 
@@ -86,7 +89,9 @@ class ExportedGuard:
         if not math.isfinite(score + confidence):
             return Verdict(UNREADABLE, path=path, reason=inputs.NOT_FINITE)
         name, confidence = (self.classes[label], confidence) if self.classes else (None, None)
-        return Verdict(KINDS[kind], name, confidence, p_value, score, path)
+        verdict = Verdict(KINDS[kind], name, confidence, p_value, score, path)
+        reason = self._blank_rule.reason(measure_pixels(opened))
+        return verdict if reason is None else verdict.as_blank(reason, self._lowest_rate)
 
 
 def _described(metadata: dict[str, str], content: bytes) -> dict[str, Any]:

@@ -1,34 +1,49 @@
-"""The training images that a flagged image is shown beside: features and names, and pixels only on request."""
+"""The record of the training images: digests and features, and pixels only on request.
+
+A guard is handed on, so it names no file. Where the images lie is noted in the cache of the machine that fitted it.
+"""
 
 import contextlib
-from dataclasses import dataclass, replace
+import hashlib
+import json
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from dfc.data.collection import fixed_sample
-from dfc.data.pixels.decoding import UnreadableImage, read_image
+from dfc.data.images import content_hash
 from dfc.data.pixels.preprocessing import Preprocessing
+from dfc.data.readers.listing import list_images
 from dfc.features.sets import ImageSet, Listing
+from dfc.files import write_file
+from dfc.locations import cache_root
 from dfc.ood.neighbours import unit
 
 _MOST_IMAGES = 20_000
-_ROWS = 256  # compared with another gallery at a time
 _THUMBNAIL = Preprocessing(64)
 
 
-@dataclass
-class Gallery:
-    """A fixed sample of the training images."""
+def file_digest(path: str | Path) -> str:
+    """The digest that a dataset gives this file, or nothing if it cannot be read."""
+    with contextlib.suppress(OSError, ValueError), Path(path).open("rb") as content:
+        return hashlib.file_digest(content, content_hash).hexdigest()
+    return ""
 
-    names: list[str]
+
+@dataclass(frozen=True)
+class Gallery:
+    """A fixed sample of the training images, which a flagged image is shown beside."""
+
+    digests: list[str]  # empty texts in a guard from before digests
     labels: list[str]
     features: Tensor  # [N, E] unit domain features, in float16
-    root: str | None = None  # the folder that the names start from
     thumbnails: Tensor | None = None  # uint8 [N, 3, 64, 64]
+    given_paths: list[str] = field(default_factory=list)  # never stored; none for a guard that was loaded
 
     @classmethod
     def of(cls, train: Listing, domain_features: Tensor, classes: list[str], *, thumbnails: bool = False) -> Self:
@@ -38,41 +53,60 @@ class Gallery:
         pixels = chosen.pixels(_THUMBNAIL)[chosen.indices] if thumbnails and isinstance(chosen, ImageSet) else None
         assert chosen.labels is not None
         labels = [classes[label] if classes else "" for label in chosen.labels]
-        return cls(list(chosen.samples), labels, unit(domain_features.cpu()[rows]).half(), train.root, pixels)
-
-    def followed_by(self, other: Self) -> Self:
-        """These images and then those, which are from the same folder."""
-        names, labels = self.names + other.names, self.labels + other.labels
-        pixels = [part.thumbnails for part in (self, other) if part.thumbnails is not None]
-        features = torch.cat([self.features, other.features])
-        return type(self)(names, labels, features, self.root, torch.cat(pixels) if pixels else None)
-
-    def updated_by(self, other: Self) -> Self:
-        """With those images too, which may be from another folder, in the place of any equal ones."""
-        kept = torch.nonzero(~torch.cat([other.holds(rows) for rows in self.features.split(_ROWS)]))[:, 0]
-        names, labels = ([column[row] for row in kept] for column in (self.names, self.labels))
-        pixels = None if self.thumbnails is None else self.thumbnails[kept]
-        own = replace(self, names=names, labels=labels, features=self.features[kept], thumbnails=pixels)
-        return own.followed_by(replace(other, names=[str(Path(other.root or "", name)) for name in other.names]))
+        paths = [str(Path(train.root, name)) if train.root else "" for name in chosen.samples]
+        return cls(list(chosen.digests), labels, unit(domain_features.cpu()[rows]).half(), pixels, paths)
 
     @property
     def is_sample(self) -> bool:
         """Whether there may be training images that it lacks."""
-        return len(self.names) >= _MOST_IMAGES
+        return len(self.labels) >= _MOST_IMAGES
 
-    def holds(self, domain_features: Tensor) -> Tensor:
-        """[N] whether each image is one of these, to within float16's rounding."""
-        distances = torch.cdist(unit(domain_features.cpu()).double(), self.features.double())
-        return distances.amin(dim=1) < torch.finfo(torch.float16).eps / 2
+    @cached_property
+    def paths(self) -> list[str]:
+        """Where each image was last seen, or an empty text."""
+        with contextlib.suppress(OSError, ValueError):
+            return self.given_paths or json.loads(self._note.read_bytes())
+        return [""] * len(self.labels)
 
-    def nearest(self, domain_features: Tensor, count: int) -> list[list[int]]:
-        """For each image, the rows of its most similar ones."""
-        cosines = unit(domain_features.cpu()) @ self.features.float().T
-        return torch.topk(cosines, min(count, len(self.names))).indices.tolist()
+    def note_paths(self) -> None:
+        """Note in the cache where the images lie."""
+        if any(self.paths):
+            write_file(self._note, json.dumps(self.paths))
 
-    def picture(self, row: int) -> Image.Image | None:
-        """The image itself if it is still there, or else its thumbnail if one was stored."""
-        if self.root is not None or Path(self.names[row]).is_absolute():
-            with contextlib.suppress(UnreadableImage):
-                return read_image(Path(self.root or "", self.names[row]))
-        return None if self.thumbnails is None else Image.fromarray(self.thumbnails[row].permute(1, 2, 0).numpy())
+    def with_digests(self) -> Self:
+        """A guard from before digests gains those of the files that are still there."""
+        return replace(self, digests=[known or file_digest(self.paths[row]) for row, known in enumerate(self.digests)])
+
+    def found_in(self, folder: Path) -> Self:
+        """With the images looked for below that folder: by digest, or else by their own and their folder's name."""
+        files = [folder / name for name in list_images(folder)]
+        by_digest = {file_digest(file): str(file) for file in files} if any(self.digests) else {}
+        by_name = {parts: str(file) for file in files for parts in (file.parts[-2:], file.parts[-1:])}
+
+        def find(digest: str, old: Path) -> str:
+            return by_digest.get(digest, "") if digest else by_name.get(old.parts[-2:], by_name.get((old.name,), ""))
+
+        return replace(self, given_paths=list(map(find, self.digests, map(Path, self.paths))))
+
+    def updated_by(self, other: Self) -> Self:
+        """With those images too, in the place of any equal ones."""
+        kept = np.flatnonzero(~np.isin(self.digests, other.digests))
+        digests, labels, paths = ([own[row] for row in kept] for own in (self.digests, self.labels, self.paths))
+        has_pixels = self.thumbnails is not None and other.thumbnails is not None
+        pixels = torch.cat([self.thumbnails[kept], other.thumbnails]) if has_pixels else None  # type: ignore[index, list-item]
+        features = torch.cat([self.features[kept], other.features])
+        return type(self)(digests + other.digests, labels + other.labels, features, pixels, paths + other.paths)
+
+    def nearest(self, domain_features: Tensor, count: int) -> list[int]:
+        """The rows of the images that are most like this one."""
+        cosines = self.features.float() @ unit(domain_features.cpu()[None])[0]
+        return cosines.topk(min(count, len(cosines))).indices.tolist()
+
+    def file(self, row: int) -> Path | None:
+        """The image's file, if it is still there and unchanged."""
+        found = file_digest(self.paths[row])
+        return Path(self.paths[row]) if found and self.digests[row] in (found, "") else None
+
+    @property
+    def _note(self) -> Path:
+        return cache_root() / "galleries" / f"{content_hash(' '.join(self.digests).encode()).hexdigest()}.json"

@@ -1,32 +1,32 @@
-"""The guard."""
+"""The guard, as users and the command line call it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
 from torch import nn
 
-from dfc.data.pixels.preprocessing import Preprocessing, shows_whole
+from dfc.data.pixels.preprocessing import shows_whole
 from dfc.errors import DfcError
-from dfc.features.encoder import ClassifierEncoder, Device, DomainEncoder, Encoders, choose_device
-from dfc.guard import from_images, storage
-from dfc.guard.calibrating import calibrated
-from dfc.guard.discovering import discover
-from dfc.guard.evaluating import trial_of, usable_rates
-from dfc.guard.fitting import PARTS, Plan
-from dfc.guard.from_arrays import fit_on_arrays
+from dfc.features.encoder import Device, DomainEncoder, Encoders, choose_device
+from dfc.files import check_exists
+from dfc.guard import storage
+from dfc.guard.discover import discover
+from dfc.guard.evaluate import evaluate, usable_rates
+from dfc.guard.fit import FitOptions, check_size, fit_batch, read_images
+from dfc.guard.inputs import Batch, chosen_mapping, read_labelled, read_unlabelled
 from dfc.guard.monitor import Monitor
-from dfc.guard.parts import deal
+from dfc.guard.own_classifier import encoder_around
 from dfc.guard.report_card import report_card
-from dfc.guard.scoring import is_one_input, judge_inputs
-from dfc.guard.speeds import at_speed, speed_named
+from dfc.guard.score import is_one_input, judge_batches
+from dfc.guard.speeds import at_speed, speed_line, speed_named
 from dfc.guard.state import GuardState
-from dfc.guard.timing import speed_line
-from dfc.guard.updating import updated
+from dfc.guard.update import calibrate, update
 from dfc.guard.verdicts import Verdict
 from dfc.networks import dinov2
-from dfc.networks.classifier import ForeignClassifier, as_classifier
 from dfc.ood.conformal import images_needed
 from dfc.runs.weights import resolve_network
 
@@ -37,32 +37,38 @@ class Guard:
     """Says of each image whether it is of a known class, of an unknown one, or of the wrong kind altogether.
 
     Images from the source that it was calibrated on raise an alarm at no more than `false_alarm_rate`, on average.
+    Make one with `fit`, `fit_features` or `load`. No method changes a guard: `update` and `calibrate` give a new one.
+
+    Example:
+        guard = Guard.fit("my_images")
+        if guard("frame.jpg").is_alarm:
+            print("Have a look at this one.")
     """
 
-    def __init__(self, contents: GuardState) -> None:
+    def __init__(self, state: GuardState, versions: storage.Versions | None = None) -> None:
         """Use `fit`, `fit_features` or `load`."""
-        self._contents = contents
-        contents.judge.cpu()
+        self.state = state  # internal, but the review pages read it
+        self._versions = {} if versions is None else versions  # shared with the guards that derive from this one
 
     @property
     def classes(self) -> list[str]:
         """The labels that it can give; none for a domain filter alone."""
-        return list(self._contents.classes)
+        return list(self.state.classes)
 
     @property
     def false_alarm_rate(self) -> float:
         """The rate that it scores at unless told another."""
-        return self._contents.false_alarm_rate
+        return self.state.false_alarm_rate
 
     @property
     def calibration_images(self) -> int:
         """How many distinct scenes its promise rests on."""
-        return len(self._contents.judge.calibration)
+        return len(self.state.scorer.calibration)
 
     @property
     def report_card(self) -> str:
         """Its accuracy, its false-alarm rate, a forecast of what it will catch, and its speed, measured now."""
-        return "\n".join([*report_card(self._contents), *speed_line(self._contents)])
+        return "\n".join([*report_card(self.state), *speed_line(self.state)])
 
     @classmethod
     def fit(
@@ -76,12 +82,15 @@ class Guard:
         group_pattern: str | None = None,
         group_near_duplicates: bool = True,
         whole_images: bool | None = None,
+        bands: Sequence[int] | None = None,
+        value_range: Sequence[float] | None = None,
         filter_model: str = dinov2.NAME,
         filter_weights: str | None = None,
         filter_image_size: int | None = None,
         thumbnails: bool = False,
         classifier: nn.Module | None = None,
         unseen: str | Path | None = None,
+        images_are_unseen: bool = False,
         classes: Sequence[str] | None = None,
         image_size: int = 224,
         crop_fraction: float | None = None,
@@ -91,54 +100,81 @@ class Guard:
         per_class: bool = False,
         speed: str = "exact",
     ) -> Self:
-        """Fit on a flat folder, or on labelled images in any form that `--data.path` takes.
+        """Fit a guard on images, with no training and no examples of what it should reject.
 
-        Networks see `whole_images`, squashed, unless all are square; false crops the centre, as `crop_fraction` does.
-        To guard your own `classifier`, which maps normalised images to logits, give its `image_size`, `mean` and
-        `std`, and its `classes` in the order of its outputs. If it was trained on `images`, the promise needs
-        `unseen`: images of the same classes that it never trained on. With `per_class`, the rate also holds for each
-        class that has enough images, and fewer unknown ones are caught. The `speed` is `exact`, `balanced` or `fast`;
-        it sets `filter_image_size` unless you do.
+        Blank frames, masks and clearly foreign images are left out and listed.
+
+        Args:
+            images: A folder for each class, a table, an image list or an .npz. A flat folder gives a domain filter.
+            false_alarm_rate: The share of known images that may raise an alarm.
+            seed: Chooses which images calibrate.
+            image_root: Where the paths in a table or list start. By default that file's folder.
+            group_column: The table's column that names the patient, slide or scene, whose images count once.
+            group_pattern: The same, as a regular expression on each image's path.
+            group_near_duplicates: Find related images, such as frames of one part, and count each set once.
+            whole_images: Squash the whole image rather than crop its centre. By default, unless all are square.
+            bands: The red, green and blue bands of multi-band images, counted from 1; or one band for grey.
+            value_range: The pixel values that are black and white. By default the images' own, unless they are 8-bit.
+            filter_model: The frozen network: any timm or Hugging Face image model, or a finished run.
+            filter_weights: A local weights file for it.
+            filter_image_size: Its input side in pixels. By default the speed's.
+            thumbnails: Store small copies of the training images, for review pages on other machines.
+            classifier: Your own network, which maps normalised images to logits. The labels stay its own.
+            unseen: Images of the same classes that the networks were never trained on. They calibrate the guard.
+            images_are_unseen: State that the networks were never trained on `images`, in place of giving `unseen`.
+            classes: The class names, in the order of the classifier's outputs.
+            image_size: The classifier's input side in pixels.
+            crop_fraction: The share of the shorter side that the classifier's central crop keeps.
+            mean: The classifier's normalisation, for values from 0 to 1.
+            std: Likewise.
+            device: Where the networks run. By default the classifier's device, or else a GPU if there is one.
+            per_class: Hold the rate for each class that has enough images. Fewer unknown images are caught.
+            speed: `exact`, `balanced` or `fast`. The faster ones catch less, and need the extra `onnx`.
+
+        Returns:
+            The calibrated guard.
+
+        Raises:
+            DfcError: If there are too few distinct images for the rate, or if a trained network comes with neither
+                `unseen` nor `images_are_unseen`.
+
+        Example:
+            Guard.fit("my_images", false_alarm_rate=0.02).save("my_guard")
         """
         images_needed(false_alarm_rate)
-        pace = speed_named(speed)
-        if image_size < 1 or not 0 < (1 if crop_fraction is None else crop_fraction) <= 1:
-            raise DfcError("`image_size` must be at least 1, and `crop_fraction` above 0 and at most 1.")
-        chosen = choose_device(device, classifier)
+        pace, chosen = speed_named(speed), choose_device(device, classifier)
         name, weights = resolve_network(str(filter_model), filter_weights, named=filter_model != dinov2.NAME)
+        if classifier is not None and unseen is None and not images_are_unseen:
+            raise DfcError(
+                "A classifier is too sure of the images that it was trained on, so they cannot set a false-alarm rate. "
+                "Give `unseen` images, or `images_are_unseen=True` if it was never trained on these."
+            )
+        reading = {"image_root": image_root, "group_column": group_column, "group_pattern": group_pattern}
+        sets = [read_images(images, reading, [str(name) for name in (() if classes is None else classes)])]
+        sets += [] if unseen is None else [read_images(unseen, reading, sets[0].classes)]
+        mapping = chosen_mapping(sets[0], bands, value_range, is_given=classifier is not None)
+        sets = [found.mapped(mapping) for found in sets]
+        check_size(sets, false_alarm_rate)
 
-        reading: dict[str, Any] = {
-            "image_root": image_root,
-            "group_column": group_column,
-            "group_pattern": group_pattern,
-        }
-        trained_on, held_back = from_images.read_images(images, grouped=group_near_duplicates, **reading), None
-        if unseen is not None:
-            held_back = from_images.read_images(unseen, grouped=group_near_duplicates, **reading)
-            held_back = from_images.never_trained_on(held_back, trained_on, grouped=group_near_duplicates)
-        parts = deal(trained_on, held_back, false_alarm_rate, seed)
-
-        whole, own = shows_whole(trained_on.images.sizes, whole_images), None
-        if classifier is not None:
-            network = as_classifier(classifier)
-            if isinstance(network, ForeignClassifier):
-                network = ForeignClassifier(classifier, mean, std)
-            is_squashed = whole and crop_fraction is None
-            view = Preprocessing(image_size, "squash" if is_squashed else "crop", crop_fraction or 1.0)
-            own = ClassifierEncoder(network, view)
-        size = pace.image_size if filter_image_size is None else filter_image_size
-        domain = at_speed(DomainEncoder.pretrained(name, size, weights, whole=whole), pace, is_alone=own is None)
-        dealt = PARTS if unseen is None else PARTS[1:]
-        plan = Plan(
-            classes=[],
+        whole, size = shows_whole(sets[0].images.sizes, whole_images), filter_image_size
+        own = None if classifier is None else encoder_around(classifier, image_size, crop_fraction, mean, std, whole)
+        exact = DomainEncoder.pretrained(name, pace.image_size if size is None else size, weights, whole=whole)
+        domain = at_speed(exact, pace, is_alone=own is None)
+        domain.preprocessing = replace(domain.preprocessing, mapping=mapping)
+        encoders = Encoders(domain=domain, classifier=own)
+        options = FitOptions(
             rate=false_alarm_rate,
-            has_classifier=own is not None,
-            thumbnails=thumbnails,
-            keeps_labels=True,
+            seed=seed,
             per_class=per_class,
-            dealt=dealt,
+            groups_scenes=group_near_duplicates,
+            thumbnails=thumbnails,
+            has_classifier=own is not None,
+            keeps_labels=True,
+            classes=classes,
         )
-        return cls(from_images.fit_on_images(parts, Encoders(domain=domain, classifier=own), classes, plan, chosen))
+        batch, *others = (Batch.of_images(found, encoders, chosen) for found in sets)
+        state = fit_batch(batch, next(iter(others), None), options)
+        return cls(replace(state, encoders=encoders.to(chosen), device=chosen))
 
     @classmethod
     def fit_features(
@@ -149,53 +185,148 @@ class Guard:
         false_alarm_rate: float = 0.05,
         seed: int = 0,
         groups: Any = None,
+        group_near_duplicates: bool = True,
         per_class: bool = False,
     ) -> Self:
-        """Fit on a NumPy or torch array [images, width] from any network. The guard is then called on such arrays.
+        """Fit a guard on the features of any network. It is then called on such arrays.
 
-        `labels` are names or numbers, and come back as text; without them it is a domain filter. Rows of one of the
-        `groups`, such as a patient, count once. The network must not have been trained on these images.
+        Args:
+            features: A NumPy or torch array [images, width], from a network that was not trained on these images.
+            labels: Names or numbers, which come back as text. Without them it is a domain filter.
+            false_alarm_rate: The share of known rows that may raise an alarm.
+            seed: Chooses which rows calibrate.
+            groups: For each row, its patient, slide or scene. The rows of a group count once.
+            group_near_duplicates: Find related rows, and count each set once.
+            per_class: Hold the rate for each class that has enough rows.
 
+        Returns:
+            The calibrated guard.
+
+        Raises:
+            DfcError: If the arrays do not fit together, are not finite, or are too few for the rate.
+
+        Example:
             guard = Guard.fit_features(embeddings, labels)
             alarms = [verdict.is_alarm for verdict in guard(new_embeddings)]
         """
-        return cls(fit_on_arrays(features, labels, groups, false_alarm_rate, seed, per_class))
+        batch = Batch.of_rows(features, labels, groups)
+        if batch.frozen.shape[1] < 2:
+            raise DfcError("`features` needs a width of at least 2, since a guard compares their directions.")
+        check_size([batch.found], false_alarm_rate)
+        options = FitOptions(rate=false_alarm_rate, seed=seed, per_class=per_class, groups_scenes=group_near_duplicates)
+        return cls(fit_batch(batch, None, options))
 
     @classmethod
-    def load(cls, path: str | Path, *, classifier: nn.Module | None = None, device: Device = None) -> Self:
-        """`path` is a guard's folder, or a run's. A guard fitted around your own `classifier` needs it again."""
-        return cls(storage.load(Path(path).expanduser(), classifier, device))
+    def load(
+        cls,
+        path: str | Path,
+        *,
+        classifier: nn.Module | None = None,
+        device: Device = None,
+        allow: Collection[str] = (),
+        training_images: str | Path | None = None,
+    ) -> Self:
+        """Open a saved guard. It imports no code of anyone else's unless you allow it.
 
-    def save(self, path: str | Path) -> None:
-        """Write it into a folder, in the place of any guard there."""
-        storage.save(self._contents, Path(path).expanduser())
+        Args:
+            path: A guard's folder, or a run's.
+            classifier: Your own network, for a guard that was fitted around it.
+            device: Where the networks run. By default the classifier's device, or else a GPU if there is one.
+            allow: Your own classes, or their packages, that a run's guard may import to build its network.
+            training_images: A folder in which to look for the training images, which review pages show.
+
+        Returns:
+            The guard.
+
+        Raises:
+            DfcError: If it is damaged, is of a newer format, or needs a class that is not allowed.
+
+        Example:
+            guard = Guard.load("runs/mine", allow=["my_package.Net"])
+        """
+        versions: storage.Versions = {}
+        allowed = [allow] if isinstance(allow, str) else allow
+        state = storage.load(Path(path).expanduser(), classifier, device, allowed, versions)
+        if training_images is not None:
+            check_exists(folder := Path(training_images).expanduser().absolute())
+            state = replace(state, gallery=state.gallery.found_in(folder))
+        return cls(state, versions)
+
+    @staticmethod
+    def check_destination(path: str | Path, *, overwrite: bool = True) -> None:
+        """Raise the `DfcError` that `save` would raise for this place, before any work is done."""
+        storage.check_destination(Path(path).expanduser(), overwrite=overwrite)
+
+    def save(self, path: str | Path, *, overwrite: bool = True) -> None:
+        """Write it into a folder, in one step. It holds no names of files or folders.
+
+        Args:
+            path: The folder.
+            overwrite: Replace a guard that is there. Other files are never replaced.
+
+        Raises:
+            DfcError: If it was loaded from that folder, and someone else has saved another guard there since.
+        """
+        storage.save(self.state, Path(path).expanduser(), overwrite=overwrite, versions=self._versions)
 
     def __call__(self, images: Any, *, false_alarm_rate: float | None = None) -> Any:
-        """A Verdict for one path, PIL image, array or row of features; a list of them for a folder or a batch."""
+        """Judge images.
+
+        Args:
+            images: A path, a folder, encoded bytes, a binary file, a PIL image, an RGB array, or an iterable of those.
+                A guard of features takes one row or several.
+            false_alarm_rate: In place of the guard's own.
+
+        Returns:
+            A `Verdict` for one image, and a list of them for a folder or a batch.
+
+        Raises:
+            DfcError: If the rate needs more calibration images than it has.
+        """
         verdicts = list(self.stream(images, false_alarm_rate=false_alarm_rate))
-        return verdicts[0] if is_one_input(self._contents, images) else verdicts
+        return verdicts[0] if is_one_input(self.state, images) else verdicts
 
     def stream(self, images: Any, *, false_alarm_rate: float | None = None) -> Iterator[Verdict]:
-        """Verdicts in order, for any number of images, in bounded memory."""
-        return (one.verdict for one in judge_inputs(self._contents, images, self._contents.rate(false_alarm_rate)))
+        """Judge any number of images in bounded memory.
+
+        Args:
+            images: As for calling the guard.
+            false_alarm_rate: In place of the guard's own.
+
+        Returns:
+            The verdicts, in order.
+        """
+        batches = judge_batches(self.state, images, self.state.rate(false_alarm_rate))
+        return (one.verdict for one in chain.from_iterable(batches))
 
     def monitor(self, *, false_alarm_rate: float | None = None) -> Monitor:
-        """Something to call in the guard's place, which also watches the images for drift.
+        """Make something to call in the guard's place, which also watches for drift and for a frozen camera.
 
-        monitor = guard.monitor()
-        for frame in camera:
-            verdict = monitor(frame)
-            if monitor.drift_at is not None:
-                print(monitor.summary)
+        Args:
+            false_alarm_rate: In place of the guard's own.
+
+        Returns:
+            A monitor, for use on one thread.
+
+        Example:
+            monitor = guard.monitor()
+            for verdict in monitor.stream(camera):
+                if monitor.drift_at or monitor.frozen_at:
+                    print(monitor.summary)
         """
-        return Monitor(self._contents, false_alarm_rate)
+        return Monitor(self.state, false_alarm_rate)
 
     def discover(self, images: Any, *, false_discovery_rate: float = 0.1) -> pd.DataFrame:
-        """Judge a batch together, and group its new images into candidate classes. Gives the rows of discover.csv.
+        """Judge a batch together, and group its new images into candidate classes.
 
-        On average, at most `false_discovery_rate` of the images found are of known classes.
+        Args:
+            images: As for calling the guard.
+            false_discovery_rate: On average, at most this share of the images found are of known classes.
+
+        Returns:
+            The rows of discover.csv.
         """
-        return discover(self._contents, images, false_discovery_rate).table()
+        return discover(self.state, images, false_discovery_rate).table()
 
     def update(
         self,
@@ -206,29 +337,91 @@ class Guard:
         image_root: str | Path | None = None,
         group_column: str | None = None,
         group_pattern: str | None = None,
+        group_near_duplicates: bool | None = None,
     ) -> Self:
-        """A copy that has also learnt these classes or examples, with neither training nor the old images.
+        """Learn more classes or examples, with neither training nor the old images.
 
-        `images` are labelled, in any form that `fit` takes, or are rows of features with their `labels` and `groups`.
+        Args:
+            images: Labelled images, in any form that `fit` takes; or rows of features.
+            labels: For rows of features.
+            groups: For rows of features, as in `fit_features`.
+            image_root: As in `fit`.
+            group_column: As in `fit`.
+            group_pattern: As in `fit`.
+            group_near_duplicates: As in `fit`. By default as the guard was fitted.
+
+        Returns:
+            A new guard, calibrated again.
+
+        Raises:
+            DfcError: If none of the images can be learnt.
+
+        Example:
+            guard.update("labels.csv").save("new_guard")
         """
         reading = {"image_root": image_root, "group_column": group_column, "group_pattern": group_pattern}
-        return type(self)(updated(self._contents, images, labels, groups, **reading))
+        state = self._grouping(group_near_duplicates)
+        state.calibration_features()
+        return type(self)(update(state, read_labelled(state, images, labels, groups, reading)), self._versions)
 
-    def calibrate(self, images: Any, *, false_alarm_rate: float | None = None) -> Self:
-        """A copy whose promise holds for the source of `images`, which must all be of known classes."""
-        rate = self.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
-        return type(self)(calibrated(self._contents, images, rate))
+    def calibrate(
+        self, images: Any, *, false_alarm_rate: float | None = None, group_near_duplicates: bool | None = None
+    ) -> Self:
+        """Renew the promise for the source of some images. Rates for each class, and taught classes, are kept.
 
-    def evaluate(self, images: Any = None, labels: Any = None) -> pd.DataFrame:
-        """Accuracy, false alarms and catches in percent, for each class and at several rates.
+        Args:
+            images: As for calling the guard, and all of known classes. Plain junk is left out and listed.
+            false_alarm_rate: The new guard's. By default this one's.
+            group_near_duplicates: As in `fit`. By default as the guard was fitted.
 
-        `images` are labelled, in any form that `fit` takes, or are rows of features with their `labels`. Classes that
-        the guard does not know count as unknown. With no images, this is the forecast behind the report card.
+        Returns:
+            A new guard.
+
+        Raises:
+            DfcError: If too few distinct images remain, or if many are foreign.
+
+        Example:
+            guard.calibrate("new_camera").save("site_guard")
         """
-        return trial_of(self._contents, images, labels).table(usable_rates(self._contents))
+        rate = self.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
+        images_needed(rate)
+        state = self._grouping(group_near_duplicates)
+        return type(self)(calibrate(state, read_unlabelled(state, images), rate), self._versions)
+
+    def evaluate(
+        self,
+        images: Any = None,
+        labels: Any = None,
+        *,
+        known: Sequence[str] | None = None,
+        image_root: str | Path | None = None,
+    ) -> pd.DataFrame:
+        """Measure accuracy, false alarms and catches, for each class and at several rates.
+
+        Args:
+            images: Labelled images, in any form that `fit` takes; or rows of features. Classes that the guard does
+                not know count as unknown. With no images, this gives the forecast behind the report card.
+            labels: For rows of features.
+            known: For a guard with one class or none, the classes that it should accept. By default its own class,
+                or else one with a name such as `good` or `normal`.
+            image_root: As in `fit`.
+
+        Returns:
+            The rows of evaluation.csv, in percent, with 95% intervals.
+        """
+        result = evaluate(self.state, images, labels, known, {"image_root": image_root})
+        return result.table(usable_rates(self.state))
 
     def export(self, path: str | Path, *, false_alarm_rate: float | None = None) -> None:
-        """Write one ONNX graph, preprocessing included, which `ExportedGuard` scores without torch."""
+        """Write one ONNX graph, preprocessing included, which `ExportedGuard` scores without torch.
+
+        Args:
+            path: The file.
+            false_alarm_rate: The export's fixed rate. By default the guard's own.
+        """
         from dfc.guard.export import export_onnx
 
-        export_onnx(self._contents, Path(path).expanduser(), self._contents.rate(false_alarm_rate))
+        export_onnx(self.state, Path(path).expanduser(), self.state.rate(false_alarm_rate))
+
+    def _grouping(self, is_wanted: bool | None) -> GuardState:
+        return self.state if is_wanted is None else replace(self.state, groups_scenes=is_wanted)

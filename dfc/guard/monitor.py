@@ -1,4 +1,4 @@
-"""What a stream's verdicts add up to, and whether its source has changed."""
+"""What a stream's verdicts add up to, and whether its source has changed or stopped."""
 
 import logging
 import random
@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from dfc.data.readers.listing import as_text
-from dfc.guard.known import Known
-from dfc.guard.scoring import Judged, is_one_input, judge_batches
-from dfc.guard.state import TOO_OLD, GuardState
+from dfc.guard.score import Judged, is_one_input, judge_batches, stacked
+from dfc.guard.state import GuardState
 from dfc.guard.verdicts import KINDS, UNREADABLE, Tally, Verdict
 from dfc.ood.bursts import Bursts
 from dfc.ood.conformal import chance_of_alarms
@@ -26,6 +25,8 @@ _CPU = torch.device("cpu")
 _WINDOW, _STEP = 80, 20  # scenes: the running test looks at so many of the latest, after every step
 _MOST_SAMPLED = 512  # scenes that stand for the whole stream
 _LONG_RUN = 50
+_FROZEN_FRAMES = 20  # equal ones in a row; a working sensor's noise makes each frame differ
+_SAME_FRAME = 1e-7  # a mean squared step in standardised features, which only rounding explains
 
 
 class _Scene(NamedTuple):
@@ -39,30 +40,35 @@ class _Scene(NamedTuple):
 class Monitor:
     """Gives a guard's verdicts, and watches them for drift in bounded memory. Use `Guard.monitor`, on one thread.
 
-    On images from the calibrated source, the chance that `drift_at` is ever set is at most 1%, however many come.
+    Attributes:
+        drift_at: How many images had come when the running test first found most of the latest ones changed. On
+            images from the calibrated source, the chance that it is ever set is at most 1%, however many come.
+        frozen_at: How many images had come when the same frame had first arrived 20 times in a row.
     """
 
-    drift_at: int | None = None  # how many images had come when the running test first found most of the latest changed
+    drift_at: int | None = None
+    frozen_at: int | None = None
 
-    def __init__(self, guard: GuardState, rate: float | None = None, *, is_stream: bool = True) -> None:
+    def __init__(self, state: GuardState, rate: float | None = None, *, is_stream: bool = True) -> None:
         """The order of the images means nothing, and there is no running test, unless it `is_stream`."""
         self._is_stream = is_stream
-        self.known, self.rate = Known(guard), guard.rate(rate)
+        self.state, self.rate = state, state.rate(rate)
         self.tally = Tally()
         self.counts = self.tally.counts
         self.scenes = self._scene_alarms = 0
         self._newest_scene = -1
         self._run, self._longest_run = 0, (0, 0)  # of alarms; the longest with its last image
-        self._places = {name: place for place, name in enumerate(guard.classes)}
+        self._places = {name: place for place, name in enumerate(state.classes)}
         self._latest: deque[_Scene] = deque(maxlen=_WINDOW)
         self._sample: list[_Scene] = []
         self._draws = random.Random(0)
         self._drift_path: str | None = None
+        self._last_point, self._equal_frames = torch.empty(0), 0
 
     def __call__(self, images: Any) -> Any:
         """As calling the guard."""
         verdicts = list(self.stream(images))
-        return verdicts[0] if is_one_input(self.known.guard, images) else verdicts
+        return verdicts[0] if is_one_input(self.state, images) else verdicts
 
     def stream(self, images: Any) -> Iterator[Verdict]:
         """As `Guard.stream`."""
@@ -77,7 +83,7 @@ class Monitor:
     @property
     def summary(self) -> str:
         """The lines that close `dfc guard score`."""
-        lines = [*self.tally.lines(), *self.repeats()]
+        lines = [*self.tally.lines(), *self._repeats()]
         return "\n".join([*lines, *self._findings()] if self.scored else lines)
 
     @property
@@ -87,22 +93,27 @@ class Monitor:
 
     @property
     def alarms(self) -> int:
-        """Of both kinds."""
+        """On the readable images."""
         return sum(self.counts[kind] for kind in KINDS[1:])
 
     def watch(self, images: Any) -> Iterator[Judged]:
         """The verdicts with their features and scenes. Each is counted as it is taken."""
-        for batch in judge_batches(self.known.guard, images, self.rate):
-            numbers: Iterator[int] = iter([])
-            if readable := [one.spaces[self.known.space] for one in batch if one.spaces]:
+        for batch in judge_batches(self.state, images, self.rate):
+            readable: Iterator[tuple[Tensor, Tensor, int]] = iter([])
+            if rows := [one.spaces for one in batch if one.spaces]:
+                features = self.state.scorer.frozen(stacked(rows))
                 with full_precision(_CPU):
-                    numbers = iter(self._bursts.number(self.known.points(torch.stack(readable))))
+                    points = self.state.scorer.geometry.standardise(features)
+                    readable = zip(features, points, self._bursts.number(points), strict=True)
             for one in batch:
-                placed = one._replace(scene=next(numbers)) if one.spaces else one
-                self._note(placed)
-                yield placed
+                self._note_verdict(one.verdict)
+                if one.spaces:
+                    own, point, scene = next(readable)
+                    self._note_frame(point)
+                    self._note_scene(one.verdict, own, scene)
+                yield one._replace(scene=scene) if one.spaces else one
 
-    def repeats(self) -> list[str]:
+    def _repeats(self) -> list[str]:
         """A line, if some frames repeat a scene."""
         if self.scenes == self.scored:
             return []
@@ -118,24 +129,32 @@ class Monitor:
             "and the change is to stay, run `dfc guard calibrate` on them."
         ]
 
-    def _note(self, one: Judged) -> None:
-        verdict = one.verdict
+    def _note_verdict(self, verdict: Verdict) -> None:
         self.tally.add(verdict)
         self._run = self._run + 1 if verdict.is_alarm else 0
         if self._run > self._longest_run[0]:
             self._longest_run = self._run, self.counts.total()
-        if one.scene is not None and verdict.score is not None and one.scene > self._newest_scene:
-            self._newest_scene = one.scene
-            self.scenes += 1
-            self._scene_alarms += verdict.is_alarm
-            features, label = one.spaces[self.known.space].clone(), self._places.get(verdict.label or "", 0)
-            is_comparable = not self.known.is_beyond_calibration(verdict)
-            self._keep(_Scene(self.counts.total(), features, label, verdict.score, is_comparable))
-            if self._is_stream and self.drift_at is None and self.scenes % _STEP == 0:
-                self._test_latest(verdict.path)
+
+    def _note_frame(self, point: Tensor) -> None:
+        is_same = len(self._last_point) > 0 and (point - self._last_point).square().mean() <= _SAME_FRAME
+        self._last_point, self._equal_frames = point, self._equal_frames + 1 if is_same else 1
+        if self._is_stream and self.frozen_at is None and self._equal_frames >= _FROZEN_FRAMES:
+            self.frozen_at = self.counts.total()
+            log.warning(self._frozen())
+
+    def _note_scene(self, verdict: Verdict, features: Tensor, scene: int) -> None:
+        if verdict.score is None or scene <= self._newest_scene:
+            return
+        self._newest_scene = scene
+        self.scenes += 1
+        self._scene_alarms += verdict.is_alarm
+        label, is_comparable = self._places.get(verdict.label or "", 0), not is_beyond_calibration(self.state, verdict)
+        self._keep(_Scene(self.counts.total(), features.clone(), label, verdict.score, is_comparable))
+        if self._is_stream and self.drift_at is None and self.scenes % _STEP == 0:
+            self._test_latest(verdict.path)
 
     def _chance_of_alarms(self) -> float:
-        return chance_of_alarms(self._scene_alarms, self.scenes, len(self.known.guard.judge.calibration), self.rate)
+        return chance_of_alarms(self._scene_alarms, self.scenes, len(self.state.scorer.calibration), self.rate)
 
     def _findings(self) -> list[str]:
         chance = self._chance_of_alarms()
@@ -145,6 +164,8 @@ class Monitor:
             f"{self.alarms:,} alarms ({self.alarms / self.scored:.1%}){in_scenes} at a false-alarm rate of "
             f"{100 * self.rate:g}%: {finding} (p {'< 1e-09' if chance < 1e-9 else f'= {chance:.2g}'})."
         ]
+        if self.frozen_at is not None:
+            lines.append(self._frozen())
         length, last = self._longest_run
         if length >= _LONG_RUN and self.scenes < self.scored:  # which the statistics may take for one unlucky scene
             lines.append(
@@ -159,8 +180,8 @@ class Monitor:
         return lines
 
     def _cause_of_alarms(self) -> str:
-        if self.known.calibration is None:
-            return f"{TOO_OLD} to tell a few foreign images from a shift of all. Fit it again for that."
+        if self.state.calibration is None:
+            return "A guard of format version 1 keeps too little to tell a few foreign images from a shift of all."
         if self.scenes < FEWEST_IMAGES:
             return f"Telling a few foreign images from a shift of all needs {FEWEST_IMAGES} scenes or more."
         return (
@@ -181,27 +202,39 @@ class Monitor:
             self.drift_at, self._drift_path = self.counts.total(), path
             log.warning(self._drift())
 
+    def _frozen(self) -> str:
+        finding = f"the same frame had come {_FROZEN_FRAMES} times in a row"
+        return f"By image {self.frozen_at:,}, {finding}: the camera may be frozen."
+
     def _drift(self) -> str:
         place = "" if self._drift_path is None else f" ({as_text(self._drift_path)})"
         return f"By image {self.drift_at:,}{place}, most of the latest images differed from the calibration images."
 
     def _shift_of(self, seen: Collection[_Scene]) -> Shift | None:
         scenes = [scene for scene in seen if scene.is_comparable]
-        if self.known.calibration is None or len(scenes) < FEWEST_IMAGES:
+        if self.state.calibration is None or len(scenes) < FEWEST_IMAGES:
             return None
         with full_precision(_CPU):
-            points = self.known.geometry.directions(torch.stack([scene.features for scene in scenes]))
+            points = self.state.scorer.geometry.directions(torch.stack([scene.features for scene in scenes]))
             labels, scores = torch.tensor([one.label for one in scenes]), torch.tensor([one.score for one in scenes])
             shift = measure_shift(self._calibration, Sample(points, labels, scores))
         return shift._replace(share=shift.share * len(scenes) / len(seen))
 
     @cached_property
     def _bursts(self) -> Bursts:
-        return self.known.bursts()
+        scorer, learnt = self.state.scorer, self.state.learnt
+        known = scorer.geometry.standardise(learnt.features[learnt.one_of_each_scene()])
+        if self.state.calibration is None:
+            return Bursts(known[::2], known[1::2] if len(known) > 1 else known)
+        return Bursts(known, scorer.geometry.standardise(scorer.frozen(self.state.calibration)))
 
     @cached_property
     def _calibration(self) -> Sample:
-        guard = self.known.guard
-        images = guard.remembered().calibration
-        finding, points = guard.judge.examine(images), self.known.geometry.directions(images.space(self.known.space))
-        return Sample(points, finding.logits.argmax(dim=1), finding.scores)
+        scorer, scored = self.state.scorer, self.state.scored_calibration
+        points = scorer.geometry.directions(scorer.frozen(self.state.calibration_features()))
+        return Sample(points, scored.labels, scored.scores)
+
+
+def is_beyond_calibration(state: GuardState, verdict: Verdict) -> bool:
+    """Whether it is an accepted image of a taught class, which would stand out from the calibration images."""
+    return not verdict.is_alarm and verdict.label in state.uncalibrated

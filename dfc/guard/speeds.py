@@ -1,11 +1,18 @@
-"""The speeds that a guard is fitted at. Each is one more encoder, on whose own features it is calibrated."""
+"""The speeds that a guard is fitted at, each being one more encoder, and how fast a guard is on this machine."""
 
+import statistics
+import time
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+import torch
+
 from dfc.errors import DfcError, suggestion
 from dfc.features.encoder import DomainEncoder, Encoder
-from dfc.features.int8 import Int8Encoder, check_installed
+from dfc.features.int8 import Int8Encoder, Int8Network, check_installed
+from dfc.guard.score import judge_batches
+from dfc.guard.state import GuardState
 
 
 class Speed(NamedTuple):
@@ -18,6 +25,8 @@ class Speed(NamedTuple):
 
 SPEEDS = {"exact": Speed(224), "balanced": Speed(168, is_int8=True), "fast": Speed(112, depth=0.5, is_int8=True)}
 _DRAFT_MARGIN = 2  # as in Pillow's thumbnails, where the shortcut is said not to show
+_FRAME = (480, 640, 3)
+_FEWEST_FRAMES, _MOST_FRAMES, _SECONDS = 3, 15, 0.3
 
 
 def speed_named(name: str) -> Speed:
@@ -35,3 +44,30 @@ def at_speed(exact: DomainEncoder, speed: Speed, *, is_alone: bool) -> Encoder:
         return exact
     view = exact.preprocessing
     return Int8Encoder.of(exact, speed.depth, replace(view, draft_side=_DRAFT_MARGIN * view.size) if is_alone else view)
+
+
+def speed_line(state: GuardState) -> list[str]:
+    """A line for the report card, unless the guard takes arrays."""
+    if state.encoders is None:
+        return []
+    frozen, delay = state.encoders.roles["domain"], _delay(state)
+    form, place = f"{frozen.preprocessing.size} px", f"{torch.get_num_threads()} CPU thread(s)"
+    if isinstance(frozen.network, Int8Network):
+        form, place = f"{form}, {frozen.network.blocks} blocks, int8", "one CPU core"
+    elif state.device.type != "cpu":
+        place = str(state.device)
+    return [
+        f"Speed: {1 / delay:,.1f} camera frames a second here, one at a time ({1000 * delay:,.0f} ms each; {form}; "
+        f"{place})."
+    ]
+
+
+def _delay(state: GuardState) -> float:
+    """The median leaves out the first call, which builds the kernels."""
+    frame = np.random.default_rng(0).integers(0, 256, _FRAME, dtype=np.uint8)
+    delays: list[float] = []
+    while len(delays) < _FEWEST_FRAMES or (len(delays) < _MOST_FRAMES and sum(delays) < _SECONDS):
+        start = time.perf_counter()
+        list(judge_batches(state, frame, state.false_alarm_rate))
+        delays.append(time.perf_counter() - start)
+    return statistics.median(delays)

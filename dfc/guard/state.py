@@ -1,56 +1,99 @@
-"""Everything that a guard holds."""
+"""Everything that a guard holds: an encoder, its examples, and the scorer that was built from them."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from dfc.errors import DfcError
 from dfc.features.encoder import Encoders
+from dfc.guard.blank import BlankRule
 from dfc.guard.gallery import Gallery
-from dfc.guard.judge import Judge
-from dfc.guard.layered_judge import LayeredJudge
-from dfc.guard.memory import Memory
-from dfc.guard.trial import Trial
+from dfc.guard.results import EvaluationResult
+from dfc.guard.scorer import Scored, Scorer
 from dfc.ood.conformal import check_enough, images_needed
+from dfc.ood.record import Features
+from dfc.ood.scenes import one_of_each
 
-TOO_OLD = "This guard is of format version 1, and keeps too little of its images"
+NO_CLASS = ""  # the label of every image of a domain filter
+_FEWEST_OF_A_CLASS = 5  # calibration images, for a taught class to count as among them
 
 
-@dataclass(frozen=True)
+class Examples(NamedTuple):
+    """Labelled images, as the frozen network sees them."""
+
+    features: Tensor
+    labels: Tensor
+    scenes: Tensor  # equal for related images
+
+    def take(self, rows: Tensor | np.ndarray) -> "Examples":
+        """Those images alone."""
+        return Examples(*(part[rows] for part in self))
+
+    def one_of_each_scene(self) -> Tensor:
+        """Sorted rows. A scene that has several labels counts for each."""
+        pairs = self.scenes * (self.labels.max() + 1) + self.labels
+        return torch.from_numpy(one_of_each(pairs.numpy()))
+
+    def class_sizes(self) -> Tensor:
+        """[classes] in scenes."""
+        return self.labels[self.one_of_each_scene()].bincount()
+
+
+@dataclass(frozen=True, kw_only=True)
 class GuardState:
-    """Encoders and a judge."""
+    """`fit`, `update` and `calibrate` change `learnt` or `calibration`, and `build.rebuild` renews what follows."""
 
-    encoders: Encoders | None  # None for a guard that is called on arrays of features
-    judge: Judge
     classes: list[str]  # empty for a domain filter alone
-    gallery: Gallery
+    fitted_classes: int  # the classes from this position on were taught by `update`
     false_alarm_rate: float
+    per_class: bool = False  # the rate is to hold for each class that has enough images
+    groups_scenes: bool = True  # related images count once
+    blank_rule: BlankRule = field(default_factory=BlankRule)
+    uncovered: float = 0.0  # the share of images in classes that were too small to give a calibration image
+
+    learnt: Examples
+    calibration: Features | None  # one image of each scene, with or without labels; None in format version 1
+    gallery: Gallery
+    scorer: Scorer
+    forecast: EvaluationResult | None = None
+
+    encoders: Encoders | None = None  # None for a guard that is called on arrays of features
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))  # the encoders'
     recipe: dict[str, Any] | None = None  # the class_path and init_args that build a user's own LightningModule
-    rehearsal: Trial | None = None  # what its report card rests on
-    memory: Memory | None = None  # None for a guard of version 1
 
     @property
     def taught(self) -> list[str]:
         """The classes that `update` added."""
-        return [] if self.memory is None else self.classes[self.memory.fitted_classes :]
+        return self.classes[self.fitted_classes :]
 
-    @property
+    @cached_property
     def uncalibrated(self) -> list[str]:
-        """The taught classes, unless it was calibrated since: none of its calibration images shows them."""
-        return [] if self.memory is None or self.memory.is_calibrated_since_update else self.taught
+        """The taught classes that hardly any of the calibration images show."""
+        if not self.taught or (self.calibration is not None and self.calibration.labels is not None):
+            return self.taught
+        counts = self.scored_calibration.labels.bincount(minlength=len(self.classes))
+        return [name for name in self.taught if counts[self.classes.index(name)] < _FEWEST_OF_A_CLASS]
+
+    @cached_property
+    def scored_calibration(self) -> Scored:
+        """What the detectors say of the calibration images that it keeps."""
+        return self.scorer.examine(self.calibration_features())
 
     def rate(self, asked: float | None = None) -> float:
         """The rate to score at, which the calibration images must be enough for."""
         rate = self.false_alarm_rate if asked is None else asked
-        if short := [self.classes[place] for place in self.judge.classes_short_of(rate)]:
+        needed, promised = images_needed(rate), self.scorer.promised_classes
+        if short := [self.classes[label] for label, count in promised.items() if count < needed]:
             remedy = "add images with `dfc guard update`" if set(short) <= set(self.taught) else "fit at this one"
             raise DfcError(
-                f"A false-alarm rate of {rate:g} for each class that it is promised for needs {images_needed(rate):,} "
+                f"A false-alarm rate of {rate:g} for each class that it is promised for needs {needed:,} "
                 f"calibration images of each, and {short[0]!r} has fewer. Raise the rate, or {remedy}."
             )
-        check_enough(len(self.judge.calibration), rate)
+        check_enough(len(self.scorer.calibration), rate)
         return rate
 
     def image_encoders(self) -> Encoders:
@@ -59,13 +102,8 @@ class GuardState:
             raise DfcError("This guard was fitted on arrays and holds no network. Call it on arrays, in Python.")
         return self.encoders
 
-    def remembered(self) -> Memory:
-        """The memory, for what cannot be done without."""
-        if self.memory is None:
-            raise DfcError(f"{TOO_OLD} to learn more. Fit a new guard on the old and the new images together.")
-        return self.memory
-
-    def layered_judge(self) -> LayeredJudge:
-        """The judge of a guard that has a memory."""
-        assert isinstance(self.judge, LayeredJudge)
-        return self.judge
+    def calibration_features(self) -> Features:
+        """The calibration images, for what cannot be done without."""
+        if self.calibration is None:
+            raise DfcError("A guard of format version 1 keeps too little of its images for this. Fit a new guard.")
+        return self.calibration

@@ -6,6 +6,8 @@ The tensors are written first, under a name of their own, so replacing guard.jso
 import hashlib
 import json
 from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +18,24 @@ from torch import Tensor, nn
 from dfc.errors import DfcError
 from dfc.features.encoder import Device, choose_device
 from dfc.files import refuse_foreign, write_file
-from dfc.guard.descriptions import States, describe, rebuild
+from dfc.guard import legacy
+from dfc.guard.blank import BlankRule
 from dfc.guard.gallery import Gallery
-from dfc.guard.layered_judge import LayeredJudge
-from dfc.guard.memory import Memory
-from dfc.guard.state import GuardState
-from dfc.guard.trial import Trial
-from dfc.guard.version1_judge import Version1Judge
+from dfc.guard.networks import States, build_encoders, describe_encoders
+from dfc.guard.results import EvaluationResult
+from dfc.guard.scorer import Scorer
+from dfc.guard.state import Examples, GuardState
 from dfc.locations import turn_at
 from dfc.ood.detectors.fused import DOMAIN_TERM, Fused
+from dfc.ood.record import Features
 from dfc.ood.suite import make_detector
 from dfc.runs.folder import RunFolder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _DESCRIPTION = "guard.json"
+_SETTINGS = ("classes", "fitted_classes", "false_alarm_rate", "per_class", "groups_scenes", "uncovered")
+
+Versions = dict[Path, str]  # by folder, the digest of the guard that was last read or written there
 
 
 def holds_guard(folder: Path) -> bool:
@@ -37,49 +43,63 @@ def holds_guard(folder: Path) -> bool:
     return (folder / _DESCRIPTION).is_file()
 
 
-def check_destination(folder: Path) -> None:
+def check_destination(folder: Path, *, overwrite: bool = True) -> None:
     """Refuse a place where a guard would replace a user's file, or would never be found."""
     if (run := RunFolder(folder)).exists:
         raise DfcError(f"{folder} is a run, whose own guard is {run.guard}. Save there to replace it, or elsewhere.")
     if folder.exists() and not folder.is_dir():
         raise DfcError(f"{folder} is a file, and a guard is a folder. Choose another name.")
     refuse_foreign(folder / _DESCRIPTION, b'"tensors_sha256"', "a guard's description")
+    if holds_guard(folder) and not overwrite:
+        raise DfcError(f"{folder} already holds a guard. Choose another --out, or add --overwrite.")
 
 
-def save(contents: GuardState, folder: Path) -> None:
-    """Replace any guard that is there."""
-    check_destination(folder)
-    gallery = contents.gallery
-    encoders, states = (None, {}) if contents.encoders is None else describe(contents.encoders, contents.recipe)
-    states["judge"] = contents.judge.state_dict()
-    states["gallery"] = {name: value for name, value in vars(gallery).items() if isinstance(value, Tensor)}
-    rehearsal = {} if contents.rehearsal is None else vars(contents.rehearsal)
-    states["rehearsal"] = {name: value for name, value in rehearsal.items() if isinstance(value, Tensor)}
-    states["memory"] = {} if contents.memory is None else contents.memory.state
+def save(state: GuardState, folder: Path, *, overwrite: bool = True, versions: Versions | None = None) -> None:
+    """Write it. A guard that has changed since `versions` noted it is not replaced, since that change would be lost."""
+    check_destination(folder, overwrite=overwrite)
+    gallery, versions = state.gallery.with_digests(), {} if versions is None else versions
+    encoders, states = (None, {}) if state.encoders is None else describe_encoders(state.encoders, state.recipe)
+    forecast = {} if state.forecast is None else vars(state.forecast)
+    states["scorer"], states["gallery"], states["forecast"] = state.scorer.state_dict(), vars(gallery), forecast
+    states["learnt"] = {"labels": state.learnt.labels, "scenes": state.learnt.scenes}  # the scorer has their features
+    states["calibration"] = {} if state.calibration is None else _packed(state.calibration, state.scorer)
     content = safetensors.torch.save(_joined(states))
     digest = hashlib.sha256(content).hexdigest()
     description = {
         "format_version": FORMAT_VERSION,
         "tensors_sha256": digest,
-        "classes": contents.classes,
-        "false_alarm_rate": float(contents.false_alarm_rate),
+        **{name: getattr(state, name) for name in _SETTINGS},
+        "false_alarm_rate": float(state.false_alarm_rate),
+        "blank_rule": asdict(state.blank_rule),
         "encoders": encoders,
-        "terms": dict(contents.judge.terms),
-        "gallery": {"root": gallery.root, "names": gallery.names, "labels": gallery.labels},
-        "rehearsal": {name: value for name, value in rehearsal.items() if not isinstance(value, Tensor)},
+        "terms": state.scorer.fused.terms,
+        "gallery": {"digests": gallery.digests, "labels": gallery.labels},
+        "forecast": {name: forecast[name] for name in ("names", "alone") if forecast},
     }
-    description["checksum"] = _checksum(description)
-    tensor_file = _tensor_file(folder, digest)
-    # Two saves take turns, or each could delete the tensors that the other's description names.
-    with turn_at(folder):
-        write_file(tensor_file, content)
-        write_file(folder / _DESCRIPTION, json.dumps(description, indent=1))
-        for earlier in set(folder.glob(f"guard-{'[0-9a-f]' * 12}.safetensors")) - {tensor_file}:
+    text = json.dumps(description | {"checksum": _checksum(description)}, indent=1).encode()
+    with turn_at(folder):  # or each of two saves could delete the tensors that the other's description names
+        check_destination(folder, overwrite=overwrite)
+        if holds_guard(folder) and versions.get(folder.resolve()) not in (None, _version(_read(folder))):
+            raise DfcError(
+                f"The guard in {folder} was changed by someone else after this one was loaded from there, and saving "
+                "would lose that change. Load it again and repeat yours, or save elsewhere."
+            )
+        write_file(_tensor_file(folder, digest), content)
+        write_file(folder / _DESCRIPTION, text)
+        versions[folder.resolve()] = _version(text)
+        for earlier in set(folder.glob(f"guard-{'[0-9a-f]' * 12}.safetensors")) - {_tensor_file(folder, digest)}:
             earlier.unlink()
+    gallery.note_paths()
 
 
-def load(folder: Path, module: nn.Module | None = None, device: Device = None) -> GuardState:
-    """`folder` is a guard's, or a run's."""
+def load(
+    folder: Path,
+    module: nn.Module | None = None,
+    device: Device = None,
+    allow: Collection[str] = (),
+    versions: Versions | None = None,
+) -> GuardState:
+    """`folder` is a guard's, or a run's. `allow` names the user's own classes that may be imported."""
     if (run := RunFolder(folder)).exists:
         folder = run.guard
     if folder.is_file():
@@ -88,63 +108,94 @@ def load(folder: Path, module: nn.Module | None = None, device: Device = None) -
         raise DfcError(f"{folder} is not a guard: it has no {_DESCRIPTION}.")
     chosen = choose_device(device, module)
     try:
-        description = _read_description(folder)
-        content = _tensor_file(folder, description["tensors_sha256"]).read_bytes()
-        if hashlib.sha256(content).hexdigest() != description["tensors_sha256"]:
-            raise ValueError("its tensors do not match their checksum")
+        text, description, states = _read_both(folder)
         with torch.random.fork_rng(devices=[]):  # building networks would use up the caller's random numbers
-            contents = _build(description, _by_part(safetensors.torch.load(content)), module, chosen)
+            state = _build(description, states, module, chosen, allow)
     except (ValueError, KeyError, TypeError, IndexError, RuntimeError, FileNotFoundError) as error:
         cause = f"{type(error).__name__}: {str(error)[:300]}"
         raise DfcError(f"The guard in {folder} is damaged ({cause}). Copy the whole folder again.") from error
-    if contents.encoders is not None:
-        contents.encoders.to(chosen)
-    return contents
+    if versions is not None:
+        versions[folder.resolve()] = _version(text)
+    return state
 
 
-def _read_description(folder: Path) -> dict[str, Any]:
-    description = json.loads((folder / _DESCRIPTION).read_bytes())
-    if (version := description["format_version"]) > FORMAT_VERSION:
-        raise DfcError(f"{folder} has format version {version}, which is newer than this dfc reads. Upgrade dfc.")
-    if version == 1:
-        return _from_version_1(description)
-    if description.pop("checksum") != _checksum(description):
-        raise ValueError(f"{_DESCRIPTION} does not match its checksum")
-    return description
+def _read(folder: Path) -> bytes:
+    return (folder / _DESCRIPTION).read_bytes()
 
 
-def _from_version_1(description: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 listed the networks' preprocessing by position. Its tensors have today's names."""
-    networks = {"domain": {"name": description["domain_network"], "architecture": None}}
-    if description["classifier"] is not None:
-        networks["classifier"] = description["classifier"]
-    views = dict(zip(networks, description["preprocessing"], strict=True))
-    return description | {
-        "encoders": {role: {"network": networks[role], "preprocessing": views[role]} for role in views}
-    }
+def _version(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()
 
 
-def _build(description: dict[str, Any], states: States, module: nn.Module | None, device: torch.device) -> GuardState:
+def _read_both(folder: Path) -> tuple[bytes, dict[str, Any], States]:
+    """Reading takes no lock, so that a read-only machine can. If a save comes in between, it starts again."""
+    for tries_left in reversed(range(10)):
+        description = json.loads(text := _read(folder))
+        if (version := description["format_version"]) > FORMAT_VERSION:
+            raise DfcError(f"{folder} has format version {version}, which is newer than this dfc reads. Upgrade dfc.")
+        if version > 1 and description.pop("checksum") != _checksum(description):
+            raise ValueError(f"{_DESCRIPTION} does not match its checksum")
+        try:
+            content = _tensor_file(folder, description["tensors_sha256"]).read_bytes()
+            break
+        except FileNotFoundError:
+            if not tries_left:
+                raise
+    if hashlib.sha256(content).hexdigest() != description["tensors_sha256"]:
+        raise ValueError("its tensors do not match their checksum")
+    states = _by_part(safetensors.torch.load(content))
+    if version < FORMAT_VERSION:
+        legacy.upgrade(description, states)
+    return text, description, states
+
+
+def _build(
+    description: dict[str, Any], states: States, module: nn.Module | None, device: torch.device, allow: Collection[str]
+) -> GuardState:
     described = description["encoders"]
     if described is None and module is not None:
         raise DfcError("This guard was fitted on arrays; load it without `classifier`.")
-    encoders = None if described is None else rebuild(described, states, module)
-    recipe = (described or {}).get("classifier", {}).get("network", {}).get("recipe")
-    kind = Version1Judge if DOMAIN_TERM in description["terms"] else LayeredJudge
-    judge = kind(Fused(description["terms"], make_detector))
-    judge.load_state_dict(states["judge"])
-    gallery = Gallery(**(description["gallery"] | states["gallery"]))
-    rehearsal = Trial(**(description["rehearsal"] | states["rehearsal"])) if description.get("rehearsal") else None
-    classes, rate = description["classes"], description["false_alarm_rate"]
-    memory = Memory(states["memory"]) if states["memory"] else None
-    return GuardState(encoders, judge, classes, gallery, rate, device, recipe, rehearsal, memory)
+    kind = legacy.Version1Scorer if DOMAIN_TERM in description["terms"] else Scorer
+    scorer = kind(Fused(description["terms"], make_detector))
+    scorer.load_state_dict(states["scorer"])
+    return GuardState(
+        **{name: description[name] for name in _SETTINGS},
+        blank_rule=BlankRule(**description["blank_rule"]),
+        learnt=Examples(scorer.geometry.landmark_features(), **states["learnt"]),
+        calibration=_unpacked(states["calibration"]) if states["calibration"] else None,
+        gallery=Gallery(**description["gallery"], **states["gallery"]),
+        scorer=scorer,
+        forecast=EvaluationResult(**description["forecast"], **states["forecast"]) if states["forecast"] else None,
+        encoders=described and build_encoders(described, states, module, allow).to(device),
+        device=device,
+        recipe=(described or {}).get("classifier", {}).get("network", {}).get("recipe"),
+    )
+
+
+def _packed(images: Features, scorer: Scorer) -> dict[str, Tensor]:
+    """In half precision, about their centre, since a user's features may have any size."""
+    packed = {} if images.labels is None else {"labels": images.labels}
+    for space in {"domain", *scorer.fused.needs} & images.spaces.keys():
+        values = images.space(space).float()
+        centre = values.mean(dim=0)
+        scale = (values - centre).abs().amax(dim=0).clamp(min=1e-30)
+        parts = {"centre": centre, "scale": scale, "values": ((values - centre) / scale).half()}
+        packed |= {f"{space}.{name}": tensor for name, tensor in parts.items()}
+    return packed
+
+
+def _unpacked(packed: dict[str, Tensor]) -> Features:
+    names = [key.removesuffix(".values") for key in packed if key.endswith(".values")]
+    spaces = {name: packed[f"{name}.values"] * packed[f"{name}.scale"] + packed[f"{name}.centre"] for name in names}
+    return Features.of(spaces, labels=packed.get("labels"))
 
 
 def _joined(states: States) -> dict[str, Tensor]:
     tensors = {}
     for part, state in states.items():
-        for name, tensor in state.items():
-            tensors[f"{part}.{name}"] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, value in state.items():
+            if isinstance(value, Tensor):
+                tensors[f"{part}.{name}"] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
     return tensors
 
 

@@ -1,31 +1,53 @@
-"""What a guard says about an image."""
+"""What a guard says about an image, and the table of it. The exported guard uses this too, so it imports no torch."""
 
+import csv
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
 
 from dfc.data.readers.listing import as_text
+from dfc.errors import DfcError
+from dfc.files import refuse_foreign, replacing
+from dfc.sheets import as_cell
 
 KINDS = ("known", "unknown_class", "out_of_domain")
 UNREADABLE = "unreadable"
+COLUMNS = ("path", "verdict", "label", "confidence", "p_value", "score")
 _MOST_FAULTS = 10
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """One image's verdict, with the evidence for it."""
+    """One image's verdict, with the evidence for it.
 
-    verdict: str  # one of KINDS, or "unreadable"
-    label: str | None = None  # the likeliest known class, whatever the verdict
+    Attributes:
+        verdict: `known`, `unknown_class`, `out_of_domain` or `unreadable`.
+        label: The likeliest known class, whatever the verdict.
+        confidence: That class's probability.
+        p_value: The share of known images that are at least as unusual.
+        score: How unusual the image is, before calibration. Higher is more unusual.
+        path: The image's file, if it has one.
+        reason: Why the image is unreadable, or why it counts as blank.
+    """
+
+    verdict: str
+    label: str | None = None
     confidence: float | None = None
     p_value: float | None = None
-    score: float | None = None  # the fused score
+    score: float | None = None
     path: str | None = None
-    reason: str | None = None  # why an image is unreadable
+    reason: str | None = None
 
     @property
     def is_alarm(self) -> bool:
-        """Whether it is `unknown_class` or `out_of_domain`."""
-        return self.verdict in KINDS[1:]
+        """Whether it is anything but `known`. An image that could not be read is an alarm too."""
+        return self.verdict != KINDS[0]
+
+    def as_blank(self, reason: str, lowest_rate: float) -> Self:
+        """The verdict for a blank frame or a mask, which is an alarm at every rate that the guard allows."""
+        return replace(self, verdict=KINDS[2], p_value=lowest_rate, reason=reason)
 
 
 class Tally:
@@ -49,3 +71,24 @@ class Tally:
         """The counts, and the faults."""
         counts = ", ".join(f"{self.counts[kind]:,} {kind}" for kind in (*KINDS, UNREADABLE))
         return [f"{self.counts.total():,} images: {counts}.", *self.faults()]
+
+    def check_any_read(self) -> None:
+        """Fail if nothing was judged, so that no script takes that for a clean batch."""
+        if self.counts[UNREADABLE] == self.counts.total():
+            raise DfcError("\n".join([f"None of the {self.counts.total():,} image(s) could be read.", *self.faults()]))
+
+
+def write_verdicts(verdicts: Iterable[Verdict], out: Path) -> Tally:
+    """Write a row for each as they come, and count them. If none was readable, fail once the table is written."""
+    refuse_foreign(out, ",".join(COLUMNS[:5]).encode(), "a table of verdicts")
+    tally = Tally()
+    with replacing(out) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(COLUMNS)
+        for one in verdicts:
+            confidence, score = (value and round(value, 6) for value in (one.confidence, one.score))
+            row = (as_text(one.path or ""), one.verdict, one.label, confidence, one.p_value, score)
+            table.writerow(map(as_cell, row))
+            tally.add(one)
+    tally.check_any_read()
+    return tally

@@ -46,12 +46,6 @@ class Bursts:
         """The scene of each of the next frames. New scenes count up from 0."""
         return [number for chunk in points.split(_CHUNK) for number in self._place(self._project(chunk))]
 
-    def repeat(self, points: Tensor, others: Tensor) -> Tensor:
-        """[N] whether each shows the scene of one of the `others`. Nothing is remembered."""
-        points, others = self._project(points), self._project(others)
-        nearest = [kernel.distances_between(chunk, others).amin(dim=1) for chunk in points.split(kernel.CHUNK)]
-        return torch.cat(nearest) <= self._reach(points)
-
     def _place(self, points: Tensor) -> list[int]:
         candidates, held = torch.cat([self._points, points]), len(self._numbers)
         distances, reaches = kernel.distances_between(points, candidates).numpy(), self._reach(points).tolist()

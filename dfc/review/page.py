@@ -9,16 +9,16 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
+import pandas as pd
 import torch
 from PIL import Image
 
 from dfc.errors import DfcError
 from dfc.features.encoder import Encoder
-from dfc.files import refuse_foreign, write_file
+from dfc.files import refuse_foreign
+from dfc.outputs import check_folder, csv_text, render, write_folder
 from dfc.progress import progress_bar
-from dfc.review.heat import HeatMaps
-from dfc.review.looks import visible_fault
+from dfc.review.explain import HeatMaps, visible_fault
 
 MOST_SHOWN = 200
 NEIGHBOURS = 4
@@ -80,12 +80,28 @@ def check_page_path(out: Path, title: str) -> None:
     refuse_foreign(out, f"<title>{title}</title>".encode(), f"a page of {title.lower()}")
 
 
-def check_folder(out: Path, title: str, table: str, columns: Sequence[str]) -> None:
-    """Refuse a folder for a page and its table, if a user's file would be replaced."""
-    if out.exists() and not out.is_dir():
-        raise DfcError(f"{out} is a file. --out names the folder for {table} and {PAGE}.")
-    check_page_path(out / PAGE, title)
-    refuse_foreign(out / table, ",".join(columns).encode(), "a table")
+@dataclass(frozen=True)
+class PageFolder:
+    """An output folder, for a page and its table. Making one refuses a place where a user's file would be replaced."""
+
+    out: Path
+    title: str
+    table: str  # the file's name
+    first_columns: Sequence[str]
+
+    def __post_init__(self) -> None:
+        check_folder(self.out, self.title.lower(), [self.table, PAGE], self._unlisted())
+
+    def write(self, table: pd.DataFrame, page: str) -> str:
+        """Write both, and return a line that says so."""
+        write_folder(self.out, self.title.lower(), {self.table: csv_text(table), PAGE: page}, self._unlisted())
+        return f"Wrote {self.out / self.table} and {self.out / PAGE}"
+
+    def _unlisted(self) -> list[str]:
+        """The files of a release that wrote no manifest."""
+        marks = {self.table: ",".join(self.first_columns), PAGE: f"<title>{self.title}</title>"}
+        present = {name: (self.out / name).read_bytes() for name in marks if (self.out / name).is_file()}
+        return [name for name, content in present.items() if marks[name].encode() in content]
 
 
 def shares_of_page(sizes: Sequence[int]) -> list[int]:
@@ -96,7 +112,7 @@ def shares_of_page(sizes: Sequence[int]) -> list[int]:
     return [min(size, most) for size in sizes]
 
 
-def write_page(page: Page, out: Path, encoder: Encoder, device: torch.device) -> None:
+def render_page(page: Page, encoder: Encoder, device: torch.device) -> str:
     """`encoder` draws the heat maps."""
     cards = [card for section in page.sections for card in section.cards]
     heat, no_heat = _heat_maps([card for card in cards if card.is_unusual], encoder, device)
@@ -105,15 +121,15 @@ def write_page(page: Page, out: Path, encoder: Encoder, device: torch.device) ->
         for card in cards:
             drawings[id(card)] = _draw(card, heat)
             bar.update()
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("dfc.review"), autoescape=True, trim_blocks=True)
-    text = templates.get_template("page.html").render(
+    return render(
+        "dfc.review",
+        "page.html",
         page=page,
         drawing_of=lambda card: drawings[id(card)],
         date=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
         has_heat=heat is not None,
         no_heat=no_heat,
     )
-    write_file(out, text)
 
 
 class _Drawing(NamedTuple):
@@ -130,10 +146,15 @@ def _heat_maps(cards: list[Card], encoder: Encoder, device: torch.device) -> tup
     if "layers" not in encoder.offers:
         return None, "There are no heat maps, since the frozen network is no vision transformer of timm's."
     nearest_first = chain.from_iterable(zip_longest(*(card.neighbours for card in cards)))
-    chosen = list({picture.name: picture for picture in nearest_first if picture}.values())[:_MOST_FOR_HEAT]
+    chosen = list({picture.name + picture.label: picture for picture in nearest_first if picture}.values())[
+        :_MOST_FOR_HEAT
+    ]
     if known := [image for picture in chosen if (image := _opened(picture, _OWN_SIDE))]:
         return HeatMaps(encoder, known, device), None
-    return None, "The training images are not where they were, so there are no heat maps. Give --training-images."
+    return (
+        None,
+        "This machine does not know where the training images are, so there are no heat maps. Give --training-images.",
+    )
 
 
 def _draw(card: Card, heat: HeatMaps | None) -> _Drawing:

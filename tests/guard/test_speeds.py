@@ -61,11 +61,11 @@ def test_a_fast_guard_keeps_its_rate_and_shows_its_speed(fast):
 def test_its_features_are_near_those_of_the_first_half_of_the_network(fast, program, shared):
     model = timm.create_model("test_vit", num_classes=0, img_size=32).eval()
     exact = Guard.fit(shared / "shapes", **program.filter)
-    backbone = exact._contents.encoders.roles["domain"].network
+    backbone = exact.state.encoders.roles["domain"].network
     model.load_state_dict(backbone.model.state_dict())
     model.blocks = model.blocks[:3]
     images = torch.randint(0, 256, (8, 3, 32, 32), generator=torch.Generator().manual_seed(0)) / 255
-    found = Guard.load(fast / "guard")._contents.encoders.roles["domain"](images)["domain"]
+    found = Guard.load(fast / "guard").state.encoders.roles["domain"](images)["domain"]
     expected = model(backbone.normalise(images)).detach()
     assert 0 < (found - expected).norm() < 0.1 * expected.norm()
 

@@ -1,6 +1,7 @@
-"""Where an image is unusual: how far each of its patches lies from every patch of some known images."""
+"""Why an image is unusual: a heat map of where, and faults of the picture that an operator can act on."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +16,13 @@ from dfc.ood.precision import full_precision
 
 _GLOW = (255, 60, 0)
 _STRONGEST_GLOW = 0.8
+_SIDE = 96
+_BLANK_CONTRAST = 1.0  # grey levels
+_CLEARLY = 2.0  # times less than in any of the known pictures
 
 
 class HeatMaps:
-    """For an encoder that offers `layers`. The known images are read once, for all maps."""
+    """How far each patch of an image lies from every patch of some known ones, for an encoder that offers `layers`."""
 
     def __init__(self, encoder: Encoder, known: Sequence[Image.Image], device: torch.device) -> None:
         self._encoder, self._device = encoder, device
@@ -46,3 +50,31 @@ class HeatMaps:
         pixels = to_float(torch.tensor(self._encoder.preprocessing(image))[None].to(self._device))
         with full_precision(self._device), evaluating(self._encoder):
             return self._encoder.patches(pixels)[0]
+
+
+class _Exposure(NamedTuple):
+    light: float
+    shade: float  # the way left to white
+    contrast: float
+    sharpness: float  # steps between neighbouring pixels, for its contrast
+
+
+def visible_fault(picture: Image.Image, known: Sequence[Image.Image]) -> str | None:
+    """A sentence, if the picture plainly differs from all of the `known` ones."""
+    own = _exposure(picture)
+    least = _Exposure(*np.min([_exposure(other) for other in known], axis=0)) if known else _Exposure(0, 0, np.inf, 0)
+    if own.contrast < _BLANK_CONTRAST and _CLEARLY * own.contrast < least.contrast:
+        return "It is blank: check that the camera works and is not covered."
+    if _CLEARLY * own.light < least.light:
+        return "It is much darker than the known images beside it: check the light."
+    if _CLEARLY * own.shade < least.shade:
+        return "It is much brighter than the known images beside it: check the exposure."
+    if _CLEARLY * own.sharpness < least.sharpness:
+        return "It is much less sharp than the known images beside it: check the focus."
+    return None
+
+
+def _exposure(picture: Image.Image) -> _Exposure:
+    grey = np.asarray(picture.convert("L").resize((_SIDE, _SIDE), Image.Resampling.BILINEAR), dtype=float)
+    steps = np.hypot(np.diff(grey, axis=0).std(), np.diff(grey, axis=1).std())
+    return _Exposure(grey.mean(), 255 - grey.mean(), grey.std(), steps / max(grey.std(), _BLANK_CONTRAST))

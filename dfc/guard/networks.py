@@ -1,7 +1,10 @@
 """A guard's encoders as plain values and tensors, and back."""
 
 import importlib
+import json
 import logging
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +17,14 @@ from dfc.features.int8 import Int8Encoder, Int8Network
 from dfc.networks.backbone import Backbone
 from dfc.networks.blueprint import blueprint_of, build_from
 from dfc.networks.classifier import Classifier, ForeignClassifier, as_classifier
+from dfc.runs.imports import refuse_foreign_imports
 
 log = logging.getLogger(__name__)
 
-States = dict[str, dict[str, Tensor]]  # by role
+States = dict[str, dict[str, Any]]  # tensors, by role or part
 
 
-def describe(encoders: Encoders, recipe: dict[str, Any] | None) -> tuple[dict[str, Any], States]:
+def describe_encoders(encoders: Encoders, recipe: dict[str, Any] | None) -> tuple[dict[str, Any], States]:
     """By role, what builds each network and its state. A user's own network is stored only if `recipe` builds it."""
     described, states = {}, {}
     for role, encoder in encoders.roles.items():
@@ -31,17 +35,22 @@ def describe(encoders: Encoders, recipe: dict[str, Any] | None) -> tuple[dict[st
             blueprint = {"kind": "int8", "name": network.name, "blocks": network.blocks}
         else:
             blueprint = blueprint_of(network) or _describe_own(network, recipe)
-        described[role] = {"network": blueprint, "preprocessing": encoder.preprocessing.as_dict()}
+        described[role] = {"network": _without_folder(blueprint), "preprocessing": encoder.preprocessing.as_dict()}
         if blueprint.get("kind") != "foreign" or "recipe" in blueprint:
             states[role] = network.state_dict()
     return described, states
 
 
-def rebuild(described: dict[str, Any], states: States, module: nn.Module | None) -> Encoders:
-    """`module` is the user's own network, for a guard that was fitted around it."""
+def build_encoders(
+    described: dict[str, Any], states: States, module: nn.Module | None, allow: Collection[str]
+) -> Encoders:
+    """For a guard of a user's own network, `module` is that network, or `allow` names the classes that build it."""
     domain = _frozen(described["domain"], states["domain"])
     blueprint = described.get("classifier", {}).get("network")
     if blueprint is not None and blueprint["kind"] == "foreign":
+        if module is None and "recipe" in blueprint:
+            advice = 'add --allow {0}, or in Python give Guard.load `allow=["{0}"]` or your module as `classifier`'
+            refuse_foreign_imports(blueprint["recipe"], allow, "This guard", advice)
         classifier = _adopt(blueprint, module, states.get("classifier", {}))
     elif module is not None:
         raise DfcError("This guard holds all its networks; load it without `classifier`.")
@@ -52,6 +61,14 @@ def rebuild(described: dict[str, Any], states: States, module: nn.Module | None)
         classifier.load_state_dict(states["classifier"])
     view = Preprocessing(**described["classifier"]["preprocessing"])
     return Encoders(domain=domain, classifier=ClassifierEncoder(classifier, view))
+
+
+def _without_folder(blueprint: dict[str, Any]) -> dict[str, Any]:
+    """A model's folder is only its name here, since its architecture and weights are stored too."""
+    name = blueprint.get("name") or blueprint.get("backbone", "")
+    if len(Path(name).parts) < 2 or not Path(name).expanduser().is_dir():
+        return blueprint
+    return json.loads(json.dumps(blueprint).replace(json.dumps(name), json.dumps(f"./{Path(name).name}")))
 
 
 def _frozen(described: dict[str, Any], state: dict[str, Tensor]) -> Encoder:
@@ -101,8 +118,12 @@ def _build_module(recipe: dict[str, Any]) -> nn.Module:
     base = importlib.import_module("lightning.pytorch").LightningModule
     parser = ArgumentParser(exit_on_error=False)
     parser.add_subclass_arguments(base, "module", fail_untyped=False)
+    config = {key: value for key, value in recipe.items() if key != "checkpoint"}
     try:
-        return parser.instantiate(parser.parse_object({"module": recipe})).module
+        module = parser.instantiate(parser.parse_object({"module": config})).module
     except (ArgumentError, ValueError) as error:
         cause = " ".join(str(error).split())
         raise DfcError(f"This guard needs your class {recipe['class_path']} on the PYTHONPATH: {cause}") from error
+    if "checkpoint" in recipe:  # a ClassifierModule builds its network from this
+        module.on_load_checkpoint(recipe["checkpoint"])
+    return module

@@ -1,0 +1,135 @@
+"""A batch judged together: which of its images are new, and which of those belong together."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dfc.data.readers.listing import as_text
+from dfc.errors import DfcError
+from dfc.guard.monitor import Monitor, is_beyond_calibration
+from dfc.guard.score import Judged, stacked, with_progress
+from dfc.guard.screening import are_seen
+from dfc.guard.state import GuardState
+from dfc.guard.verdicts import KINDS, UNREADABLE, Tally, Verdict
+from dfc.ood.conformal import discoveries, p_values
+from dfc.ood.discovery import NO_GROUP, batch_scores, candidate_groups
+from dfc.ood.precision import full_precision
+from dfc.ood.scenes import find_scenes
+
+COLUMNS = ("path", "verdict", "label", "p_value", "group")
+
+
+@dataclass(frozen=True)
+class Discovery:
+    """The verdicts are the batch's: an alarm is a discovery."""
+
+    judged: list[Judged]
+    groups: list[int]  # for each image, from 1, or NO_GROUP
+    summary: list[str]
+    tally: Tally  # of the images judged one by one
+
+    def table(self) -> pd.DataFrame:
+        """A row for each image, in order. A row of an array has its position for a path."""
+        rows = []
+        for place, (one, group) in enumerate(zip(self.judged, self.groups, strict=True)):
+            verdict = one.verdict
+            path = str(place) if verdict.path is None else as_text(verdict.path)
+            rows.append((path, verdict.verdict, verdict.label, verdict.p_value, group or None))
+        return pd.DataFrame(rows, columns=list(COLUMNS)).astype({"p_value": float, "group": "Int64"})
+
+
+def discover(state: GuardState, inputs: Any, rate: float) -> Discovery:
+    """On average, at most `rate` of the scenes that are found are of known classes."""
+    if not 0 < rate < 1:
+        raise DfcError(f"The false discovery rate is a share between 0 and 1, such as 0.1, not {rate}.")
+    calibration_images = len(state.calibration_features())
+    monitor = Monitor(state, is_stream=False)
+    judged = list(with_progress(monitor.watch(inputs)))
+    readable, groups = [row for row, one in enumerate(judged) if one.spaces], [NO_GROUP] * len(judged)
+    if not readable:
+        return Discovery(judged, groups, ["Nothing was judged: there is no readable image."], monitor.tally)
+
+    features = state.scorer.frozen(stacked([judged[row].spaces for row in readable]))
+    scenes = np.array([judged[row].scene for row in readable])
+    with full_precision(features.device):
+        if state.groups_scenes:  # related images would give each other away, as those of a new class do
+            scenes = find_scenes(features, np.array([str(judged[row].verdict.label) for row in readable]), scenes)
+        _, firsts, scene_of = np.unique(scenes, return_index=True, return_inverse=True)
+        shown = [judged[readable[first]].verdict for first in firsts]
+        p, is_tested = _p_values(state, features[firsts], shown)
+        is_found, scene_groups = torch.zeros_like(is_tested), torch.full((len(shown),), NO_GROUP)
+        is_found[is_tested] = discoveries(p[is_tested], calibration_images, rate)
+        scene_groups[is_found] = groups_among(state, features[firsts][is_found])
+    passed = []
+    for row, scene in zip(readable, scene_of.tolist(), strict=True):
+        one, groups[row] = judged[row], int(scene_groups[scene])
+        is_alarm = bool(is_found[scene]) or one.verdict.reason is not None  # a blank frame always is
+        verdict = replace(one.verdict, verdict=KINDS[is_alarm * (1 + one.is_foreign)], p_value=p[scene].item())
+        judged[row] = one._replace(verdict=verdict, scene=scene)
+        passed += [] if is_alarm else [one.verdict]
+    lines = [*_summary(judged, groups, len(shown), rate, calibration_images), *_doubts(state, passed, any(is_found))]
+    return Discovery(judged, groups, [*lines, *monitor.whole_shift(), *monitor.tally.faults()], monitor.tally)
+
+
+def groups_among(state: GuardState, features: Tensor) -> Tensor:
+    """Candidate classes among images that each show another scene."""
+    known, geometry = state.learnt.take(state.learnt.one_of_each_scene()), state.scorer.geometry
+    return candidate_groups(geometry.directions(known.features), known.labels, geometry.directions(features))
+
+
+def _p_values(state: GuardState, features: Tensor, shown: list[Verdict]) -> tuple[Tensor, Tensor]:
+    """Of each scene, and whether it was tested."""
+    calibration, usual = state.calibration_features(), state.scored_calibration.scores
+    calibrating, known = state.scorer.frozen(calibration), state.learnt.take(state.learnt.one_of_each_scene())
+    # A calibration image that came again would make its own twin look like a new class.
+    is_tested = ~torch.from_numpy(
+        are_seen(features, calibrating, calibration.labels, groups_scenes=state.groups_scenes)
+    )
+    is_tested &= ~torch.tensor([is_beyond_calibration(state, verdict) for verdict in shown])
+    alone = torch.cat([usual, usual.new_tensor([verdict.score for verdict in shown])[is_tested]])
+    pool = torch.cat([calibrating, features[is_tested]])
+    scores = batch_scores(state.scorer.geometry, known.features, known.labels, pool, alone)
+    p = torch.ones(len(shown), dtype=torch.float64)
+    p[is_tested] = p_values(scores[: len(usual)], scores[len(usual) :])
+    return p, is_tested
+
+
+def _summary(judged: list[Judged], groups: list[int], scenes: int, rate: float, calibrating: int) -> list[str]:
+    readable = [one.verdict for one in judged if one.verdict.verdict != UNREADABLE]
+    found, scored = sum(verdict.is_alarm for verdict in readable), len(readable)
+    if not found:
+        lines = [f"Nothing new stands out among {scored:,} image(s), at a false discovery rate of {100 * rate:g}%."]
+        fewest = int(np.ceil((scenes + 2) / (rate * (calibrating + 1) + 1)))
+        if fewest >= scenes:
+            lines.append("So few images, or calibration images, can hardly show anything: use `dfc guard score`.")
+        elif fewest > 1:
+            lines.append(
+                f"With {calibrating:,} calibration images, fewer than about {fewest:,} new ones cannot show in a "
+                "batch of this size. `dfc guard score` flags single images."
+            )
+    else:
+        sizes = np.bincount(groups)[1:]
+        listed = ", ".join(f"{size:,}" for size in sizes[:8]) + (", ..." if len(sizes) > 8 else "")
+        grouped = f"they form {len(sizes):,} candidate class(es), with {listed} images"
+        lines = [
+            f"{found:,} of {scored:,} images are new to the guard: {grouped if len(sizes) else 'they form no group'}.",
+            f"On average, at most {100 * rate:g}% of what is found is of a known class after all.",
+        ]
+    return [*lines, f"They show {scenes:,} distinct scene(s), and each counts once."] if scenes < scored else lines
+
+
+def _doubts(state: GuardState, passed: list[Verdict], has_found: bool) -> list[str]:
+    """`passed` are the ordinary verdicts on the images that were not found."""
+    lines, alarms = [], [verdict.verdict for verdict in passed if verdict.is_alarm]
+    if (state.classes and KINDS[2] in alarms) or len(alarms) > 2 * state.false_alarm_rate * len(passed):
+        lines.append(f"{len(alarms):,} image(s) that are `known` here raise an alarm singly: see `dfc guard score`.")
+    if has_found and state.uncalibrated:
+        lines.append(
+            f"That bound does not cover the taught {', '.join(state.uncalibrated[:5])}, whose odder images may be "
+            "found again, until the guard is calibrated on images that include them."
+        )
+    return lines

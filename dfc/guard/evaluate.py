@@ -1,0 +1,92 @@
+"""Trying a guard on labelled images."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dfc.errors import DfcError
+from dfc.guard.inputs import read_labelled
+from dfc.guard.labels import spelt_alike
+from dfc.guard.results import EvaluationResult
+from dfc.guard.screening import without_learnt
+from dfc.guard.state import NO_CLASS, GuardState
+from dfc.ood.conformal import p_values
+from dfc.ood.precision import full_precision
+from dfc.ood.record import Features
+
+log = logging.getLogger(__name__)
+
+_RATES = (0.01, 0.02, 0.05, 0.1, 0.2)
+_GOOD_NAMES = {"good", "ok", "normal", "healthy", "pass", "nominal"}
+
+
+def usable_rates(state: GuardState) -> list[float]:
+    """The guard's own rate, and the usual ones that it has enough calibration images for."""
+    return sorted({state.false_alarm_rate, *(rate for rate in _RATES if rate >= state.scorer.lowest_rate)})
+
+
+def evaluate(
+    state: GuardState, given: Any, labels: Any, known: Sequence[str] | None, reading: Mapping[str, Any]
+) -> EvaluationResult:
+    """On labelled images, or on rows of features with their `labels`. With neither, the guard's own forecast."""
+    if given is None:
+        if state.forecast is None:
+            raise DfcError(
+                "This guard holds no forecast, since it is older, or its calibration images have no labels to make "
+                "one from. Give labelled images."
+            )
+        return state.forecast
+    batch = read_labelled(state, given, labels, None, reading)
+    batch = batch.relabelled(spelt_alike(batch.found.labels, state.classes))
+    accepted = _known_classes(state.classes, batch.found.classes, known)
+    names = [*accepted, *sorted(set(batch.found.classes) - set(accepted))]
+    with full_precision(torch.device("cpu")):
+        batch = without_learnt(state, batch).grouped(state.groups_scenes)
+        scored = state.scorer.examine(batch.features)
+        is_blank, classes = torch.from_numpy(batch.are_blank(state.blank_rule)), torch.as_tensor(batch.numbered(names))
+        p = state.scorer.rank(scored).where(~is_blank, state.scorer.lowest_rate)
+    return EvaluationResult(
+        names,
+        classes,
+        is_known=classes < len(accepted),
+        is_right=scored.labels == classes,
+        is_foreign=scored.is_foreign | is_blank,
+        p_values=p,
+        scenes=torch.from_numpy(batch.scenes),
+        softmax_p_values=_softmax_p_values(state, batch.features),
+        has_labels=len(state.classes) > 1,
+    )
+
+
+def _known_classes(classes: list[str], found: list[str], named: Sequence[str] | None) -> list[str]:
+    """A guard with one class or none cannot tell by its own labels which of the folders it should accept."""
+    if named is not None:
+        chosen = [named] if isinstance(named, str) else list(map(str, named))
+        if len(classes) > 1:
+            raise DfcError("`known` is for a guard with one class or none. This one knows its classes by name.")
+        if missing := sorted(set(chosen) - set(found)):
+            raise DfcError(f"There is no class {missing[0]!r} among these images, whose classes are {found}.")
+        return chosen
+    if set(found) & {*classes, NO_CLASS}:
+        return classes or [NO_CLASS]
+    if len(classes) < 2 and (good := [name for name in found if name.casefold() in _GOOD_NAMES]):
+        log.info(f"{', '.join(good)} counts as known, and the other classes as unknown. --known chooses otherwise.")
+        return good
+    if not classes:
+        raise DfcError(
+            f"This guard has no classes, so it cannot tell which of {', '.join(found[:8])} it should accept. Name "
+            "those with --known (`known` in Python), or give it no name if they should all be alarms."
+        )
+    log.warning(f"The guard knows none of these classes, so all count as unknown: {', '.join(found[:5])}.")
+    return classes
+
+
+def _softmax_p_values(state: GuardState, features: Features) -> Tensor | None:
+    """The usual baseline: a threshold on the classifier's largest probability, set on the same calibration images."""
+    if features.logits is None or state.calibration is None or state.calibration.logits is None:
+        return None
+    usual, own = (-part.double().log_softmax(dim=1).amax(dim=1) for part in (state.calibration.logits, features.logits))
+    return p_values(usual, own)

@@ -1,0 +1,221 @@
+"""A new guard, with no training and no OOD examples: from images, from rows of features, or from a run's parts."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from dfc.data.collection import Collection, describe_skipped
+from dfc.data.readers.user_data import read_user_data
+from dfc.data.splits.scenes import scene_numbers
+from dfc.data.splits.stratified import split_collection
+from dfc.errors import DfcError
+from dfc.features.sets import ImageSet, Listing
+from dfc.guard.blank import BlankRule
+from dfc.guard.build import fit_vote_weights, rebuild
+from dfc.guard.gallery import Gallery
+from dfc.guard.inputs import Batch, describe_left_out
+from dfc.guard.labels import spelt_alike
+from dfc.guard.own_classifier import classes_by_output
+from dfc.guard.report_card import cautions
+from dfc.guard.scorer import Scorer
+from dfc.guard.screening import are_seen, without_foreign, without_single_images
+from dfc.guard.state import NO_CLASS, Examples, GuardState
+from dfc.ood.conformal import check_enough, images_needed
+from dfc.ood.detectors.fused import Fused, layered_terms
+from dfc.ood.precision import full_precision
+from dfc.ood.record import Features, required
+from dfc.ood.scenes import one_of_each
+from dfc.ood.suite import make_detector
+
+log = logging.getLogger(__name__)
+
+_CALIBRATION_SHARES: tuple[float, ...] = (0.2, 0.3, 0.4)  # the later ones only where related images leave few scenes
+_UNSEEN_SHARE = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    """What kind of guard to fit."""
+
+    rate: float
+    seed: int = 0
+    per_class: bool = False
+    groups_scenes: bool = True
+    thumbnails: bool = False
+    has_classifier: bool = False
+    keeps_labels: bool = False  # the classifier is the user's own, whose answers the guard only watches over
+    classes: Sequence[str] | None = None  # in the order of that classifier's outputs
+
+
+class Part(NamedTuple):
+    """Images with their features."""
+
+    listing: Listing
+    features: Features
+
+    @property
+    def scenes(self) -> np.ndarray:
+        return np.arange(len(self.listing)) if self.listing.scenes is None else self.listing.scenes
+
+
+def read_images(path: str | Path, reading: Mapping[str, Any], known: Sequence[str] = ()) -> Collection:
+    """Given splits are pooled. A class that has no training images, such as a defect under test/, is not learnt."""
+    found = read_user_data(path, flat_label=NO_CLASS, **reading)
+    found = replace(found, labels=spelt_alike(found.labels, known))
+    if found.given_splits is None or "train" not in found.given_splits:
+        return found
+    is_tested_only = ~np.isin(found.labels, [*found.labels[found.given_splits == "train"], *known])
+    if is_tested_only.any():
+        classes = ", ".join(sorted(set(found.labels[is_tested_only])))
+        reason = f"are of classes that are only under test or val, and not in train ({classes}), so they stay unknown"
+        log.warning(describe_left_out(found.images.names[is_tested_only], len(found.images), reason))
+    return found.take(np.flatnonzero(~is_tested_only))
+
+
+def check_size(sets: Sequence[Collection], rate: float) -> None:
+    """Refuse too few images, before any network runs. `sets` are the images, and then any unseen ones."""
+    for found in sets:
+        if found.skipped:
+            log.warning(describe_skipped(found.skipped))
+    share, scenes = _UNSEEN_SHARE if len(sets) > 1 else _CALIBRATION_SHARES[0], len(set(scene_numbers(sets[-1])))
+    if round(share * scenes) < images_needed(rate):
+        raise _too_few(rate, share, scenes, round(share * scenes))
+
+
+def fit_batch(batch: Batch, unseen: Batch | None, options: FitOptions) -> GuardState:
+    """A guard with no encoders yet. With `unseen`, the networks were trained on `batch`, which cannot calibrate."""
+    rule = BlankRule() if batch.measures is None else BlankRule.fit(batch.measures, batch.found.labels)
+    batch = without_foreign(batch.without_blanks(rule).grouped(options.groups_scenes))
+    if not options.has_classifier:
+        batch = without_single_images(batch)
+    if unseen is not None:
+        is_seen = are_seen(unseen.frozen, batch.frozen, None, groups_scenes=options.groups_scenes)
+        unseen = unseen.without(is_seen, "are not unseen: they are training images, or show the same scenes")
+        unseen = without_foreign(unseen.without_blanks(rule).grouped(options.groups_scenes))
+    batches = _split(batch, unseen, options)
+    classes = classes_by_output(batches, options.classes)
+
+    def part(name: str, own: Batch) -> Part:
+        members = ImageSet.of(name, own.found.images, labels=own.numbered(classes), scenes=own.scenes)
+        return Part(members, replace(own.features, labels=members.labels))  # type: ignore[arg-type]
+
+    parts = {name: part(name, own) for name, own in batches.items()}
+    return fit_parts(parts, classes, options, rule, pooled=list(parts) if unseen is None else ["val", "calibration"])
+
+
+def fit_parts(
+    parts: Mapping[str, Part],
+    classes: list[str],
+    options: FitOptions,
+    blank_rule: BlankRule,
+    pooled: Sequence[str],
+    fitted: Fused | None = None,
+) -> GuardState:
+    """From `train` and `calibration`, and `val` if a network may have been trained on `train`.
+
+    Args:
+        parts: By name.
+        classes: By label; empty for a domain filter.
+        options: What kind of guard to fit.
+        blank_rule: For these images.
+        pooled: The parts that were split from one pool, whose mix of classes is the promised one.
+        fitted: `layered_fused`, if an evaluation has fitted it on these parts already.
+    """
+    train, calibration = parts["train"].features, parts["calibration"]
+    calibrating = calibration.features[one_of_each(calibration.scenes)]
+    check_enough(len(calibrating), options.rate)
+    if options.per_class:
+        _check_per_class(calibrating, classes, options.rate)
+    labels = required(train.labels, "labels")
+    if len(labels.unique()) != max(1, len(classes)):
+        raise DfcError("A guard needs training images of every class. Give each class more scenes or groups.")
+    if train.logits is not None and train.logits.shape[1] != len(classes):
+        raise DfcError(f"The classifier has {train.logits.shape[1]} outputs, but the classes are {classes}.")
+
+    scorer = Scorer(fitted or Fused(layered_terms(train.offers, has_classifier=options.has_classifier), make_detector))
+    state = GuardState(
+        classes=classes,
+        fitted_classes=max(1, len(classes)),
+        false_alarm_rate=options.rate,
+        per_class=options.per_class,
+        groups_scenes=options.groups_scenes,
+        blank_rule=blank_rule,
+        uncovered=_uncovered([parts[name].features for name in pooled], calibration.features, classes, options.rate),
+        learnt=Examples(scorer.frozen(train), labels, torch.as_tensor(parts["train"].scenes)),
+        calibration=calibrating,
+        gallery=Gallery.of(parts["train"].listing, train.space("domain"), classes, thumbnails=options.thumbnails),
+        scorer=scorer,
+    )
+    if "val" in parts:
+        _fit_with_validation(scorer, train, parts["val"].features, options, is_fitted=fitted is not None)
+    state = rebuild(state, "cross-validation" if "val" in parts else "learning")
+    for caution in cautions(state):
+        log.warning(caution)
+    return state
+
+
+def _fit_with_validation(scorer: Scorer, train: Features, val: Features, options: FitOptions, is_fitted: bool) -> None:
+    with full_precision(torch.device("cpu")):
+        if not is_fitted:
+            scorer.fused.fit(train, val)
+        if options.keeps_labels and val.logits is not None:
+            scorer.vote_weights = torch.tensor([0.0, 1.0])
+        else:
+            fit_vote_weights(scorer, val)
+
+
+def _split(batch: Batch, unseen: Batch | None, options: FitOptions) -> dict[str, Batch]:
+    """Scenes stay whole. A classifier has its scales set on `val`, which it has not been trained on either."""
+    pool, others, tried = batch, {"train": 1.0}, _CALIBRATION_SHARES
+    if unseen is not None:
+        pool, others, tried = unseen, {"val": 1.0}, (_UNSEEN_SHARE,)
+    elif options.has_classifier:
+        others = {"train": 0.75, "val": 0.25}
+    scenes = pool.scenes
+    for share in tried:
+        shares = {name: own * (1 - share) for name, own in others.items()} | {"calibration": share}
+        splits = split_collection(replace(pool.found, given_splits=None), options.seed, shares=shares)
+        calibrating = len(set(scenes[splits.indices("calibration")]))
+        if calibrating >= images_needed(options.rate):
+            return {"train": batch} | {name: pool.take(splits.indices(name)) for name in shares}
+    raise _too_few(options.rate, tried[0], len(set(scenes)), calibrating)
+
+
+def _too_few(rate: float, share: float, scenes: int, calibrating: int) -> DfcError:
+    return DfcError(
+        f"A false-alarm rate of {rate:g} needs at least {images_needed(rate):,} calibration images, so about "
+        f"{math.ceil(images_needed(rate) / share):,} distinct images, scenes or groups, in classes of five or more; "
+        f"these {scenes:,} give {calibrating:,}. Add images of other subjects, or raise the rate."
+    )
+
+
+def _uncovered(pooled: list[Features], calibration: Features, classes: list[str], rate: float) -> float:
+    """The share of the images whose classes gave no calibration image. More than the rate is refused."""
+    if calibration.labels is None:
+        return 0.0
+    labels = torch.cat([part.labels for part in pooled if part.labels is not None])
+    uncovered = labels[~torch.isin(labels, calibration.labels)]
+    names, share = [classes[label] for label in uncovered.unique()], len(uncovered) / len(labels)
+    if share > rate:
+        raise DfcError(
+            f"{len(names):,} class(es), with {share:.1%} of the images, are too small to give a calibration image "
+            f"({', '.join(names[:5])}{', ...' if len(names) > 5 else ''}), so false alarms could reach "
+            f"{rate + share:.1%} rather than {100 * rate:g}%. Add images to them, or merge or drop them."
+        )
+    return share
+
+
+def _check_per_class(calibration: Features, classes: list[str], rate: float) -> None:
+    if not classes or calibration.labels is None:
+        raise DfcError("A rate for each class needs calibration images with labels.")
+    if (most := int(calibration.labels.bincount().max())) < images_needed(rate):
+        raise DfcError(
+            f"A rate of {rate:g} for each class needs {images_needed(rate):,} calibration images of a class, "
+            f"and the largest has {most:,}. Add images, raise the rate, or keep it over all classes."
+        )

@@ -1,0 +1,201 @@
+"""From features to verdicts: the part of a guard that knows no images. Its tensors' paths are stored keys."""
+
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dfc.ood.conformal import p_values
+from dfc.ood.detector import Reading, StatefulModule
+from dfc.ood.detectors.fused import CLASSIFIER_TERM, Fused
+from dfc.ood.detectors.layered import Evidence, Layered
+from dfc.ood.detectors.mahalanobis import Mahalanobis
+from dfc.ood.geometry import Geometry
+from dfc.ood.record import Features
+from dfc.ood.suspects import OTHER_DOMAIN
+
+_TAUGHT_WEIGHT = 10.0  # turns a lead in the frozen outputs into one in logits; about what the votes' weights come to
+_PENALTY, _MOST_PENALTY = 3, 6
+_ROWS = 256  # compared with all the classes' scores at a time
+
+
+class Scored(NamedTuple):
+    """What the detectors say of each image, before any rate is chosen."""
+
+    scores: Tensor  # [N]
+    logits: Tensor  # [N, C]
+    remoteness: Tensor  # [N] the squared distance to the nearest class, in multiples of a known image's
+    is_foreign: Tensor  # [N] whether an alarm would be `out_of_domain`
+
+    @property
+    def labels(self) -> Tensor:
+        """[N] the likeliest classes."""
+        return self.logits.argmax(dim=1)
+
+    def as_each_class(self) -> Tensor:
+        """[N, C] the score plus a penalty for the odds against each class, so that a lax class shelters only its like.
+
+        The penalty is capped, or one plainly mislabelled calibration image would make its class lax.
+        """
+        odds = self.logits.amax(dim=1, keepdim=True) - self.logits
+        return self.scores[:, None] + (_PENALTY * odds).clamp(max=_MOST_PENALTY).double()
+
+
+class Decisions(NamedTuple):
+    """Each tensor has one entry for each image."""
+
+    kinds: Tensor  # positions in KINDS
+    labels: Tensor
+    confidences: Tensor
+    p_values: Tensor
+    scores: Tensor
+
+
+class ClassRanks(StatefulModule):
+    """Ranks an image among the scores of some classes, as if it were of each, and keeps the best rank.
+
+    That is at least its rank in its true class, so the rate holds for that class however the image is labelled. A
+    class with too few scores for the rate accepts what is no more unusual than one of its own images.
+    """
+
+    classes: Tensor  # [K]
+    counts: Tensor  # [K] of their scores
+    is_promised: Tensor  # [K] whether the guard promises its rate for the class
+    labels: Tensor  # [n] sorted
+    scores: Tensor  # [n] each as a member of its own class
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._declare("classes", "counts", "is_promised", "labels", "scores")
+
+    def fit(self, scores: Tensor, labels: Tensor, promised: Tensor) -> None:
+        """From scores as members of their own classes; `promised` are some of those classes."""
+        self.labels, order = labels.sort(stable=True)
+        self.scores = scores[order]
+        self.classes, self.counts = self.labels.unique(return_counts=True)
+        self.is_promised = torch.isin(self.classes, promised)
+
+    def forward(self, scored: Scored, overall: Tensor) -> Tensor:
+        """[N] p-values, which are at least those `overall`, so that the promise over all classes holds too."""
+        if not len(self.classes):
+            return overall
+        scores = scored.as_each_class()
+        chunks = [scores] if torch.compiler.is_exporting() else scores.split(_ROWS)
+        return overall.maximum(torch.cat([self._best_rank(chunk) for chunk in chunks]))
+
+    def _best_rank(self, scores: Tensor) -> Tensor:
+        so_far = (self.scores >= scores[:, self.labels]).long().cumsum(dim=1)[:, self.counts.cumsum(dim=0) - 1]
+        as_high = so_far - functional.pad(so_far[:, :-1], (1, 0))  # [N, K]
+        ranks = (1 + as_high).double() / (1 + self.counts).double()
+        return (ranks * (self.is_promised | (as_high > 0)).double()).amax(dim=1)
+
+
+class Scorer(StatefulModule):
+    """Ranks a fused score among calibration scores. The first term is `layered`, on the frozen network.
+
+    That term's outputs and a classifier's vote on the label. A classifier knows nothing of classes that were taught
+    later, so the frozen network alone judges their images.
+    """
+
+    calibration: Tensor  # scores of images that nothing else has used
+    vote_weights: Tensor  # the frozen network's, and the classifier's
+    foreign_remoteness: Tensor
+    held_out_scores: Tensor  # of learnt images, by cross-validation, for the classes that have ranks of their own
+    held_out_labels: Tensor
+
+    def __init__(self, fused: Fused) -> None:
+        super().__init__()
+        self.fused, self.class_ranks = fused, ClassRanks()
+        self._declare("calibration", "vote_weights", "held_out_scores", "held_out_labels")
+        self.register_buffer("foreign_remoteness", torch.tensor(OTHER_DOMAIN))
+
+    @property
+    def space(self) -> str:
+        """The frozen network's space that it reads."""
+        return next(iter(self.fused.terms)).partition("@")[2]
+
+    @property
+    def has_classifier(self) -> bool:
+        """Whether a trained network has a say."""
+        return CLASSIFIER_TERM in self.fused.terms
+
+    @property
+    def layered(self) -> Layered:
+        """The frozen network's detector."""
+        return cast("Layered", cast("Reading", self.fused.parts[0]).detector)
+
+    @property
+    def geometry(self) -> Geometry:
+        """Of what `frozen` gives. Its landmarks are the learnt examples."""
+        return self.layered.geometry
+
+    @property
+    def promised_classes(self) -> dict[int, int]:
+        """Those for which the rate holds on their own, each with the number of images that it rests on."""
+        ranks = self.class_ranks
+        columns = (ranks.classes.tolist(), ranks.counts.tolist(), ranks.is_promised.tolist())
+        return {label: count for label, count, is_promised in zip(*columns, strict=True) if is_promised}
+
+    @property
+    def lowest_rate(self) -> float:
+        """The least p-value that it can give."""
+        return 1 / (min([len(self.calibration), *self.promised_classes.values()]) + 1)
+
+    def frozen(self, batch: Features) -> Tensor:
+        """[N, D] the features that examples are made of and compared by."""
+        return batch.space(self.space)
+
+    def examine(self, batch: Features) -> Scored:
+        """Run the detectors."""
+        evidence = self.layered.evidence(self.frozen(batch))
+        return self._combine(evidence, self.votes(batch, evidence), [part(batch) for part in self.fused.parts[1:]])
+
+    def examine_frozen(self, features: Tensor) -> Scored:
+        """As if any classifier found these images ordinary, and had no view on their labels."""
+        evidence = self.layered.evidence(features)
+        scored = self._combine(evidence, {"frozen": evidence.outputs}, self._usual_scores(len(features)))
+        return scored._replace(logits=_TAUGHT_WEIGHT * evidence.outputs) if self.has_classifier else scored
+
+    def votes(self, batch: Features, evidence: Evidence | None = None) -> dict[str, Tensor]:
+        """[N, C] by `frozen` and, if there is one, `classifier`."""
+        votes = {"frozen": (evidence or self.layered.evidence(self.frozen(batch))).outputs}
+        own = dict(zip(self.fused.terms, self.fused.parts, strict=True)).get(CLASSIFIER_TERM)
+        if batch.logits is not None:
+            votes["classifier"] = batch.logits
+        elif isinstance(own, Mahalanobis):  # the nearest class mean stands in for a head
+            votes["classifier"] = -own.class_distances(batch.features).float() / 2
+        return votes
+
+    def rank(self, scored: Scored) -> Tensor:
+        """[N] p-values."""
+        return self.class_ranks(scored, p_values(self.calibration, scored.scores))
+
+    def decide(self, scored: Scored, rate: float) -> Decisions:
+        """Apply a rate."""
+        p = self.rank(scored)
+        kinds = (p <= p.new_tensor(rate)).long() * (1 + scored.is_foreign.long())
+        probabilities = scored.logits.softmax(dim=1)
+        return Decisions(kinds, probabilities.argmax(dim=1), probabilities.amax(dim=1), p, scored.scores)
+
+    def forward(self, batch: Features, rate: float) -> Decisions:
+        return self.decide(self.examine(batch), rate)
+
+    def _combine(self, evidence: Evidence, votes: dict[str, Tensor], others: list[Tensor]) -> Scored:
+        fitted = votes.get("classifier", evidence.outputs).shape[1]
+        logits = weighted_votes({name: vote[:, :fitted] for name, vote in votes.items()}, self.vote_weights)
+        if fitted < evidence.outputs.shape[1]:
+            leads = evidence.outputs[:, fitted:] - evidence.outputs[:, :fitted].amax(dim=1, keepdim=True)
+            logits = torch.cat([logits, logits.amax(dim=1, keepdim=True) + _TAUGHT_WEIGHT * leads], dim=1)
+            is_taught, usual = leads.amax(dim=1) > 0, self._usual_scores(1)
+            others = [torch.where(is_taught, level, own.double()) for level, own in zip(usual, others, strict=True)]
+        scores = self.fused.combine([evidence.scores, *others])
+        return Scored(scores, logits, evidence.remoteness, evidence.remoteness > self.foreign_remoteness)
+
+    def _usual_scores(self, count: int) -> list[Tensor]:
+        return [cast("Tensor", surprise.usual_score).expand(count) for surprise in list(self.fused.surprises)[1:]]
+
+
+def weighted_votes(votes: dict[str, Tensor], weights: Tensor) -> Tensor:
+    """[N, C] logits."""
+    return torch.stack([weights[place] * vote for place, vote in enumerate(votes.values())]).sum(dim=0)

@@ -1,0 +1,107 @@
+"""A guard's evaluation as printed lines, a table, and a page with the trade-off drawn."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from dfc.data.readers.listing import as_text
+from dfc.guard.evaluate import evaluate, usable_rates
+from dfc.guard.guard import Guard
+from dfc.guard.report_card import cautions, report_card
+from dfc.guard.results import COLUMNS, EvaluationResult
+from dfc.guard.speeds import speed_line
+from dfc.guard.state import GuardState
+from dfc.outputs import render
+from dfc.review.page import PageFolder
+
+_HIGHEST_RATE = 0.3  # of the drawing, unless the guard's own is higher
+_POINTS = 120
+
+
+def evaluate_to_folder(
+    guard: Guard,
+    place: Path,
+    images: str | None,
+    out: Path,
+    *,
+    rate: float | None,
+    known: Sequence[str] | None,
+    image_root: str | None,
+) -> list[str]:
+    """Write the table and the page, and return the lines to print. `place` is the guard's folder."""
+    folder = PageFolder(out, "Guard evaluation", "evaluation.csv", COLUMNS)
+    state = replace(guard.state, false_alarm_rate=guard.state.rate(rate))
+    result = evaluate(state, images, None, known, {"image_root": image_root})
+    table, is_forecast = result.table(usable_rates(state)), images is None
+    lines = [*report_card(state), *cautions(state)] if is_forecast else _summary(table, state.false_alarm_rate)
+    headings = {
+        "known": "False alarms on known classes" + (", among the calibration images" if is_forecast else ""),
+        "unknown": "Forecast of catches, with each class left out" if is_forecast else "Unknown classes caught",
+    }
+    sections = {headings[kind]: _wide(rows) for kind, rows in table.groupby("kind")}
+    facts = {"Guard": place.absolute().name, "Images": "its own" if images is None else Path(images).absolute().name}
+    facts = {name: as_text(value) for name, value in facts.items()}
+    page = render(
+        "dfc.review", "evaluation.html", lines=lines, facts=facts, sections=sections, **_drawing(state, result)
+    )
+    for heading, rows in sections.items():
+        lines += [
+            "",
+            f"{heading}, in percent with 95% intervals, at each false-alarm rate:",
+            rows.to_string(index=False),
+        ]
+    return [*lines, "", *speed_line(state), folder.write(table, page)]
+
+
+def _summary(table: pd.DataFrame, rate: float) -> list[str]:
+    def measured(row: pd.Series, name: str) -> str:
+        interval = f"95% interval {row[f'{name}_low']:.1f}% to {row[f'{name}_high']:.1f}%"
+        return f"{row[name]:.1f}% of {row['images']:,} images ({interval})"
+
+    lines = []
+    for _, row in table[table["rate"] == rate].drop_duplicates("kind").iterrows():
+        if pd.notna(row["accuracy"]):
+            lines.append(f"Accuracy: {measured(row, 'accuracy')}.")
+        heading = "False alarms" if row["kind"] == "known" else "Unknown classes caught"
+        kinds = f"; {row['out_of_domain']:.0f}% of those were called out_of_domain" if row["alarms"] else ""
+        lines.append(f"{heading}: {measured(row, 'alarms')}, at a rate of {100 * rate:g}%{kinds}.")
+        if "softmax_alarms" in row:
+            lines.append(
+                f"  A threshold on the classifier's softmax, at the same rate, gives {row['softmax_alarms']:.1f}%."
+            )
+    if "unknown" not in set(table["kind"]):
+        lines.append("No catches were measured: every class here is one that the guard knows.")
+    return lines
+
+
+def _wide(rows: pd.DataFrame) -> pd.DataFrame:
+    """A row for each class and a column for each rate, as text, with the intervals in brackets."""
+    by_rate = {rate: part.reset_index(drop=True) for rate, part in rows.groupby("rate")}
+    first = next(iter(by_rate.values()))
+    wide = first[["class", "images"]].copy()
+    if first["accuracy"].notna().any():
+        wide["accuracy"] = first["accuracy"].map("{:.1f}".format)
+    for rate, part in by_rate.items():
+        wide[f"at {100 * rate:g}%"] = part.apply(
+            "{0.alarms:.1f} ({0.alarms_low:.0f} to {0.alarms_high:.0f})".format, axis=1
+        )
+    return wide
+
+
+def _drawing(state: GuardState, result: EvaluationResult) -> dict[str, object]:
+    """Curves as SVG points in a 500 × 300 frame: the share of alarms against the rate."""
+    highest, images = max(_HIGHEST_RATE, state.false_alarm_rate), result.images()
+    rates = np.linspace(state.scorer.lowest_rate, highest, _POINTS)
+
+    def points(group: pd.DataFrame) -> str:
+        shares = np.searchsorted(np.sort(group["p_values"]), rates, side="right") / len(group)
+        return " ".join(f"{500 * x / highest:.1f},{300 * (1 - y):.1f}" for x, y in zip(rates, shares, strict=True))
+
+    known, unknown = images[images["is_known"]], images[~images["is_known"]]
+    curves = [("each", name, points(group)) for name, group in unknown.groupby("name")]
+    for style, name, group in (("caught", "Unknown classes", unknown), ("false", "Known classes", known)):
+        curves += [(style, name, points(group))] if len(group) else []
+    return {"curves": curves, "highest": highest, "rate": state.false_alarm_rate}
