@@ -9,8 +9,7 @@ from PIL import Image, ImageFilter
 
 import dfc as package
 from dfc.features.encoder import DomainEncoder
-from dfc.review.heat import HeatMaps
-from dfc.review.looks import visible_fault
+from dfc.review.explain import HeatMaps, visible_fault
 from tests.support import dfc, picture, save, write_classes
 
 
