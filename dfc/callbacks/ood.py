@@ -110,7 +110,7 @@ class OODEvaluation(EvaluationSettings, Callback):
         self.find_sets(data)
         by_rank = ranks.gather(set(self._found))
         if disputed := set.union(*by_rank) - set.intersection(*by_rank):
-            log.warning(f"Not every process has {', '.join(sorted(disputed))}, so the run goes on without.")
+            log.warning(f"Not every process has {', '.join(sorted(disputed))}, so the run leaves that out.")
             self._found = {name: members for name, members in self._found.items() if name not in disputed}
             self.sets = self.sets.with_outside(self, self._found)
         found = {"dataset": data.splits.fingerprint, "out-of-domain sets": self.sets.details["ood_fingerprint"]}

@@ -18,7 +18,7 @@ from dfc.experiments.evaluating import evaluate_again
 from dfc.features.encoder import choose_device
 from dfc.runs.settings import dropping_notice
 from dfc.training import layering
-from dfc.training.identity import has_data_of, present_images
+from dfc.training.identity import has_data_of
 from dfc.training.interruption import end_on_sigterm
 from dfc.training.predict import predict
 from dfc.training.restoring import use_trained_splits, with_weights
@@ -87,7 +87,7 @@ def _evaluate_if_changed(start: Start, parts: Any) -> None:
     assert folder is not None
     record, data = folder.record(), image_data(parts.data)
     data.mapping = record.mapping
-    if not has_data_of(present_images(data), folder):
+    if not has_data_of(folder, data):
         raise DfcError(f"The run in {folder} had other images or labels. Choose a new --run_name.")
     changes = list(start.settings.evaluation_changes(folder.required_settings()))
     if not changes and record.ood_fingerprint:

@@ -142,11 +142,11 @@ def find_outside(
                 raise
             causes[name] = str(error)
     if causes:
-        names = f"sets {', '.join(causes)} are" if len(causes) > 1 else f"set {next(iter(causes))} is"
+        names, them = (f"sets {', '.join(causes)} are", "them") if len(causes) > 1 else (f"set {min(causes)} is", "it")
         untuned = ", and detectors keep their default settings" if settings.tuning_set in causes else ""
         log.warning(
-            f"The out-of-domain {names} {'still ' * again}not available. The run goes on without{untuned}. A set's "
-            f"images belong in {data_root().absolute() / 'ood' / '<name>'}. {next(iter(causes.values()))}"
+            f"The out-of-domain {names} {'still ' * again}not available. The run goes on without {them}{untuned}. "
+            f"A set's images belong in {data_root().absolute() / 'ood' / '<name>'}. {next(iter(causes.values()))}"
         )
     return found
 

@@ -129,7 +129,6 @@ class Settings:
 
     def group(self, record: Record) -> str:
         """The `settings` key of reports, sweeps and W&B: equal for runs that differ only in seed and target."""
-        record = Record.upgrade(record) if isinstance(record, dict) else record
         data = [record.data_fingerprint, record.data_variant or {}, record.earlier_lengths]
         described = json.dumps(
             [self.identifying, data, record.ood_fingerprint, sorted(record.ood_sets)], sort_keys=True

@@ -46,7 +46,7 @@ def first_record(start: Start, data: ImageDataModule) -> Record:
         dataset=data.name,
         target_domain="+".join(splits.target_domains),
         seed=settings.values["seed_everything"],
-        data_fingerprint=_data_fingerprint(splits.collection),
+        data_fingerprint=_data_fingerprint(splits.collection, in_any_order=_splits_itself(data)),
         data_variant=_data_variant(data) if variant is None else variant,
         earlier_lengths=earlier_lengths,
         splits_fingerprint=splits.fingerprint,
@@ -66,22 +66,34 @@ def first_record(start: Start, data: ImageDataModule) -> Record:
 def present_images(data: ImageDataModule) -> Collection:
     """What a new run would split, before related images are grouped."""
     if isinstance(data, OwnData):
-        return replace(data.splits.collection, given_splits=data.fixed_splits, groups=None)
+        return replace(data.splits.collection, groups=None)
     return data.usable_images().sample(data.max_images)
 
 
-def has_data_of(present: Collection, run: RunFolder) -> bool:
-    """Whether those are the run's images, labels and given splits, and no group joins two of its scenes."""
-    record = run.record()
-    if _data_fingerprint(present) != record.data_fingerprint:
-        return False
-    if record.data_variant is not None and record.data_variant.get("given_splits") != _given(present.given_splits):
+def has_data_of(run: RunFolder, data: ImageDataModule, present: Collection | None = None) -> bool:
+    """Whether the data has the run's images, labels and given splits, and no group that joins two of its scenes.
+
+    `present` saves reading the `present_images` again.
+    """
+    record, present = run.record(), present or present_images(data)
+    # Older runs of a DataModule that splits itself recorded its order and its splits too.
+    forms = [(_data_fingerprint(present, in_any_order=False), _given(present.given_splits))]
+    forms += [(_data_fingerprint(present, in_any_order=True), None)] if _splits_itself(data) else []
+    given = forms[0][1] if record.data_variant is None else record.data_variant.get("given_splits")
+    if (record.data_fingerprint, given) not in forms:
         return False
     scenes = np.array(run.splits().get("scene", []))
     return not len(scenes) or bool((scenes == scenes[scene_numbers(present)]).all())
 
 
-def _data_fingerprint(collection: Collection) -> str:
+def _splits_itself(data: ImageDataModule) -> bool:
+    """A user's DataModule that splits by the seed may also list its images in the seed's order."""
+    return isinstance(data, OwnData) and data.fixed_splits is None
+
+
+def _data_fingerprint(collection: Collection, *, in_any_order: bool) -> str:
+    if in_any_order:
+        collection = collection.take(np.argsort(collection.images.digests + collection.labels))
     return _digest(collection.images.fingerprint + "\0".join(collection.labels))
 
 

@@ -24,7 +24,7 @@ from dfc.models.own import encoder_of, recipe_of
 from dfc.runs.checkpoints import read_checkpoint, settings_in
 from dfc.runs.folder import RunFolder
 from dfc.training.command import Command
-from dfc.training.identity import has_data_of, present_images
+from dfc.training.identity import has_data_of
 from dfc.training.layering import split_flags
 from dfc.training.start import Start
 
@@ -38,7 +38,7 @@ def use_trained_splits(start: Start, data: ImageDataModule) -> None:
     data.mapping = start.origin.mapping
     run, is_fit = RunFolder.around(start.checkpoint_path), start.command.name == "fit"
     # A user's own loaders would train on whatever they hold by now.
-    may_restore = run and not (is_fit and isinstance(data, OwnData) and not has_data_of(present_images(data), run))
+    may_restore = run and not (is_fit and isinstance(data, OwnData) and not has_data_of(run, data))
     if run and may_restore:
         _restore_splits(data, run, start.origin.splits_fingerprint)
     if data.splits.fingerprint == start.origin.splits_fingerprint:

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -16,6 +16,7 @@ from markdown_it import MarkdownIt
 from dfc.cli import report
 from dfc.errors import DfcError
 from dfc.evaluation import distributions
+from dfc.experiments.report import writing
 from dfc.experiments.report.glossary import glossary
 from dfc.ood.suite import DEFAULT_NAMES, DETECTORS
 from dfc.outputs import MANIFEST, digest_of
@@ -132,14 +133,17 @@ def test_figures_have_their_own_titles_and_show_the_winner_and_the_users_detecto
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
-def test_the_latex_compiles_with_labels_and_true_minus_signs(add_run, runs):
-    for seed, method, rate in product(range(2), ("ce_resnet", AWKWARD.removesuffix("猫")), (0.1, 0.2)):
+def test_the_latex_compiles_with_labels_and_true_minus_signs(add_run, runs, monkeypatch):
+    for seed, method, rate in product(range(2), ("ce_resnet", AWKWARD.removesuffix("猫")), (0.1, 0.2, 0.3, 0.4)):
         add_run(method=method, seed=seed, fpr=FPR | {"knn@z_prime": (9, 9)}, config={"model": {"lr": rate}})
         add_run("pacs", "erm", seed, sets=(), targets=["sketch"], sources=PACS[:3], config={"model": {"lr": rate}})
+    add_run("colon", seed=0, sets=("adjacent",), fpr={"knn": (9, 9)})
+    monkeypatch.setattr(writing, "_charts", lambda *given, every=writing._charts: islice(every(*given), 1))
     out = write(runs)
     tables = {path.name: path.read_text() for path in out.glob("*.tex")}
     labels = re.findall(r"\\label{(.*)}", "".join(tables.values()))
     assert len(set(labels)) == "".join(tables.values()).count(r"\begin{table}") and "tab:accuracy" in labels
+    assert ", continued" in tables["comparison.tex"]
     assert "$-$" in tables["comparison.tex"] and not re.search(r"[ \[{]-\d", "".join(tables.values()))
     body = (
         "".join(rf"\input{{{name}}}\clearpage" for name in tables) + rf"\includegraphics{{{next(out.glob('*/*.pdf'))}}}"

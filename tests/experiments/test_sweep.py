@@ -112,6 +112,7 @@ def test_a_job_is_named_by_what_it_is_given():
 SHIPPED = {
     **{"domain_bench": 165, "percentiles": 165, "teacher": 80, "domainbed": 198, "mask_kinds": 24, "seed_spread": 90},
     **{"single_source": 24, "single_source_domain_net": 36, "purification": 24, "loss_terms": 96},
+    "lora": 165,
 }
 
 

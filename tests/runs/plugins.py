@@ -9,7 +9,8 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from torch.utils.data import DataLoader, TensorDataset
 
 from dfc.datamodules import FolderDataModule
 from dfc.features import indexed
@@ -123,6 +124,20 @@ class LateSet(Callback):
     def __init__(self):
         if os.environ.get("LOCAL_RANK") == "1":
             write_noise(Path("data/ood/late"), 5, seed=8)
+
+
+class ShuffledTensors(LightningDataModule):
+    """Each seed splits the same tensors otherwise, and so lists them in another order."""
+
+    def setup(self, stage):
+        images = torch.rand(90, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+        self.parts = [TensorDataset(images[rows], rows % 2) for rows in torch.randperm(90).split(60)]
+
+    def train_dataloader(self):
+        return DataLoader(self.parts[0], 16)
+
+    def val_dataloader(self):
+        return DataLoader(self.parts[1], 16)
 
 
 class CheckedData(FolderDataModule):

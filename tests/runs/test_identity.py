@@ -1,6 +1,7 @@
 """Which runs are the same: by the content of their weights, code, images and splits, however they were asked for."""
 
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -116,22 +117,32 @@ def test_a_sweep_notices_other_ood_images_and_other_images_of_the_dataset(progra
     own = [f"--data.path={write_classes('own')}", "--data.held_out_classes=[]", "--ood.tuning_set=null"]
     flags = program.flags(*own, "--ood.folders={noise: noise}", "--ood.detectors=[knn]")
 
-    def planned():
+    def planned(*more):
         capsys.readouterr()
-        dfc("sweep", "--seeds", "0", "--dry-run", *flags)
+        dfc("sweep", "--seeds", "0", "--dry-run", *flags, *more)
         return capsys.readouterr().out
 
     write_noise(Path("noise"), 5)
     name = planned().split()[-1]
     fit = ["fit", "--ood.save_guard=false", *flags, f"--run_name={name}"]
     dfc(*fit)
-    assert "1 already finished" in planned()
+    Path("grid.yaml").write_text("tests: [{trainer.precision: 32}]")
+    dfc(*shlex.split(planned("--grid=grid.yaml").splitlines()[-1])[3:])
+    assert planned("--grid=grid.yaml").count("1 already finished") == 2
     write_noise(Path("noise"), 6)
-    assert "only evaluated again" in planned()
+    assert "only evaluated again" in (plan := planned("--grid=grid.yaml")) and "1 already finished" not in plan
     dfc(*fit)
     assert "1 already finished" in planned() and set(table(Path("runs", name), "results")["n_ood"]) == {6}
     save(Path("own/class0/new.png"), picture(0, np.random.default_rng(9)))
     assert "trained anew" in (plan := planned()) and plan.split()[-1] != name
+
+
+def test_seeds_of_a_datamodule_that_splits_at_random_are_averaged(program, capsys):
+    flags = [flag for flag in program.flags(*BRIEF) if not flag.startswith(("--data", "--config"))]
+    flags += ["--model=CrossEntropyModule", "--data=tests.runs.plugins.ShuffledTensors"]
+    for seed in (0, 1, 1):
+        dfc("fit", *flags, f"--seed_everything={seed}", f"--run_name={seed}")
+    assert "already finished" in capsys.readouterr().err and methods() == ["ce_resnet"] * 2
 
 
 def test_new_images_change_no_split_in_resuming_testing_or_evaluating(program, refused, monkeypatch):

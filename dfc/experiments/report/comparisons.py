@@ -6,7 +6,7 @@ from dataclasses import replace
 import pandas as pd
 
 from dfc.errors import DfcError, suggestion
-from dfc.experiments.report.glossary import OURS, base_of
+from dfc.experiments.report.glossary import OURS, base_of, caveat
 from dfc.experiments.report.labels import ALL, ALL_EACH_OWN, label, rank
 from dfc.experiments.report.model_tables import SAME_TEST, accuracies_on_test
 from dfc.experiments.report.ood_tables import by_kind
@@ -104,8 +104,8 @@ def strongest_baseline(results: pd.DataFrame, custom: Collection[str]) -> Table:
 
     caption = (
         "In percent. The baseline is the detector with the lowest mean, dfc's own apart. It is picked on these test "
-        f"images, which favours it. {PAIRED}"
-    )
+        f"images, which favours it. {PAIRED} {caveat(set(data['detector']) & ours, results['dataset'])}"
+    ).strip()
     parts = {"FPR@95 ↓": figure_cell("own_mean"), "Baseline": baseline_cell, "Change": change_cell}
     title = "Against the strongest baseline"
     return Table(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from dfc.experiments.report.table import Cell, Pane, Table
 
+_ROWS_ON_A_PAGE = 36
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {character: f"{{{character}}}" for character in "[]*"}  # after \\ these would start an option
@@ -63,10 +64,12 @@ def to_latex(table: Table) -> str:
 
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
     labels: list[str] = []
-    for number, pane in enumerate(table.panes, start=1):
+    starts = [(pane, start) for pane in table.panes for start in range(0, len(pane.rows), _ROWS_ON_A_PAGE)]
+    for number, (pane, start) in enumerate(starts, start=1):
+        rows = pane.rows[start : start + _ROWS_ON_A_PAGE]
         name = re.sub(r"[^a-z0-9]+", "-", " ".join(pane.choice).lower()).strip("-")
         labels.append(f"{name}-{number}" if name in labels else name)
-        caption = f"{table.title}: {_legend(pane)} {table.caption_of([pane])}"
+        caption = f"{table.title}{', continued' * bool(start)}: {_legend(pane)} {table.caption_of([pane])}"
         lines += [
             r"\begin{table}[htbp]\centering",
             rf"\caption{{{escape_latex(caption)}}}",
@@ -83,7 +86,7 @@ def to_latex(table: Table) -> str:
             r"\midrule",
             *(
                 line([*map(escape_latex, names), *(_cell(cell, escape_latex, r"\textbf{%s}") for cell in cells)])
-                for names, cells in pane.rows
+                for names, cells in rows
             ),
             r"\bottomrule\end{tabular}}\end{table}",
             r"\clearpage" if number % 12 == 0 else "",  # LaTeX can hold back only so many floats

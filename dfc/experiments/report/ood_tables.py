@@ -56,7 +56,7 @@ def ood_tables(results: pd.DataFrame, held_out: pd.DataFrame) -> list[Table]:
             rows=["ood_kind", "detector"],
             columns=["dataset"],
             pane_keys=["method", "metric"],
-            source="the per-dataset tables of the method's paper.",
+            source=_papers(main),
         ),
         Table(
             "per_ood_set",
@@ -76,6 +76,10 @@ def ood_tables(results: pd.DataFrame, held_out: pd.DataFrame) -> list[Table]:
         _fused(main),
     ]
     return [table for table in tables if not table.data.empty]
+
+
+def _papers(values: pd.DataFrame) -> str:
+    return f"{_PAPER}{' and arXiv 2603.11269' * ('tgt' in set(values['recipe']))}, for these same datasets."
 
 
 def _levels_caption(values: pd.DataFrame) -> str:
@@ -122,9 +126,8 @@ def _over_datasets(values: pd.DataFrame) -> pd.DataFrame:
 def _summary(name: str, title: str, values: pd.DataFrame) -> Table:
     datasets = ", ".join(label("dataset", name) for name in sorted(set(values["dataset"])))
     caption = f"{datasets}{', at equal weight' * (values['dataset'].nunique() > 1)}. {_levels_caption(values)}"
-    source = "the method's paper, for these same datasets."
     data = _mark_best(_over_datasets(values), ["ood_kind", "datasets"]) if len(values) else values
-    return Table(name, title, caption, data, ["detector"], ["method", "ood_kind"], ["metric"], source=source)
+    return Table(name, title, caption, data, ["detector"], ["method", "ood_kind"], ["metric"], source=_papers(values))
 
 
 def _per_percentile(values: pd.DataFrame) -> Table:

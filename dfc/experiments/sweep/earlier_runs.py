@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from dfc.data.collection import Collection
+from dfc.datamodules.base import ImageDataModule
 from dfc.evaluation.flags import evaluation_settings
 from dfc.evaluation.sets import sets_at_hand
 from dfc.experiments.sweep.grid import Job
@@ -25,7 +26,7 @@ class EarlierRuns:
 
     def __init__(self, jobs: list[Job]) -> None:
         self._taken = {job.folder for job in jobs}
-        self._command, self._settings, self._images = cache(_parse), cache(RunFolder.settings), cache(self._read_images)
+        self._command, self._settings, self._data = cache(_parse), cache(RunFolder.settings), cache(self._read_data)
         self._sets: dict[tuple[str, str], dict[str, str]] = {}
 
     def place(self, job: Job) -> Job:
@@ -56,14 +57,17 @@ class EarlierRuns:
         has_work = run.is_trained or run.last_checkpoint.exists()
         if wanted.training_changes(saved if has_work else replace(saved, contents={})) or not wanted.has_data_of(saved):
             return False
-        images = self._images(job.arguments) if has_work else None
-        return images is None or has_data_of(images, run)
+        read = self._data(job.arguments) if has_work else None
+        return read is None or has_data_of(run, *read)
 
-    def _read_images(self, arguments: tuple[str, ...]) -> Collection | None:
-        """A user's own, if they are here. The published datasets are checked as they are fetched."""
+    def _read_data(self, arguments: tuple[str, ...]) -> tuple[ImageDataModule, Collection] | None:
+        """A user's own images, if they are here. The published datasets are checked as they are fetched."""
         command, settings = self._command(arguments)
         path, is_dfcs = settings.values.get("data.path"), settings.values["data.class_path"].startswith("dfc.")
-        return present_images(command.instantiate().data) if is_dfcs and path and Path(path).exists() else None
+        if not (is_dfcs and path and Path(path).exists()):
+            return None
+        data = command.instantiate().data
+        return data, present_images(data)
 
     def _sets_for(self, run: RunFolder, wanted: Settings) -> dict[str, str]:
         record = run.record()

@@ -14,6 +14,7 @@ from dfc.configs import flatten, read_yaml
 from dfc.errors import DfcError, suggestion
 from dfc.locations import find_config
 from dfc.runs.folder import RunFolder
+from dfc.runs.record import Record
 from dfc.runs.settings import Settings
 
 FIT = (sys.executable, "-m", "dfc", "fit")
@@ -76,8 +77,22 @@ class Retest(Job):
         return (*self.program, *self.arguments, "--trainer.default_root_dir", str(self.folder))
 
     @property
+    def is_done(self) -> bool:
+        """`ood_sets` and `wanted` are the trained job's, unless the test has its own `ood` settings."""
+        contents = self.wanted.contents if self.wanted else {}
+        return any(
+            all(record.contents.get(key, digest) == digest for key, digest in contents.items())
+            and not record.changed_sets(self.ood_sets)
+            for record in self._records
+        )
+
+    @property
     def has_finished(self) -> bool:
-        return self.folder.is_dir() and any(run.finished for run in RunFolder.below(self.folder))
+        return bool(self._records)
+
+    @property
+    def _records(self) -> list[Record]:
+        return [run.record() for run in RunFolder.below(self.folder) if run.finished] if self.folder.is_dir() else []
 
 
 @dataclass
@@ -148,7 +163,9 @@ class Grid:
             arguments = (*fit.arguments, *_as_flags(settings))
             folder = fit.folder.with_name(f"{fit.folder.name}-test-{_digest(arguments)}")
             source = ("--seed_everything", str(fit.seed), "--ckpt_path", str(fit.run.best_checkpoint))
-            jobs.append(Retest(folder, fit.seed, (*arguments, *source), program=TEST))
+            has_own_evaluation = any(flag.startswith("--ood") for flag in _as_flags(settings))
+            wanted, ood_sets = (None, {}) if has_own_evaluation else (fit.wanted, fit.ood_sets)
+            jobs.append(Retest(folder, fit.seed, (*arguments, *source), wanted, ood_sets, program=TEST))
         return jobs
 
     def _targets_of(self, dataset: Path) -> list[str]:
