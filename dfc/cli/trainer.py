@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import seed_everything
+import torch
+from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from dfc.datamodules.base import ImageDataModule
 from dfc.datamodules.own import image_data
 from dfc.errors import DfcError
+from dfc.evaluation.extraction import detector_device
 from dfc.evaluation.sets import sets_at_hand
 from dfc.experiments.evaluating import evaluate_again
-from dfc.features.encoder import choose_device
 from dfc.runs.settings import dropping_notice
 from dfc.training import layering
 from dfc.training.identity import has_data_of
@@ -66,19 +68,22 @@ def _dispatch(start: Start) -> None:
         assert start.checkpoint is not None and start.checkpoint_path is not None
         images = options.images or layering.last_value(command.flags, "data.path")
         if images is None:
-            parts.ood.lend_filter(image_data(parts.data), choose_device(_device(start)))
+            parts.ood.lend_filter(image_data(parts.data), _device(start))
             use_trained_splits(start, image_data(parts.data))
         elif start.origin and isinstance(parts.data, ImageDataModule):
             parts.data.mapping = start.origin.mapping
         model = with_weights(parts.model, start.checkpoint)
-        lines = predict(model, parts.data, start.checkpoint_path, images, Path(options.out))
+        lines = predict(model, parts.data, start.checkpoint_path, images, Path(options.out), _device(start))
         print(*lines, f"Wrote {options.out}", sep="\n")
     else:
         run_trainer(start, parts)
 
 
-def _device(start: Start) -> str | None:
-    return "cpu" if start.command.options.trainer.accelerator == "cpu" else None
+def _device(start: Start) -> torch.device:
+    """The GPU that `--trainer.accelerator` and `--trainer.devices` choose, or else the CPU."""
+    options = start.command.options.trainer
+    chosen = {"accelerator": options.accelerator, "devices": options.devices}
+    return detector_device(Trainer(**chosen, barebones=True, plugins=[LightningEnvironment()]).strategy.root_device)
 
 
 @rank_zero_only

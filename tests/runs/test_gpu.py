@@ -115,3 +115,11 @@ def test_a_guard_moves_between_devices(program, shared):
     Guard.fit(shared / "shapes", device="cuda", **program.filter).save("guard")
     on_gpu, on_cpu = ([v.score for v in Guard.load("guard", device=d)(shared / "noise")] for d in ("cuda", "cpu"))
     np.testing.assert_allclose(on_gpu, on_cpu, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("accelerator", "wanted"), [("cpu", "cpu"), ("auto", "cuda")])
+def test_predict_scores_on_the_trainers_device(finished_run, monkeypatch, accelerator, wanted):
+    devices, load = [], Guard.load
+    monkeypatch.setattr(Guard, "load", lambda *given, **named: devices.append(named["device"]) or load(*given, **named))
+    dfc("predict", "--ckpt_path", finished_run / "checkpoints/best.ckpt", "--trainer.accelerator", accelerator)
+    assert [device.type for device in devices] == [wanted]

@@ -139,7 +139,7 @@ def test_a_sweep_notices_other_ood_images_and_other_images_of_the_dataset(progra
 
 def test_seeds_of_a_datamodule_that_splits_at_random_are_averaged(program, capsys):
     flags = [flag for flag in program.flags(*BRIEF) if not flag.startswith(("--data", "--config"))]
-    flags += ["--model=CrossEntropyModule", "--data=tests.runs.plugins.ShuffledTensors"]
+    flags = ["--model=CrossEntropyModule", "--data=tests.runs.plugins.ShuffledTensors", *flags]
     for seed in (0, 1, 1):
         dfc("fit", *flags, f"--seed_everything={seed}", f"--run_name={seed}")
     assert "already finished" in capsys.readouterr().err and methods() == ["ce_resnet"] * 2
