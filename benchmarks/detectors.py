@@ -9,8 +9,8 @@ import torch
 from benchmarks.measure import Line, in_turns
 from dfc.ood.detectors.knn import KNN
 from dfc.ood.detectors.mahalanobis import Mahalanobis
+from dfc.ood.features import Features
 from dfc.ood.metrics import auroc
-from dfc.ood.record import Features
 
 
 def detectors() -> Iterator[Line]:

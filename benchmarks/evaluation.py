@@ -20,9 +20,9 @@ from dfc.features.encoder import batch_size_for
 from dfc.features.sets import ImageSet
 from dfc.finishing import Conclusion, save_guard
 from dfc.models import CrossEntropyModule
-from dfc.networks.classifier import evaluating
+from dfc.networks.modes import evaluating
+from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
-from dfc.ood.record import Features
 from dfc.runs.folder import RunFolder
 from dfc.runs.settings import Settings
 

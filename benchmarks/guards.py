@@ -26,8 +26,8 @@ from dfc.data.splits.stratified import choose_held_out, split_collection
 from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
 from dfc.ood import Features
+from dfc.ood.features import required
 from dfc.ood.metrics import fpr95
-from dfc.ood.record import required
 from dfc.runs.folder import RunFolder
 
 OUTSIDE = ("mnist", "cifar10", "cifar100", "tin", "texture", "chest")
@@ -104,7 +104,7 @@ def trained(path: Path) -> Figures:
 
 def rows_of(folder: Path) -> Iterator[dict[str, object]]:
     if runs := list(RunFolder.below(folder)):
-        yield from ({"dataset": run.record()["dataset"], **trained(run.path)} for run in runs)
+        yield from ({"dataset": run.record().dataset, **trained(run.path)} for run in runs)
     else:
         whole = read_user_data(folder).sample(IMAGES)
         yield from ({"dataset": folder.name, **untrained(folder, whole, seed)} for seed in range(DRAWS))

@@ -13,9 +13,9 @@ from dfc.features.indexed import encode
 from dfc.features.sets import ImageSet
 from dfc.networks import dinov2
 from dfc.ood.detectors.layered import Layered
+from dfc.ood.features import Features
 from dfc.ood.kernel import MOST_LANDMARKS
 from dfc.ood.metrics import fpr95
-from dfc.ood.record import Features
 
 _IMAGES, _DRAWS = 18_000, 3
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.measure import Line, peak_memory, seconds
-from dfc.ood.record import Features, Head
+from dfc.ood.features import Features, Head
 from dfc.ood.suite import DEFAULT_NAMES, Suite
 
 

@@ -11,10 +11,10 @@ from benchmarks.measure import Line, in_turns, threads
 from benchmarks.speeds import plain_network
 from dfc.features.encoder import DomainEncoder
 from dfc.guard.speeds import SPEEDS, at_speed
+from dfc.matmul import gram, product
 from dfc.networks import dinov2
+from dfc.onnx_session import open_session
 from dfc.ood import kernel, neighbours
-from dfc.products import gram, product
-from dfc.sessions import open_session
 
 _SIDE, _WIDTH, _BLOCKS, _IMAGES = 2048, 384, 12, 5
 Work = Callable[[], object]

@@ -22,7 +22,7 @@ from dfc.data.readers.user_data import read_user_data
 from dfc.data.sources.catalogue import DATASETS
 from dfc.features.encoder import DomainEncoder
 from dfc.networks import dinov2, graphs
-from dfc.sessions import open_session
+from dfc.onnx_session import open_session
 
 _IMAGES, _TIMED = 600, 128
 Work = Callable[[], object]

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.measure import Line, peak_memory, seconds
 from dfc.ood.detectors.layered import Layered
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 
 _WIDTH, _CLASSES, _TISSUE = 3072, 8, 165_000
 

@@ -66,8 +66,8 @@ def conclude(
     guard, outcome.details["guard"] = fit_run_guard(final, suite, settings.false_alarm_rate)
     if guard is None:
         return Conclusion(outcome)
-    encoders, recipe = networks()
-    return Conclusion(outcome, replace(guard, encoders=encoders, recipe=recipe))
+    encoders, model_config = networks()
+    return Conclusion(outcome, replace(guard, encoders=encoders, model_config=model_config))
 
 
 def save_run(folder: RunFolder, settings: Settings, record: Record, conclusion: Conclusion) -> Record:

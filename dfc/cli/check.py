@@ -25,8 +25,8 @@ def main(argv: list[str]) -> int:
         if name not in CHECKS:
             raise UsageError(f"There is no check {name!r}.{suggestion(name, CHECKS)} They are {', '.join(CHECKS)}.")
     verdicts: Counter[str] = Counter()
-    for name, finding in run_checks(names or list(CHECKS)):
-        verdicts[finding.verdict] += 1
-        print(f"{finding.verdict:<8} {name:<11} {' '.join(finding.detail.splitlines())}", flush=True)
+    for name, result in run_checks(names or list(CHECKS)):
+        verdicts[result.verdict] += 1
+        print(f"{result.verdict:<8} {name:<11} {' '.join(result.detail.splitlines())}", flush=True)
     print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
     return int("FAILED" in verdicts)

@@ -12,7 +12,7 @@ from torchmetrics.functional.classification import multiclass_calibration_error,
 
 from dfc.evaluation.sets import Members, Sets
 from dfc.ood.accuracy import knn_vote
-from dfc.ood.record import Features, required
+from dfc.ood.features import Features, required
 
 _SPLIT_OF_PART = {"val": "val", "test": "test", "target": "test"}
 _CALIBRATION_BINS = 15  # as in Guo et al. 2017

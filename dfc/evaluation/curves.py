@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dfc.evaluation import meter
 from dfc.evaluation.sets import Sets
 from dfc.features.sets import ImageSet
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 from dfc.ood.results import IN_DOMAIN_SET, compare, summarise
 from dfc.ood.suite import Suite
 

@@ -10,7 +10,7 @@ from dfc.features import ranks
 from dfc.features.encoder import Encoders
 from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 from dfc.runs.features import FeatureStore, Origin
 
 

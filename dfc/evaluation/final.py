@@ -13,7 +13,7 @@ from dfc.evaluation.extraction import detector_device
 from dfc.evaluation.outcome import Outcome
 from dfc.evaluation.sets import Members, Sets
 from dfc.evaluation.settings import EvaluationSettings
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 from dfc.ood.results import IN_DOMAIN_SET, Scores, compare, compare_classes
 from dfc.ood.suite import Suite
 

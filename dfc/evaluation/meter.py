@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from dfc.ood.collapse import Bound, read_domain
-from dfc.ood.record import FROZEN_SPACES, Features
+from dfc.ood.features import FROZEN_SPACES, Features
 
 Bounds = dict[str, dict[str, Bound]]  # features -> reader -> bound
 COLUMNS = ["features", "reader", *Bound._fields]

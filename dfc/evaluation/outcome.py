@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from dfc.csv_cells import from_cell
 from dfc.evaluation import meter
 from dfc.ood.results import summarise
 from dfc.outputs import csv_text
 from dfc.runs.folder import RESULTS, RunFolder
 from dfc.runs.record import KEYS
-from dfc.sheets import from_cell
 
 _KINDS = {"in_domain": "in-domain", "out_of_domain": "out-of-domain"}
 

@@ -14,7 +14,7 @@ from dfc.locations import data_root
 from dfc.networks import dinov2
 from dfc.ood.conformal import images_needed
 from dfc.ood.detector import Detector
-from dfc.ood.record import FROZEN_SPACES
+from dfc.ood.features import FROZEN_SPACES
 from dfc.ood.suite import DEFAULT_NAMES, Suite
 from dfc.runs.weights import resolve_network
 

@@ -18,7 +18,7 @@ from dfc.features.encoder import Encoder
 from dfc.features.indexed import encode
 from dfc.features.sets import ImageSet, Listing
 from dfc.features.tensor_file import DamagedFile
-from dfc.ood.record import Features, Spaces
+from dfc.ood.features import Features, Spaces
 from dfc.runs.features import FeatureStore, Origin
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class Subject(Protocol):
     """A run's trained network and its dataset, which are slow to get and so asked for only in need."""
 
-    recipe: dict[str, Any] | None  # what builds the network, if it is a user's own
+    model_config: dict[str, Any] | None  # what builds the network, if it is a user's own
 
     @property
     def classifier(self) -> Encoder: ...

@@ -33,7 +33,7 @@ _CUDA_12 = (
 )
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     """`warning` means that runs work with a limit, and `FAILED` that they would stop or be wrong."""
 
     verdict: Literal["ok", "warning", "FAILED", "skipped"]
@@ -44,109 +44,111 @@ def _gpus() -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
-def _devices() -> Finding:
+def _devices() -> CheckResult:
     if not _gpus():
         reason = "is built without CUDA" if torch.version.cuda is None else f"for CUDA {torch.version.cuda} sees no GPU"
         if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
             found = f"NVIDIA's driver is installed, but torch {reason}. See what nvidia-smi says."
-            return Finding("FAILED", found + _older_build_advice())
+            return CheckResult("FAILED", found + _older_build_advice())
         where = "Apple's GPU, which is not checked here" if torch.backends.mps.is_available() else "the CPU"
-        return Finding("warning", f"torch {reason}, so training uses {where}.")
+        return CheckResult("warning", f"torch {reason}, so training uses {where}.")
     described = []
     for gpu in _gpus():
         try:
             torch.ones(1, device=gpu).add(1).cpu()
         except RuntimeError as error:  # the driver is too old, or torch has no kernels for this GPU
-            return Finding("FAILED", f"torch cannot use {gpu}: {_first_line(error)}{_older_build_advice()}")
+            return CheckResult("FAILED", f"torch cannot use {gpu}: {_first_line(error)}{_older_build_advice()}")
         free, total = torch.cuda.mem_get_info(gpu)
         described.append(f"{gpu} {torch.cuda.get_device_name(gpu)}, {free / _GIB:.0f} of {total / _GIB:.0f} GiB free")
-    return Finding("ok", "; ".join(described))
+    return CheckResult("ok", "; ".join(described))
 
 
 def _older_build_advice() -> str:
     return f" {_CUDA_12}" if int((torch.version.cuda or "0").partition(".")[0]) >= 13 else ""
 
 
-def _shared_memory() -> Finding:
+def _shared_memory() -> CheckResult:
     if not SHARED_MEMORY.is_dir():
-        return Finding("skipped", f"this system has no {SHARED_MEMORY}.")
+        return CheckResult("skipped", f"this system has no {SHARED_MEMORY}.")
     free, wanted = shutil.disk_usage(SHARED_MEMORY).free, _SHARED_MEMORY_A_GPU * max(1, len(_gpus()))
     found = f"{SHARED_MEMORY} has {free >> 20:,} MiB free."
     if free >= wanted:
-        return Finding("ok", found)
+        return CheckResult("ok", found)
     effect = "dfc's loaders will pass batches more slowly, your own may hang, and NCCL may fail."
-    return Finding("warning", f"{found} {effect} Give Docker --shm-size {wanted // _GIB}g, or --ipc host.")
+    return CheckResult("warning", f"{found} {effect} Give Docker --shm-size {wanted // _GIB}g, or --ipc host.")
 
 
-def _collective() -> Finding:
+def _collective() -> CheckResult:
     if not torch.distributed.is_available():
-        return Finding("skipped", "this build of torch has no process groups.")
+        return CheckResult("skipped", "this build of torch has no process groups.")
     backend, processes = ("nccl", len(_gpus())) if _gpus() else ("gloo", 2)
     sum_over_processes(backend, processes)
-    return Finding("ok", f"{processes} process(es) summed and gathered over {backend}.")
+    return CheckResult("ok", f"{processes} process(es) summed and gathered over {backend}.")
 
 
-def _scores() -> Finding:
+def _scores() -> CheckResult:
     if not _gpus():
-        return Finding("skipped", "there is no GPU to compare with the CPU.")
+        return CheckResult("skipped", "there is no GPU to compare with the CPU.")
     features, scores = trials.differences_from_cpu(_gpus())
     agree = features < _FEATURE_TOLERANCE and scores < _SCORE_TOLERANCE
     found = f"features differ from the CPU's by {features:.0e} and scores by {scores:.0e}"
-    return Finding(
+    return CheckResult(
         "ok" if agree else "FAILED", f"{found}; the limits are {_FEATURE_TOLERANCE:.0e} and {_SCORE_TOLERANCE:.0e}."
     )
 
 
-def _throughput() -> Finding:
+def _throughput() -> CheckResult:
     speeds = {device: trials.training_speed(device) for device in _gpus() or [torch.device("cpu")]}
     listed = ", ".join(f"{speed:,.0f} images/s on {device}" for device, speed in speeds.items())
     found = f"{trials.BACKBONE} trains at {trials.TRAINING_SIDE} px with {listed}."
     if min(speeds.values()) < _LAGGING * max(speeds.values()):
-        return Finding("warning", f"{found} A run on all of them goes at the slowest one's pace.")
-    return Finding("ok", found)
+        return CheckResult("warning", f"{found} A run on all of them goes at the slowest one's pace.")
+    return CheckResult("ok", found)
 
 
-def _weights() -> Finding:
+def _weights() -> CheckResult:
     try:
-        return Finding("ok", f"the domain filter's are in {find_weights(dinov2.NAME).parent}.")
+        return CheckResult("ok", f"the domain filter's are in {find_weights(dinov2.NAME).parent}.")
     except DfcError as error:
-        return Finding("FAILED", str(error))
+        return CheckResult("FAILED", str(error))
 
 
-def _wandb() -> Finding:
+def _wandb() -> CheckResult:
     if os.environ.get("WANDB_MODE") == "disabled":
-        return Finding("skipped", "WANDB_MODE is disabled.")
+        return CheckResult("skipped", "WANDB_MODE is disabled.")
     try:
         user = account()
     except Exception as error:  # as in a run, nothing of W&B's is fatal
-        return Finding("warning", f"runs will log offline, since the server cannot be used: {error}")
+        return CheckResult("warning", f"runs will log offline, since the server cannot be used: {error}")
     if user is None:
-        return Finding("warning", "runs will log offline. For live curves, run `wandb login` and unset WANDB_MODE.")
-    return Finding("ok", f"the server knows you as {user}.")
+        return CheckResult("warning", "runs will log offline. For live curves, run `wandb login` and unset WANDB_MODE.")
+    return CheckResult("ok", f"the server knows you as {user}.")
 
 
-def _data() -> Finding:
+def _data() -> CheckResult:
     root = data_root().absolute()
     datasets = [name for name, entry in DATASETS.items() if entry.source.is_present(entry.folder)]
     lacking = [name for name, entry in OOD_SETS.items() if not entry.source.is_present(entry.folder)]
     found = f"{root} holds {', '.join(datasets) or 'no dataset'}"
     found += f", and lacks the out-of-domain sets {', '.join(lacking)}." if lacking else "."
     if datasets and not lacking:
-        return Finding("ok", found)
+        return CheckResult("ok", found)
     nearest = next(folder for folder in (root, *root.parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        return Finding("warning" if datasets else "FAILED", f"{found} Nothing can be added there. Set DFC_DATA.")
-    return Finding("warning", f"{found} If this machine has no internet, run `dfc data fetch` on one that has.")
+        return CheckResult("warning" if datasets else "FAILED", f"{found} Nothing can be added there. Set DFC_DATA.")
+    return CheckResult("warning", f"{found} If this machine has no internet, run `dfc data fetch` on one that has.")
 
 
-def _cache() -> Finding:
+def _cache() -> CheckResult:
     with tempfile.TemporaryDirectory(dir=cache_folder("locks")) as folder, locked(Path(folder, "trial")):
         free = shutil.disk_usage(folder).free
     found = f"{cache_root()} can be written and locked, and has {free / _GIB:,.0f} GiB free."
-    return Finding("ok", found) if free >= _LITTLE_ROOM else Finding("warning", f"{found} Set DFC_CACHE for more.")
+    return (
+        CheckResult("ok", found) if free >= _LITTLE_ROOM else CheckResult("warning", f"{found} Set DFC_CACHE for more.")
+    )
 
 
-CHECKS: dict[str, Callable[[], Finding]] = {
+CHECKS: dict[str, Callable[[], CheckResult]] = {
     "devices": _devices,
     "shm": _shared_memory,
     "collective": _collective,
@@ -159,13 +161,13 @@ CHECKS: dict[str, Callable[[], Finding]] = {
 }
 
 
-def run_checks(names: list[str]) -> Iterator[tuple[str, Finding]]:
-    """Each finding as it is made. A check that raises has failed, and the others still run."""
+def run_checks(names: list[str]) -> Iterator[tuple[str, CheckResult]]:
+    """Yield each result as it is ready. A check that raises has failed, and the others still run."""
     for name in names:
         try:
             yield name, CHECKS[name]()
         except Exception as error:  # drivers and NCCL have errors of many kinds
-            yield name, Finding("FAILED", _first_line(error))
+            yield name, CheckResult("FAILED", _first_line(error))
 
 
 def _first_line(error: Exception) -> str:

@@ -105,4 +105,4 @@ def _networks(stored: StoredFeatures) -> tuple[Encoders, dict[str, Any] | None]:
         raise DfcError(
             f"The filter's weights have changed since {stored.store.folder} was written. Delete that folder."
         )
-    return encoders, stored.subject.recipe
+    return encoders, stored.subject.model_config

@@ -13,7 +13,7 @@ from dfc.evaluation.flags import evaluation_settings
 from dfc.evaluation.settings import PART_NAMES, EvaluationSettings
 from dfc.evaluation.stored import StoredFeatures, Traits
 from dfc.features.encoder import Device, choose_device
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 from dfc.runs.features import FeatureStore
 from dfc.runs.folder import RunFolder
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from dfc.data.pixels.augmentation import AUGMENTATIONS
 from dfc.errors import DfcError
 from dfc.networks.backbone import Backbone
+from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
-from dfc.ood.record import Features
 from dfc.ood.suite import Suite
 
 BACKBONE, TRAINING_SIDE = "resnet18", 224

@@ -12,7 +12,7 @@ from dfc.data.cache import make_room, mark_used
 from dfc.errors import DfcError
 from dfc.features.tensor_file import DamagedFile, read_about, read_tensors, write_tensors
 from dfc.locations import cache_folder
-from dfc.ood.record import Spaces
+from dfc.ood.features import Spaces
 
 
 class Shard(NamedTuple):

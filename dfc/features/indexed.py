@@ -20,9 +20,9 @@ from dfc.features import ranks
 from dfc.features.cache import FeatureCache, Shard
 from dfc.features.encoder import Encoder, Encoders, batch_size_for
 from dfc.features.sets import ImageSet
-from dfc.networks.classifier import evaluating
+from dfc.networks.modes import evaluating
+from dfc.ood.features import Features, Spaces
 from dfc.ood.precision import full_precision
-from dfc.ood.record import Features, Spaces
 from dfc.progress import progress_bar
 
 _SHARD_IMAGES = 1024  # the most work that a kill can lose

@@ -18,8 +18,8 @@ from dfc.features.cache import FeatureCache
 from dfc.features.encoder import DomainEncoder, Encoder
 from dfc.networks import graphs
 from dfc.networks.layers import Readout
-from dfc.ood.record import Spaces
-from dfc.sessions import open_session
+from dfc.onnx_session import open_session
+from dfc.ood.features import Spaces
 
 SPACES = ("domain", "layers")
 PLACEHOLDER = "dfc::Int8Network"  # stands for the graph in a larger one that torch exports

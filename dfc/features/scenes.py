@@ -15,7 +15,7 @@ from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
 from dfc.locations import cache_root, turn_at
 from dfc.ood.detectors.fused import frozen_space
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 from dfc.ood.scenes import find_scenes
 
 

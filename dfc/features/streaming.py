@@ -16,9 +16,9 @@ from dfc.data.pixels.raster import UnreadableImage
 from dfc.data.pixels.threads import map_in_threads
 from dfc.features import inputs
 from dfc.features.encoder import Encoders, batch_size_for
-from dfc.networks.classifier import evaluating
+from dfc.networks.modes import evaluating
+from dfc.ood.features import Features, Spaces
 from dfc.ood.precision import full_precision
-from dfc.ood.record import Features, Spaces
 
 _BATCH = 128
 _ONE_THREAD = threading.Lock()  # a pass switches the layers' modes and back, which another pass must not see

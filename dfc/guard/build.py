@@ -20,8 +20,8 @@ from dfc.guard.scorer import Scored, Scorer, weighted_votes
 from dfc.guard.state import Examples, GuardState
 from dfc.ood import kernel
 from dfc.ood.conformal import check_enough, images_needed
+from dfc.ood.features import Features, required
 from dfc.ood.precision import full_precision
-from dfc.ood.record import Features, required
 from dfc.ood.suspects import OTHER_DOMAIN
 from dfc.progress import progress_bar
 

@@ -14,8 +14,8 @@ from dfc.guard.results import EvaluationResult
 from dfc.guard.screening import without_learnt
 from dfc.guard.state import NO_CLASS, GuardState
 from dfc.ood.conformal import p_values
+from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
-from dfc.ood.record import Features
 
 log = logging.getLogger(__name__)
 

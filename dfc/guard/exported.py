@@ -18,7 +18,7 @@ from dfc.errors import DfcError
 from dfc.features import inputs
 from dfc.guard.blank import BlankRule, measure_pixels
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
-from dfc.sessions import open_session
+from dfc.onnx_session import open_session
 
 FORMAT_VERSION = 1
 # The graph adds this constant, all zeros, to the images that it has resized. Declared as an input, and given with a

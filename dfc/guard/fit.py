@@ -28,8 +28,8 @@ from dfc.guard.screening import are_seen, without_foreign, without_single_images
 from dfc.guard.state import NO_CLASS, Examples, GuardState
 from dfc.ood.conformal import check_enough, images_needed
 from dfc.ood.detectors.fused import Fused, layered_terms
+from dfc.ood.features import Features, required
 from dfc.ood.precision import full_precision
-from dfc.ood.record import Features, required
 from dfc.ood.scenes import one_of_each
 from dfc.ood.suite import make_detector
 

@@ -11,8 +11,8 @@ from dfc.guard.scorer import ClassRanks, Scored
 from dfc.guard.state import NO_CLASS, Examples, GuardState
 from dfc.ood.conformal import p_values
 from dfc.ood.detectors.layered import Layered
+from dfc.ood.features import Features, required
 from dfc.ood.kernel import choose_landmarks
-from dfc.ood.record import Features, required
 
 _FOLDS = 4
 _MOST_TRAINED_ON, _MOST_JUDGED = 2000, 1000  # in a fold, so that the cost does not grow with the dataset

@@ -30,7 +30,7 @@ from dfc.guard.gallery import file_digest
 from dfc.guard.state import NO_CLASS, GuardState
 from dfc.ood.checks import checked_matrix
 from dfc.ood.detectors.fused import frozen_space
-from dfc.ood.record import Features, as_tensor
+from dfc.ood.features import Features, as_tensor
 from dfc.ood.scenes import find_scenes
 from dfc.progress import progress_bar
 

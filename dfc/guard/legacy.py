@@ -14,9 +14,9 @@ from dfc.ood.detector import Reading
 from dfc.ood.detectors.fused import CLASSIFIER_TERM, DOMAIN_TERM, Fused
 from dfc.ood.detectors.layered import Layered
 from dfc.ood.detectors.mahalanobis import Mahalanobis
+from dfc.ood.features import Features
 from dfc.ood.geometry import Geometry
 from dfc.ood.neighbours import unit
-from dfc.ood.record import Features
 
 
 class Version1Scorer(Scorer):

@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 States = dict[str, dict[str, Any]]  # tensors, by role or part
 
 
-def describe_encoders(encoders: Encoders, recipe: dict[str, Any] | None) -> tuple[dict[str, Any], States]:
-    """By role, what builds each network and its state. A user's own network is stored only if `recipe` builds it."""
+def describe_encoders(encoders: Encoders, model_config: dict[str, Any] | None) -> tuple[dict[str, Any], States]:
+    """By role, what builds each network and its state. A user's own is stored only if `model_config` builds it."""
     described, states = {}, {}
     for role, encoder in encoders.roles.items():
         network = encoder.network
@@ -34,7 +34,7 @@ def describe_encoders(encoders: Encoders, recipe: dict[str, Any] | None) -> tupl
         elif isinstance(network, Int8Network):
             blueprint = {"kind": "int8", "name": network.name, "blocks": network.blocks}
         else:
-            blueprint = blueprint_of(network) or _describe_own(network, recipe)
+            blueprint = blueprint_of(network) or _describe_own(network, model_config)
         described[role] = {"network": _without_folder(blueprint), "preprocessing": encoder.preprocessing.as_dict()}
         if blueprint.get("kind") != "foreign" or "recipe" in blueprint:
             states[role] = network.state_dict()
@@ -80,16 +80,16 @@ def _frozen(described: dict[str, Any], state: dict[str, Tensor]) -> Encoder:
     return DomainEncoder(backbone, view)
 
 
-def _describe_own(network: nn.Module, recipe: dict[str, Any] | None) -> dict[str, Any]:
+def _describe_own(network: nn.Module, model_config: dict[str, Any] | None) -> dict[str, Any]:
     blueprint: dict[str, Any] = {"kind": "foreign", "fingerprint": weights_digest(network)}
     if isinstance(network, ForeignClassifier):
         blueprint |= {name: getattr(network, name).flatten().tolist() for name in ("mean", "std")}
         blueprint["is_as_in_version_1"] = network.is_as_in_version_1
-    if recipe is not None:
+    if model_config is not None:
         try:
             with torch.random.fork_rng(devices=[]):
-                _adopt(blueprint | {"recipe": recipe}, None, network.state_dict())
-            return blueprint | {"recipe": recipe}
+                _adopt(blueprint | {"recipe": model_config}, None, network.state_dict())
+            return blueprint | {"recipe": model_config}
         except Exception as error:  # whatever the user's constructor raises
             log.warning(f"The guard cannot build your module again ({error}); use Guard.load(path, classifier=module).")
     return blueprint
@@ -111,19 +111,21 @@ def _adopt(blueprint: dict[str, Any], module: nn.Module | None, state: dict[str,
     return classifier
 
 
-def _build_module(recipe: dict[str, Any]) -> nn.Module:
+def _build_module(model_config: dict[str, Any]) -> nn.Module:
     from jsonargparse import ArgumentError, ArgumentParser
 
     # Only such a guard loads Lightning, as its module's own file would. No class of another kind is ever built.
     base = importlib.import_module("lightning.pytorch").LightningModule
     parser = ArgumentParser(exit_on_error=False)
     parser.add_subclass_arguments(base, "module", fail_untyped=False)
-    config = {key: value for key, value in recipe.items() if key != "checkpoint"}
+    config = {key: value for key, value in model_config.items() if key != "checkpoint"}
     try:
         module = parser.instantiate(parser.parse_object({"module": config})).module
     except (ArgumentError, ValueError) as error:
         cause = " ".join(str(error).split())
-        raise DfcError(f"This guard needs your class {recipe['class_path']} on the PYTHONPATH: {cause}") from error
-    if "checkpoint" in recipe:  # a ClassifierModule builds its network from this
-        module.on_load_checkpoint(recipe["checkpoint"])
+        raise DfcError(
+            f"This guard needs your class {model_config['class_path']} on the PYTHONPATH: {cause}"
+        ) from error
+    if "checkpoint" in model_config:  # a ClassifierModule builds its network from this
+        module.on_load_checkpoint(model_config["checkpoint"])
     return module

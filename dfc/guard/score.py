@@ -15,8 +15,8 @@ from dfc.guard.blank import measure_pixels
 from dfc.guard.inputs import as_matrix
 from dfc.guard.state import GuardState
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
+from dfc.ood.features import Features, as_tensor
 from dfc.ood.precision import full_precision
-from dfc.ood.record import Features, as_tensor
 from dfc.progress import progress_bar
 
 Item = TypeVar("Item")

@@ -11,8 +11,8 @@ from dfc.ood.detector import Reading, StatefulModule
 from dfc.ood.detectors.fused import CLASSIFIER_TERM, Fused
 from dfc.ood.detectors.layered import Evidence, Layered
 from dfc.ood.detectors.mahalanobis import Mahalanobis
+from dfc.ood.features import Features
 from dfc.ood.geometry import Geometry
-from dfc.ood.record import Features
 from dfc.ood.suspects import OTHER_DOMAIN
 
 _TAUGHT_WEIGHT = 10.0  # turns a lead in the frozen outputs into one in logits; about what the votes' weights come to

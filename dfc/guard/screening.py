@@ -12,8 +12,8 @@ from dfc.errors import DfcError
 from dfc.guard.inputs import Batch
 from dfc.guard.state import Examples, GuardState
 from dfc.ood import kernel, suspects
+from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
-from dfc.ood.record import Features
 from dfc.ood.scenes import related_to
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from dfc.guard.gallery import Gallery
 from dfc.guard.results import EvaluationResult
 from dfc.guard.scorer import Scored, Scorer
 from dfc.ood.conformal import check_enough, images_needed
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 from dfc.ood.scenes import one_of_each
 
 NO_CLASS = ""  # the label of every image of a domain filter
@@ -63,7 +63,7 @@ class GuardState:
 
     encoders: Encoders | None = None  # None for a guard that is called on arrays of features
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))  # the encoders'
-    recipe: dict[str, Any] | None = None  # the class_path and init_args that build a user's own LightningModule
+    model_config: dict[str, Any] | None = None  # the class_path and init_args that build a user's own LightningModule
 
     @property
     def taught(self) -> list[str]:

@@ -27,7 +27,7 @@ from dfc.guard.scorer import Scorer
 from dfc.guard.state import Examples, GuardState
 from dfc.locations import turn_at
 from dfc.ood.detectors.fused import DOMAIN_TERM, Fused
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 from dfc.ood.suite import make_detector
 from dfc.runs.folder import RunFolder
 
@@ -58,7 +58,7 @@ def save(state: GuardState, folder: Path, *, overwrite: bool = True, versions: V
     """Write it. A guard that has changed since `versions` noted it is not replaced, since that change would be lost."""
     check_destination(folder, overwrite=overwrite)
     gallery, versions = state.gallery.with_digests(), {} if versions is None else versions
-    encoders, states = (None, {}) if state.encoders is None else describe_encoders(state.encoders, state.recipe)
+    encoders, states = (None, {}) if state.encoders is None else describe_encoders(state.encoders, state.model_config)
     forecast = {} if state.forecast is None else vars(state.forecast)
     states["scorer"], states["gallery"], states["forecast"] = state.scorer.state_dict(), vars(gallery), forecast
     states["learnt"] = {"labels": state.learnt.labels, "scenes": state.learnt.scenes}  # the scorer has their features
@@ -168,7 +168,7 @@ def _build(
         forecast=EvaluationResult(**description["forecast"], **states["forecast"]) if states["forecast"] else None,
         encoders=described and build_encoders(described, states, module, allow).to(device),
         device=device,
-        recipe=(described or {}).get("classifier", {}).get("network", {}).get("recipe"),
+        model_config=(described or {}).get("classifier", {}).get("network", {}).get("recipe"),
     )
 
 

@@ -24,7 +24,7 @@ from dfc.guard.screening import (
 from dfc.guard.state import NO_CLASS, Examples, GuardState
 from dfc.ood import kernel
 from dfc.ood.conformal import check_enough
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 from dfc.ood.scenes import find_scenes, one_of_each
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from dfc.csv_cells import as_cell
 from dfc.data.readers.listing import as_text
 from dfc.errors import DfcError
 from dfc.files import refuse_foreign, replacing
-from dfc.sheets import as_cell
 
 KINDS = ("known", "unknown_class", "out_of_domain")
 UNREADABLE = "unreadable"

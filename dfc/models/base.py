@@ -30,7 +30,7 @@ from dfc.networks.backbone import Backbone
 from dfc.networks.blueprint import backbone_from, blueprint_of, describe_backbone
 from dfc.networks.classifier import BackboneClassifier, Encoding, LinearClassifier
 from dfc.networks.weights import find_weights
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 from dfc.runs.imports import refuse_foreign_imports
 from dfc.runs.weights import resolve_network
 

@@ -20,15 +20,15 @@ def encoder_of(module: LightningModule, data: ImageDataModule) -> ClassifierEnco
     return ClassifierEncoder(network, data.preprocessing)
 
 
-def recipe_of(module: LightningModule, config: dict[str, Any] | None) -> dict[str, Any] | None:
+def model_config_of(module: LightningModule, config: dict[str, Any] | None) -> dict[str, Any] | None:
     """What builds a user's own module again: its `model` config, or else its class and saved hyperparameters."""
     kind = type(module)
     if blueprint_of(as_classifier(module)) or kind.__module__ == "__main__":
         return None
-    recipe = config or {"class_path": f"{kind.__module__}.{kind.__qualname__}", "init_args": dict(module.hparams)}
+    model_config = config or {"class_path": f"{kind.__module__}.{kind.__qualname__}", "init_args": dict(module.hparams)}
     if isinstance(module, ClassifierModule):  # it has no network until its `on_load_checkpoint` is given this
-        recipe = recipe | {"checkpoint": module.describe_network()}
+        model_config = model_config | {"checkpoint": module.describe_network()}
     try:
-        return json.loads(json.dumps(recipe))
+        return json.loads(json.dumps(model_config))
     except TypeError:  # a hyperparameter that is an object
         return None

@@ -11,7 +11,6 @@ from dfc.errors import DfcError
 from dfc.networks.backbone import Backbone
 from dfc.networks.foreign_head import FoundHead, find_head, last_registered
 from dfc.networks.foreign_input import Feed, find_feed
-from dfc.networks.modes import evaluating as evaluating
 from dfc.networks.modes import trying_out
 
 _RESERVED_SPACES = {"features", "logits", "head", "domain", "layers"}

@@ -4,10 +4,7 @@ from pathlib import Path
 
 from dfc.errors import DfcError
 from dfc.networks import dinov2, hub
-from dfc.networks.names import is_built_in, timm_config, timm_name
-from dfc.networks.weights_file import read_weights
-
-__all__ = ["find_weights", "read_weights", "timm_config", "timm_name"]
+from dfc.networks.names import is_built_in, timm_config
 
 _FILES = ("model.safetensors", "pytorch_model.bin")
 _ADVICE = "name a local file with --model.weights (the filter's with --ood.filter_weights)"

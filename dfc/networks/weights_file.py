@@ -85,11 +85,6 @@ class WeightsFile:
         return chosen
 
 
-def read_weights(file: Path) -> dict[str, Tensor]:
-    """A file's tensors, out of their wrapper but with their prefix."""
-    return WeightsFile.read(file).tensors
-
-
 class _Inert:
     """Stands in for every class and function that a checkpoint names: its paths, settings and NumPy numbers."""
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dfc.errors import DfcError
-from dfc.ood.record import Features, Head, as_tensor
+from dfc.ood.features import Features, Head, as_tensor
 
 
 def checked_matrix(values: Any, what: str, width: int | None = None) -> Tensor:

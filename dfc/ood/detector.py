@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dfc.ood.features import Features
 from dfc.ood.metrics import auroc
-from dfc.ood.record import Features
 
 
 class StatefulModule(nn.Module):

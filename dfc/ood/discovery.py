@@ -4,10 +4,10 @@ import torch
 from scipy.cluster import hierarchy
 from torch import Tensor
 
+from dfc.matmul import product
 from dfc.ood import kernel
 from dfc.ood.geometry import Geometry
 from dfc.ood.held_out import held_out_outputs
-from dfc.products import product
 
 NO_GROUP = 0
 

@@ -14,9 +14,9 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 from torch.nn import functional
 
+from dfc.matmul import product
 from dfc.ood import kernel
 from dfc.ood.geometry import leading_directions
-from dfc.products import product
 
 _FEWEST_IMAGES = 10
 _CANDIDATES = 8  # neighbours that an image may be linked to

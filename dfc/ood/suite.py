@@ -24,7 +24,7 @@ from dfc.ood.detectors.msp import MSP
 from dfc.ood.detectors.nci import NCI
 from dfc.ood.detectors.react import ReAct
 from dfc.ood.detectors.vim import ViM
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 
 DETECTORS: dict[str, Callable[[], Detector]] = {
     "msp": MSP,

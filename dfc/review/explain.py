@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dfc.data.pixels.augmentation import to_float
 from dfc.features.encoder import Encoder
-from dfc.networks.classifier import evaluating
+from dfc.networks.modes import evaluating
 from dfc.ood.neighbours import unit
 from dfc.ood.precision import full_precision
 

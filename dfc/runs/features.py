@@ -13,7 +13,7 @@ import torch
 from dfc.errors import DfcError
 from dfc.features.sets import Listing
 from dfc.features.tensor_file import DamagedFile, read_about, read_tensors, write_tensors
-from dfc.ood.record import Features, Head
+from dfc.ood.features import Features, Head
 
 FORMAT_VERSION = 1
 _LISTING, _HEAD = ".listing", (".head.weight", ".head.bias")  # the tensors that are no space

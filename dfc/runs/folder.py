@@ -14,12 +14,12 @@ from typing import Self
 from filelock import Timeout
 
 from dfc.configs import read_yaml
+from dfc.csv_cells import from_cell
 from dfc.errors import DfcError
 from dfc.files import refuse_foreign, remove_partials, write_file
 from dfc.locks import locked
 from dfc.runs.record import KEYS, Record
 from dfc.runs.settings import Settings
-from dfc.sheets import from_cell
 
 FORMAT_VERSION = 1
 _RECORD, _CONFIG = "run.json", "config.yaml"

@@ -83,12 +83,6 @@ class Record:
         """Finished, or killed while it was being evaluated again."""
         return self.finished or self.trained
 
-    def get(self, key: str, default: Any) -> Any:
-        return getattr(self, key) or default
-
-    def __getitem__(self, key: str) -> Any:
-        return getattr(self, key)
-
     def changed_sets(self, found: Mapping[str, str]) -> list[str]:
         """Those of some out-of-domain sets, given as fingerprints by name, that the run lacked or saw otherwise."""
         if self.set_fingerprints:

@@ -20,7 +20,7 @@ from dfc.evaluation.sets import dataset_parts
 from dfc.features.encoder import ClassifierEncoder
 from dfc.features.sets import ImageSet
 from dfc.models.base import ClassifierModule
-from dfc.models.own import encoder_of, recipe_of
+from dfc.models.own import encoder_of, model_config_of
 from dfc.runs.checkpoints import read_checkpoint, settings_in
 from dfc.runs.folder import RunFolder
 from dfc.training.command import Command
@@ -110,7 +110,7 @@ class RestoredRun:
             self._data.mapping = self._record.mapping
             self.classifier: ClassifierEncoder = encoder_of(module, self._data)
         self._data.name = self._record.dataset  # by default it follows the path, which may have changed
-        self.recipe = recipe_of(module, settings.config["model"])
+        self.model_config = model_config_of(module, settings.config["model"])
 
     @cached_property
     def parts(self) -> dict[str, ImageSet]:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dfc.csv_cells import from_cell
 from dfc.evaluation import distributions, meter
 from dfc.evaluation.outcome import Outcome
 from dfc.ood.results import by_set, summarise
 from dfc.runs.folder import RunFolder
 from dfc.runs.record import Record
-from dfc.sheets import from_cell
 from dfc.training.wandb_session import WandbSession, is_logged
 
 ROC_COLUMNS, HISTOGRAM_COLUMNS = ["detector", "known_flagged", "ood_caught"], ["images", "score", "percent"]

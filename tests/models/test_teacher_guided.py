@@ -17,7 +17,7 @@ from dfc.models import TeacherGuidedModule
 from dfc.ood.class_residual import ClassResidual
 from dfc.ood.collapse import effective_rank
 from dfc.ood.detectors.disagreement import Disagreement
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 from tests.conftest import isolate
 from tests.support import dfc, record, table
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dfc.ood.record import Features, Head
+from dfc.ood.features import Features, Head
 
 
 @pytest.fixture

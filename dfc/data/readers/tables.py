@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from dfc.csv_cells import from_cell
 from dfc.data.collection import Collection
 from dfc.data.readers.class_names import first_multi_label
 from dfc.data.readers.folders import read_files
@@ -16,7 +17,6 @@ from dfc.data.readers.records import Record, read_records, read_text
 from dfc.data.readers.split_names import SPLIT_NAMES
 from dfc.data.readers.table_files import locate_files
 from dfc.errors import DfcError
-from dfc.sheets import from_cell
 
 log = logging.getLogger(__name__)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from dfc.csv_cells import from_cell
 from dfc.errors import DfcError
 from dfc.experiments.report import published
 from dfc.experiments.report.found import Found
@@ -16,7 +17,6 @@ from dfc.runs import record
 from dfc.runs.folder import RunFolder
 from dfc.runs.record import Record
 from dfc.runs.settings import Settings
-from dfc.sheets import from_cell
 
 KEYS = list(record.KEYS)
 

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from dfc.ood.detectors.mahalanobis_pp import MahalanobisPP
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 
 
 class ClassMargin(MahalanobisPP):

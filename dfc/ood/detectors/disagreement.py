@@ -7,7 +7,7 @@ from torch.nn import functional
 from dfc.errors import DfcError
 from dfc.ood.class_residual import ClassResidual
 from dfc.ood.detector import Detector
-from dfc.ood.record import Features, required
+from dfc.ood.features import Features, required
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from dfc.errors import DfcError
 from dfc.ood.detector import Combination, Detector
 from dfc.ood.detectors.knn import KNN
+from dfc.ood.features import Features
 from dfc.ood.neighbours import kth_distances_within
-from dfc.ood.record import Features
 
 PAPER_KS = (50, 100, 200)
 _REJECTED = 2000  # asinh of any finite float64 lies within ±711, so the two levels cannot meet

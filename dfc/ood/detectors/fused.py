@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dfc.ood.detector import Combination, Detector
-from dfc.ood.record import Features
+from dfc.ood.features import Features
 from dfc.ood.surprise import Surprise
 
 DOMAIN_TERM = "mahalanobis_pp@domain"

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from dfc.ood import kernel
 from dfc.ood.detector import Detector
-from dfc.ood.record import Features, required
+from dfc.ood.features import Features, required
 
 
 class KernelRidge(Detector):

@@ -3,8 +3,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from dfc.ood.detector import SweptDetector
+from dfc.ood.features import Features
 from dfc.ood.neighbours import kth_distances
-from dfc.ood.record import Features
 
 
 class KNN(SweptDetector):

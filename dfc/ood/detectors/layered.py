@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from dfc.ood import kernel
 from dfc.ood.detector import Detector
+from dfc.ood.features import Features, required
 from dfc.ood.geometry import Distances, Geometry
-from dfc.ood.record import Features, required
 from dfc.ood.surprise import Surprise
 
 _WEIGHTS = (0.5, 0.5, 0.25, 0.25)  # of the columns of `_Measured.terms`

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from dfc.ood.detector import Detector
-from dfc.ood.record import Features, required
+from dfc.ood.features import Features, required
 
 
 class MSP(Detector):

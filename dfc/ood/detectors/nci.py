@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from dfc.ood.detector import SweptDetector
+from dfc.ood.features import Features, head_of, required
 from dfc.ood.neighbours import unit
-from dfc.ood.record import Features, head_of, required
 
 
 class NCI(SweptDetector):

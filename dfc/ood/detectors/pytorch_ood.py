@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from dfc.errors import DfcError
 from dfc.extras import require
 from dfc.ood.detector import Detector
-from dfc.ood.record import Features, head_of, required
+from dfc.ood.features import Features, head_of, required
 
 _HEAD_ARGUMENTS = {"head", "w", "b"}
 _NETWORK_ARGUMENTS = {"model", "encoder", "backbone"}

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from dfc.ood.detector import SweptDetector
-from dfc.ood.record import Features, head_of
+from dfc.ood.features import Features, head_of
 
 
 class ReAct(SweptDetector):

@@ -3,9 +3,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dfc.matmul import gram, product
 from dfc.ood.detector import SweptDetector
-from dfc.ood.record import Features
-from dfc.products import gram, product
+from dfc.ood.features import Features
 
 _DIMENSIONS = (256, 1000)  # OpenOOD's sweep
 _CHUNK = 4096  # rows held in float64 at a time

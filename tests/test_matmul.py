@@ -14,12 +14,12 @@ from dfc.data.pixels.store import Pixels
 from dfc.features.encoder import DomainEncoder
 from dfc.features.indexed import encode
 from dfc.features.sets import ImageSet
-from dfc.products import gram, product, use_fast_products
+from dfc.matmul import gram, product, use_fast_products
 
 
 @pytest.fixture(autouse=True)
 def onednn_on_any_cpu(monkeypatch):
-    monkeypatch.setattr("dfc.products._HAS_ONEDNN", torch.backends.mkldnn.is_available())
+    monkeypatch.setattr("dfc.matmul._HAS_ONEDNN", torch.backends.mkldnn.is_available())
 
 
 @pytest.fixture
