@@ -1,5 +1,6 @@
 """Finding the images that a table names, where its cells are not simply their paths."""
 
+import contextlib
 import logging
 import os
 import re
@@ -8,14 +9,35 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
+from dfc.data.images import content_hash
 from dfc.data.readers.listing import is_hidden, is_image_name
 from dfc.errors import DfcError
+from dfc.files import write_file
+from dfc.locations import cache_root
 
 log = logging.getLogger(__name__)
+
+FOLDER_ID = "dfc_folder_id"  # a column of the tables that review pages save
 
 # Label Studio exports its own addresses: for local storage, and for uploads, whose names it prefixes.
 _LABEL_STUDIO = re.compile(r"/data/(?:local-files/\?d=|upload/\d+/(?:[0-9a-f]{8}-)?)(.+)")
 _NAME_THE_ROOT = "Name the folder that the paths start from with --data.image_root (--image-root in `dfc data check`)."
+
+
+def remember_folder(folder: Path) -> str:
+    """An ID that stands for the folder on this machine, so that a page or a table need not reveal its path."""
+    folder_id = f"id{content_hash(bytes(folder.absolute())).hexdigest()[:12]}"  # no spreadsheet takes it for a number
+    write_file(cache_root() / "folders" / folder_id, bytes(folder.absolute()))
+    return folder_id
+
+
+def remembered_folder(folder_id: str) -> str:
+    """That folder with a closing slash, or nothing if this machine does not have it."""
+    with contextlib.suppress(OSError):
+        if folder_id.isalnum():
+            folder = Path(os.fsdecode((cache_root() / "folders" / folder_id).read_bytes()))
+            return f"{folder.as_posix().rstrip('/')}/" if folder.is_dir() else ""
+    return ""
 
 
 def locate_files(table: Path, cells: Sequence[str], image_root: Path | None) -> tuple[Path, list[str]]:

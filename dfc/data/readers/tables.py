@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from dfc.csv_cells import from_cell
 from dfc.data.collection import Collection
+from dfc.data.images import texts
 from dfc.data.readers.class_names import first_multi_label
 from dfc.data.readers.folders import read_files
 from dfc.data.readers.listing import as_text, is_hidden, is_image_name, list_images
 from dfc.data.readers.records import Record, read_records, read_text
 from dfc.data.readers.split_names import SPLIT_NAMES
-from dfc.data.readers.table_files import locate_files
+from dfc.data.readers.table_files import FOLDER_ID, locate_files, remembered_folder
 from dfc.errors import DfcError
 
 log = logging.getLogger(__name__)
@@ -43,11 +44,20 @@ class _Row(NamedTuple):
     label: str
     split: str = ""
     group: str = ""
+    folder_id: str = ""
 
 
-def read_csv(table: Path, image_root: Path | None = None, group_column: str | None = None) -> Collection:
+def read_csv(
+    table: Path, image_root: Path | None = None, group_column: str | None = None, flat_label: str | None = None
+) -> Collection:
     """A header, then a row for each image, with its label in one column or as a 1 in its class's column."""
-    return _collect(table, _read_rows(table, group_column), image_root)
+    rows = _read_rows(table, group_column)
+    folders = {key: remembered_folder(key) for key in {row.folder_id for row in rows if image_root is None}}
+    rows = [row._replace(file=folders.get(row.folder_id, "") + row.file) if row.file else row for row in rows]
+    if flat_label is not None and all(row.folder_id and not row.label for row in rows):  # the audit of a flat folder
+        found = _collect(table, [row._replace(label="images") for row in rows], image_root)
+        return replace(found, labels=texts([flat_label] * len(found.labels)))
+    return _collect(table, rows, image_root)
 
 
 def find_metadata(root: Path) -> list[Path]:
@@ -89,10 +99,8 @@ def _read_rows(table: Path, group_column: str | None) -> list[_Row]:
             f"{table} is dfc's own output (its columns are {header}), so it holds predictions or findings, not true "
             "labels. Once you have checked the labels, save a copy with only the `path` and `label` columns."
         )
-    file, label, split, group = (
-        _find_column(table, columns, records, names)
-        for names in (_FILE_COLUMNS, _LABEL_COLUMNS, _SPLIT_COLUMNS, [_plain(group_column or "group")])
-    )
+    wanted = (_FILE_COLUMNS, _LABEL_COLUMNS, _SPLIT_COLUMNS, [_plain(group_column or "group")], [_plain(FOLDER_ID)])
+    file, label, split, group, folder_id = (_find_column(table, columns, records, names) for names in wanted)
     class_columns = _class_columns(header, records, besides=(file, split, group)) if label is None else {}
     if file is None or (label is None and not class_columns):
         raise DfcError(
@@ -112,7 +120,7 @@ def _read_rows(table: Path, group_column: str | None) -> list[_Row]:
             raise DfcError(f"{place}: more cells than the header has. Quote names that hold a separator.")
         if [_plain(cell) for cell in cells] == columns:
             continue  # the header again, where tables were joined
-        row = _Row(place, *(from_cell(_cell(cells, at)) for at in (file, label, split, group)))
+        row = _Row(place, *(from_cell(_cell(cells, at)) for at in (file, label, split, group, folder_id)))
         if class_columns:
             row = row._replace(label="|".join(name for at, name in class_columns.items() if _TICKS[cells[at]]))
         rows.append(row)

@@ -41,7 +41,7 @@ def read_user_data(
     elif path.is_dir():
         collection = read_class_folders(path, flat_label=flat_label)
     elif suffix in TABLE_SUFFIXES:
-        collection = read_csv(path, root, group_column)
+        collection = read_csv(path, root, group_column, flat_label)
     elif suffix == ".txt":
         collection = read_image_list(path, root)
     elif suffix == ".npz":
