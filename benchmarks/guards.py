@@ -1,23 +1,27 @@
 """Guards against truly held-out classes, other domains and camera faults. Prints means in percent, as Markdown.
 
-usage: python -m benchmarks.guards FOLDER...
+A folder of classes gives several guards at 112 px, each with another third of the classes held out, on a sample of its
+images of which a fifth of the known ones are tested. A folder of runs gives each run's own guard. The out-of-domain
+sets come from DFC_DATA. `--show` chooses the table:
 
-A folder of classes gives five untrained guards at 112 px, each with another third of the classes held out, on a sample
-of 2,400 images of which a fifth of the known ones are tested. A folder of runs gives each run's own guard.
-The out-of-domain sets come from DFC_DATA.
+    untrained   the guard as `dfc guard fit` makes it; then its rate on related images, beside independent ones
+    small       what it costs to protect a small class and a taught one
+    tuned       `--tune` beside the frozen network, with `discover` and `update` on both
 """
 
+import argparse
 import logging
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from PIL import Image, ImageFilter
 
+from benchmarks.related import augmented_copies
 from dfc import Guard, Run
 from dfc.data.collection import Collection
 from dfc.data.readers.user_data import read_user_data
@@ -26,38 +30,82 @@ from dfc.data.splits.stratified import choose_held_out, split_collection
 from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
 from dfc.ood import Features
-from dfc.ood.features import required
 from dfc.ood.metrics import fpr95
+from dfc.ood.features import required
 from dfc.runs.folder import RunFolder
 
 OUTSIDE = ("mnist", "cifar10", "cifar100", "tin", "texture", "chest")
 IMAGES, OUTSIDE_IMAGES, SIZE, DRAWS = 2400, 300, 112, 5
+SMALL_CLASS, TAUGHT = 20, 30  # images
 Figures = dict[str, float]
 
 
+class Draw(NamedTuple):
+    """One choice of held-out classes and test images. Any groups stay whole, and are hidden from the guard."""
+
+    given: Collection
+    tested: Collection
+    unknown: Collection
+    seed: int
+
+    @classmethod
+    def of(cls, whole: Collection, seed: int) -> "Draw":
+        is_known = ~np.isin(whole.labels, choose_held_out(whole.classes, seed, 1 / 3))
+        splits = split_collection(whole.take(np.flatnonzero(is_known)), seed, shares={"train": 0.8, "test": 0.2})
+        given, tested = (splits.collection.take(splits.indices(part)) for part in ("train", "test"))
+        return cls(given, tested, whole.take(np.flatnonzero(~is_known)), seed)
+
+    def fit(self, **options: Any) -> Guard:
+        options = {"filter_image_size": SIZE, "seed": self.seed, "device": "cpu"} | options
+        with tempfile.TemporaryDirectory() as scratch:
+            return Guard.fit(listing_of(self.given, scratch), **options)
+
+
+def listing_of(found: Collection, folder: str) -> Path:
+    files = [Path(ImageSet.of("", found.images).root or "", name).absolute() for name in found.images.names]
+    pd.DataFrame({"file": files, "label": found.labels}).to_csv(listing := Path(folder, "images.csv"), index=False)
+    return listing
+
+
+def read(guard: Guard, found: Collection) -> Features:
+    labels = np.array([guard.classes.index(label) if label in guard.classes else -1 for label in found.labels])
+    images = ImageSet.of("the test images", found.images, labels=labels)
+    return read_features(guard.state.image_encoders(), images, torch.device("cpu"))
+
+
+def read_outside(guard: Guard, count: int) -> list[Features]:
+    sets = (ImageSet.of(name, load_ood_set(name, count)) for name in OUTSIDE)
+    return [read_features(guard.state.image_encoders(), images, torch.device("cpu")) for images in sets]
+
+
+@torch.no_grad()
+def alarms(guard: Guard, images: Features) -> float:
+    return 100 * (guard.state.scorer(images, guard.false_alarm_rate).kinds > 0).double().mean().item()
+
+
+@torch.no_grad()
 def measure(guard: Guard, known: Features, unknown: Features, outside: list[Features]) -> Figures:
-    with torch.no_grad():
-        tested, held_out, *others = (
-            guard.state.scorer(part, guard.false_alarm_rate) for part in (known, unknown, *outside)
-        )
-    foreign = torch.cat([other.kinds for other in others])
-    forecast = guard.evaluate().query("kind == 'unknown' and rate == @guard.false_alarm_rate")["alarms"] / 100
-    expected = forecast.iloc[0]
+    tested, held_out, *others = (
+        guard.state.scorer(part, guard.false_alarm_rate) for part in (known, unknown, *outside)
+    )
     caught = (held_out.kinds > 0).double().mean()
     shares = {
         "accuracy": (tested.labels == known.labels).double().mean(),
         "false alarms": (tested.kinds > 0).double().mean(),
         "caught": caught,
         "caught at exactly 5%": (held_out.scores > tested.scores.quantile(0.95)).double().mean(),
-        "forecast": expected,
-        "its error": abs(expected - caught),
-        "in range": forecast.min() <= caught <= forecast.max(),
         "FPR@95 in": fpr95(tested.scores.numpy(), held_out.scores.numpy()),
-        "FPR@95 out": np.mean([fpr95(tested.scores.numpy(), other.scores.numpy()) for other in others]),
         "known as foreign": (tested.kinds[tested.kinds > 0] == 2).double().mean(),
         "unknown as foreign": (held_out.kinds[held_out.kinds > 0] == 2).double().mean(),
-        "outside as foreign": (foreign[foreign > 0] == 2).double().mean(),
     }
+    if others:
+        foreign = torch.cat([other.kinds for other in others])
+        shares["outside as foreign"] = (foreign[foreign > 0] == 2).double().mean()
+        shares["FPR@95 out"] = np.mean([fpr95(tested.scores.numpy(), other.scores.numpy()) for other in others])
+    forecast = guard.evaluate().query("kind == 'unknown' and rate == @guard.false_alarm_rate")["alarms"] / 100
+    if len(forecast) and not guard.state.is_tuned:
+        shares |= {"forecast": forecast.iloc[0], "its error": abs(forecast.iloc[0] - caught)}
+        shares["in range"] = forecast.min() <= caught <= forecast.max()
     return {name: 100 * float(share) for name, share in shares.items()}
 
 
@@ -70,29 +118,59 @@ def camera_faults(image: Image.Image) -> list[np.ndarray]:
     return [frame.clip(0, 255).astype(np.uint8) for frame in frames]
 
 
-def untrained(
-    folder: Path, whole: Collection, seed: int, speed: str = "exact", size: int = SIZE, outsiders: int = OUTSIDE_IMAGES
-) -> Figures:
-    held_out = choose_held_out(whole.classes, seed, 1 / 3)
-    is_known = ~np.isin(whole.labels, held_out)
-    splits = split_collection(whole.take(np.flatnonzero(is_known)), seed, shares={"train": 0.8, "test": 0.2})
-    given, tested = (splits.collection.take(splits.indices(part)) for part in ("train", "test"))
+def untrained(draw: Draw, speed: str = "exact", size: int = SIZE, outsiders: int = OUTSIDE_IMAGES) -> Figures:
+    guard = draw.fit(speed=speed, filter_image_size=size)
+    rows = np.linspace(0, len(draw.tested.labels) - 1, 5, dtype=int)
+    faults = guard([frame for row in rows for frame in camera_faults(draw.tested.images.open(row))])
+    as_foreign = 100 * np.mean([verdict.verdict == "out_of_domain" for verdict in faults])
+    figures = measure(guard, read(guard, draw.tested), read(guard, draw.unknown), read_outside(guard, outsiders))
+    return figures | {"faults as foreign": as_foreign}
+
+
+def with_and_without_scenes(draw: Draw) -> Figures:
+    figures = {}
+    for name, is_grouped in (("scenes", True), ("no scenes", False)):
+        guard = draw.fit(group_near_duplicates=is_grouped)
+        own = measure(guard, read(guard, draw.tested), read(guard, draw.unknown), [])
+        figures |= {f"{figure}, {name}": own[figure] for figure in ("false alarms", "caught at exactly 5%")}
+    return figures
+
+
+def small_class(draw: Draw) -> Figures:
+    """Each known class is as likely to be the small one. The catch is of the held-out classes."""
+    name = draw.given.classes[draw.seed % len(draw.given.classes)]
+    own, others = np.flatnonzero(draw.given.labels == name), np.flatnonzero(draw.given.labels != name)
+    without = draw._replace(given=draw.given.take(others)).fit()
     with tempfile.TemporaryDirectory() as scratch:
-        listing = Path(scratch, "known.csv")
-        pd.DataFrame({"file": given.images.names, "label": given.labels}).to_csv(listing, index=False)
-        guard = Guard.fit(listing, image_root=folder, speed=speed, filter_image_size=size, seed=seed, device="cpu")
+        taught = without.update(listing_of(draw.given.take(own[:SMALL_CLASS]), scratch))
+    small = draw._replace(given=draw.given.take(np.concatenate([others, own[:SMALL_CLASS]]))).fit()
+    later, unknown = read(small, draw.given.take(own[SMALL_CLASS:])), read(small, draw.unknown)
+    figures = {"caught, whole class": alarms(draw.fit(), unknown), "caught, no such class": alarms(without, unknown)}
+    for kind, guard in (("small", small), ("taught", taught)):
+        figures |= {f"rejected, {kind}": alarms(guard, later), f"caught, {kind}": alarms(guard, unknown)}
+    return figures
 
-    def read(members: ImageSet) -> Features:
-        return read_features(guard.state.image_encoders(), members, torch.device("cpu"))
 
-    labels = np.array([guard.classes.index(label) for label in tested.labels])
-    known = read(ImageSet.of("test", tested.images, labels=labels))
-    unknown = read(ImageSet.of("held-out classes", whole.images.take(np.flatnonzero(~is_known))))
-    outside = [read(ImageSet.of(name, load_ood_set(name, outsiders))) for name in OUTSIDE]
-    rows = np.linspace(0, len(labels) - 1, 5, dtype=int)
-    faults = guard([frame for row in rows for frame in camera_faults(tested.images.open(row))])
-    named_rightly = 100 * np.mean([verdict.verdict == "out_of_domain" for verdict in faults])
-    return measure(guard, known, unknown, outside) | {"faults as foreign": named_rightly}
+def tuned(draw: Draw, outsiders: int, **options: Any) -> Figures:
+    """After the figures of `measure`, a batch with one new class is searched, and that class is then taught."""
+    guard = draw.fit(**options)
+    known, unknown = read(guard, draw.tested), read(guard, draw.unknown)
+    figures = measure(guard, known, unknown, read_outside(guard, outsiders))
+    is_new = draw.unknown.labels == draw.unknown.classes[0]
+    first, later = np.split(np.flatnonzero(is_new), [min(TAUGHT, is_new.sum() // 2)])
+    batch = [draw.unknown.images.open(row) for row in first]
+    batch += [draw.tested.images.open(row) for row in np.linspace(0, len(known) - 1, 2 * len(first), dtype=int)]
+    is_found = guard.discover(batch)["verdict"].ne("known")
+    with tempfile.TemporaryDirectory() as scratch:
+        taught = guard.update(listing_of(draw.unknown.take(first), scratch))
+    decisions = taught.state.scorer(unknown[later], taught.false_alarm_rate)
+    is_learnt = (decisions.kinds == 0) & (decisions.labels == len(guard.classes))
+    return figures | {
+        "discovered": 100 * is_found[: len(first)].mean(),
+        "taught and accepted": 100 * is_learnt.double().mean().item(),
+        "false alarms after": alarms(taught, known),
+        "tuned": 100 * guard.state.is_tuned,
+    }
 
 
 def trained(path: Path) -> Figures:
@@ -102,19 +180,58 @@ def trained(path: Path) -> Figures:
     return {"network alone": alone} | measure(Guard.load(path, device="cpu"), known, unknown, outside)
 
 
-def rows_of(folder: Path) -> Iterator[dict[str, object]]:
+def measure_folder(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[str, str, Figures]]:
+    """The table, the row and the figures of each guard."""
     if runs := list(RunFolder.below(folder)):
-        yield from ({"dataset": run.record().dataset, **trained(run.path)} for run in runs)
+        yield from (("Runs", str(run.record().dataset), trained(run.path)) for run in runs)
+        return
+    whole = read_user_data(folder, group_pattern=arguments.true_groups).sample(arguments.images)
+    draws = [Draw.of(whole, seed) for seed in arguments.seeds]
+    if arguments.show == "small":
+        yield from (("A small class", folder.name, small_class(draw)) for draw in draws)
+    elif arguments.show == "tuned":
+        for draw in draws:
+            yield "Frozen, exact", folder.name, tuned(draw, arguments.outside)
+            for speed in arguments.speeds:
+                options = {"tune": True, "speed": speed, "filter_image_size": arguments.size}
+                yield f"Tuned, {speed}", folder.name, tuned(draw, arguments.outside, **options)
+    elif arguments.true_groups:
+        yield from (("Related images", folder.name, with_and_without_scenes(draw)) for draw in draws)
     else:
-        whole = read_user_data(folder).sample(IMAGES)
-        yield from ({"dataset": folder.name, **untrained(folder, whole, seed)} for seed in range(DRAWS))
+        yield from (("Untrained", folder.name, untrained(draw, outsiders=arguments.outside)) for draw in draws)
+        yield from (("Independent images", folder.name, with_and_without_scenes(draw)) for draw in draws)
+        with tempfile.TemporaryDirectory() as scratch:
+            copies = augmented_copies(whole, Path(scratch))
+            for seed in arguments.seeds:
+                yield "Related images", f"{folder.name}, copied", with_and_without_scenes(Draw.of(copies, seed))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folders", nargs="+", type=Path)
+    parser.add_argument("--show", choices=("untrained", "small", "tuned"), default="untrained")
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(DRAWS), help="one for each draw")
+    parser.add_argument("--images", type=int, default=IMAGES, help="the most that are taken from a folder")
+    parser.add_argument("--outside", type=int, default=OUTSIDE_IMAGES, help="images of each out-of-domain set")
+    parser.add_argument("--true-groups", metavar="PATTERN", help="for related images: keeps test subjects apart")
+    parser.add_argument("--speeds", nargs="+", default=["exact"], help="of the tuned guards")
+    parser.add_argument("--size", type=int, default=SIZE, help="of the tuned guards' images")
+    parser.add_argument("--log", type=Path, help="a JSON Lines file, which gains each guard's figures")
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    rows = []
+    for folder in arguments.folders:
+        for table, name, figures in measure_folder(folder, arguments):
+            rows.append({"table": table, "dataset": name, **figures})
+            if arguments.log:
+                pd.DataFrame(rows[-1:]).to_json(arguments.log, orient="records", lines=True, mode="a")
+    for table, own in pd.DataFrame(rows).groupby("table", sort=False):
+        means = own.dropna(axis=1, how="all").groupby("dataset", sort=False).mean(numeric_only=True)
+        means.loc["Mean"] = means.mean()
+        print(f"\n| {table} |", " | ".join(means.columns), "|")
+        for name, row in means.iterrows():
+            print(f"| {name} |", " | ".join(f"{figure:.1f}" for figure in row), "|")
 
 
 if __name__ == "__main__":
-    logging.disable(logging.INFO)
-    rows = pd.DataFrame([row for folder in sys.argv[1:] for row in rows_of(Path(folder))])
-    means = rows.groupby("dataset", sort=False).mean()
-    means.loc["Mean"] = means.mean()
-    print("| |", " | ".join(means.columns), "|")
-    for name, figures in means.iterrows():
-        print(f"| {name} |", " | ".join(f"{figure:.1f}" for figure in figures), "|")
+    main()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from benchmarks.guards import DRAWS, untrained
+from benchmarks.guards import DRAWS, Draw, untrained
 from benchmarks.measure import in_turns, threads
 from dfc import Guard
 from dfc.data.collection import Collection
@@ -55,7 +55,7 @@ def speeds(folders: Sequence[Path] | None, chosen: Sequence[str]) -> Iterator[st
     for speed, size in (row for name in chosen for row in _ROWS[name]):
         figures = []
         for folder, sample in samples.items():
-            drawn = pd.DataFrame(untrained(folder, sample, seed, speed, size, _OUTSIDERS) for seed in range(DRAWS))
+            drawn = pd.DataFrame(untrained(Draw.of(sample, seed), speed, size, _OUTSIDERS) for seed in range(DRAWS))
             files = [folder / name for name in sample.sample(_TIMED).images.names]
             with threads(1):
                 guard = fitted(folder, sample, speed, size)

@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
     """Run the command, and return its exit status."""
     parser = Parser(prog="dfc guard", description="Flag unknown classes and wrong kinds of image.")
     commands = parser.add_subparsers(required=True)
-    fit = commands.add_parser("fit", help="make a guard from frozen DINOv2, with no training")
+    fit = commands.add_parser("fit", help="make a guard from DINOv2, frozen or tuned on your images")
     evaluate = commands.add_parser("evaluate", help="accuracy, false alarms and catches, by class and rate")
     score = commands.add_parser("score", help="write a verdict for each image")
     discover = commands.add_parser("discover", help="find new classes in a batch, judged together")
@@ -56,9 +56,12 @@ def main(argv: list[str]) -> int:
     fit.add_argument("images", help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
     add_reading_options(fit)
     add_mapping_options(fit)
-    add_filter_options(fit, usual_size="the speed's")
+    add_filter_options(fit, usual_size="the speed's, or 112 with --tune")
     speeds = "the faster ones catch less, and need the extra `onnx` (default: exact)"
     fit.add_argument("--speed", choices=("exact", "balanced", "fast"), help=speeds)
+    fit.add_argument("--tune", action="store_true", help="first adapt the network to the classes (minutes on a CPU)")
+    fit.add_argument("--unseen", help="if --filter-model is a run: images of the same classes that it never trained on")
+    fit.add_argument("--images-are-unseen", action="store_true", help="or state that it never trained on the images")
     fit.add_argument("--seed", type=int, help="chooses the splits (default: 0)")
     fit.add_argument("--thumbnails", action="store_true", help="store small copies of the training images for --html")
     fit.add_argument("--per-class", action="store_true", help="hold the rate for each class that has enough images")

@@ -54,7 +54,7 @@ def rebuild(state: GuardState, start: Literal["learning", "cross-validation", "c
             state = replace(state, learnt=state.learnt.take(landmarks))
         _calibrate(state)
         left_out = leave_classes_out(state)
-        if start != "calibration":
+        if start != "calibration" and not (state.is_tuned and state.classes):
             usual = 0 if left_out is None else left_out.remoteness.quantile(_OF_LEFT_OUT_IMAGES).item()
             level = min(max(usual, OTHER_DOMAIN), _MOST_FOREIGN_REMOTENESS) if state.classes else -1.0
             state.scorer.foreign_remoteness = torch.tensor(level)
@@ -109,6 +109,7 @@ def _cross_validate(state: GuardState) -> None:
     learnt = learnt._replace(scenes=learnt.scenes.where(~is_one_scene, -1 - torch.arange(len(is_one_scene))))
     firsts, most = learnt.one_of_each_scene(), max(_ENOUGH_SCENES, images_needed(state.false_alarm_rate))
     ranked = torch.nonzero((is_favoured | state.per_class) & (learnt.class_sizes() > 1))[:, 0]
+    firsts = firsts[~learnt.is_tuned_on[firsts]]
     of_each = (firsts[learnt.labels[firsts] == label] for label in ranked)
     rows = torch.cat([firsts[:0], *(own[fixed_sample(len(own), most)] for own in of_each)])
     trial, scores = copy.deepcopy(scorer) if len(rows) else scorer, torch.empty(len(rows), dtype=torch.float64)

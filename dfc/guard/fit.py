@@ -22,7 +22,6 @@ from dfc.guard.gallery import Gallery
 from dfc.guard.inputs import Batch, describe_left_out
 from dfc.guard.labels import spelt_alike
 from dfc.guard.own_classifier import classes_by_output
-from dfc.guard.report_card import cautions
 from dfc.guard.scorer import Scorer
 from dfc.guard.screening import are_seen, without_foreign, without_single_images
 from dfc.guard.state import NO_CLASS, Examples, GuardState
@@ -49,6 +48,7 @@ class FitOptions:
     groups_scenes: bool = True
     thumbnails: bool = False
     has_classifier: bool = False
+    is_tuned: bool = False  # the network behind the frozen features was trained on the classes, and on `train`
     keeps_labels: bool = False  # the classifier is the user's own, whose answers the guard only watches over
     classes: Sequence[str] | None = None  # in the order of that classifier's outputs
 
@@ -59,9 +59,23 @@ class Part(NamedTuple):
     listing: Listing
     features: Features
 
+    @classmethod
+    def of(cls, name: str, batch: Batch, classes: list[str]) -> "Part":
+        images = ImageSet.of(name, batch.found.images, labels=batch.numbered(classes), scenes=batch.scenes)
+        return cls(images, replace(batch.features, labels=images.labels))  # type: ignore[arg-type]
+
     @property
     def scenes(self) -> np.ndarray:
         return np.arange(len(self.listing)) if self.listing.scenes is None else self.listing.scenes
+
+
+class Split(NamedTuple):
+    """The images that passed screening, by part: `train`, `calibration`, and `val` if a network was trained."""
+
+    batches: dict[str, Batch]
+    classes: list[str]
+    blank_rule: BlankRule
+    pooled: list[str]  # the parts that were split from one pool
 
 
 def read_images(path: str | Path, reading: Mapping[str, Any], known: Sequence[str] = ()) -> Collection:
@@ -88,8 +102,8 @@ def check_size(sets: Sequence[Collection], rate: float) -> None:
         raise _too_few(rate, share, scenes, round(share * scenes))
 
 
-def fit_batch(batch: Batch, unseen: Batch | None, options: FitOptions) -> GuardState:
-    """A guard with no encoders yet. With `unseen`, the networks were trained on `batch`, which cannot calibrate."""
+def screen_and_split(batch: Batch, unseen: Batch | None, options: FitOptions) -> Split:
+    """With `unseen`, the networks were trained on `batch`, which cannot calibrate."""
     rule = BlankRule() if batch.measures is None else BlankRule.fit(batch.measures, batch.found.labels)
     batch = without_foreign(batch.without_blanks(rule).grouped(options.groups_scenes))
     if not options.has_classifier:
@@ -99,14 +113,14 @@ def fit_batch(batch: Batch, unseen: Batch | None, options: FitOptions) -> GuardS
         unseen = unseen.without(is_seen, "are not unseen: they are training images, or show the same scenes")
         unseen = without_foreign(unseen.without_blanks(rule).grouped(options.groups_scenes))
     batches = _split(batch, unseen, options)
-    classes = classes_by_output(batches, options.classes)
+    pooled = list(batches) if unseen is None else ["val", "calibration"]
+    return Split(batches, classes_by_output(batches, options.classes), rule, pooled)
 
-    def part(name: str, own: Batch) -> Part:
-        members = ImageSet.of(name, own.found.images, labels=own.numbered(classes), scenes=own.scenes)
-        return Part(members, replace(own.features, labels=members.labels))  # type: ignore[arg-type]
 
-    parts = {name: part(name, own) for name, own in batches.items()}
-    return fit_parts(parts, classes, options, rule, pooled=list(parts) if unseen is None else ["val", "calibration"])
+def fit_split(split: Split, options: FitOptions) -> GuardState:
+    """A guard with no encoders yet."""
+    parts = {name: Part.of(name, batch, split.classes) for name, batch in split.batches.items()}
+    return fit_parts(parts, split.classes, options, split.blank_rule, split.pooled)
 
 
 def fit_parts(
@@ -139,6 +153,17 @@ def fit_parts(
         raise DfcError(f"The classifier has {train.logits.shape[1]} outputs, but the classes are {classes}.")
 
     scorer = Scorer(fitted or Fused(layered_terms(train.offers, has_classifier=options.has_classifier), make_detector))
+    is_tuned_on = torch.full_like(labels, options.is_tuned and "val" in parts, dtype=torch.bool)
+    learnt = Examples(scorer.frozen(train), labels, torch.as_tensor(parts["train"].scenes), is_tuned_on)
+    gallery = Gallery.of(parts["train"].listing, train.space("domain"), classes, thumbnails=options.thumbnails)
+    if options.is_tuned and "val" in parts and (val := parts["val"].features).labels is not None:
+        # These are the only learnt images that show how the network sees new ones.
+        scenes = torch.as_tensor(parts["val"].scenes) + learnt.scenes.max() + 1
+        learnt = learnt.joined(
+            Examples(scorer.frozen(val), val.labels, scenes, torch.zeros(len(val), dtype=torch.bool))
+        )
+        more = Gallery.of(parts["val"].listing, val.space("domain"), classes, thumbnails=options.thumbnails)
+        gallery = gallery.updated_by(more)
     state = GuardState(
         classes=classes,
         fitted_classes=max(1, len(classes)),
@@ -147,17 +172,15 @@ def fit_parts(
         groups_scenes=options.groups_scenes,
         blank_rule=blank_rule,
         uncovered=_uncovered([parts[name].features for name in pooled], calibration.features, classes, options.rate),
-        learnt=Examples(scorer.frozen(train), labels, torch.as_tensor(parts["train"].scenes)),
+        is_tuned=options.is_tuned,
+        learnt=learnt,
         calibration=calibrating,
-        gallery=Gallery.of(parts["train"].listing, train.space("domain"), classes, thumbnails=options.thumbnails),
+        gallery=gallery,
         scorer=scorer,
     )
     if "val" in parts:
         _fit_with_validation(scorer, train, parts["val"].features, options, is_fitted=fitted is not None)
-    state = rebuild(state, "cross-validation" if "val" in parts else "learning")
-    for caution in cautions(state):
-        log.warning(caution)
-    return state
+    return rebuild(state, "cross-validation" if "val" in parts and not options.is_tuned else "learning")
 
 
 def _fit_with_validation(scorer: Scorer, train: Features, val: Features, options: FitOptions, is_fitted: bool) -> None:
@@ -184,6 +207,8 @@ def _split(batch: Batch, unseen: Batch | None, options: FitOptions) -> dict[str,
         calibrating = len(set(scenes[splits.indices("calibration")]))
         if calibrating >= images_needed(options.rate):
             return {"train": batch} | {name: pool.take(splits.indices(name)) for name in shares}
+        if not calibrating:
+            break  # the classes are too small, and a larger share would leave nothing of them to learn from
     raise _too_few(options.rate, tried[0], len(set(scenes)), calibrating)
 
 

@@ -27,10 +27,16 @@ class LeftOut(NamedTuple):
 
 
 def validation_split(examples: Examples, most: int) -> tuple[Features, Features]:
-    """At `most` so many images to fit on, and one image each from a quarter of every class's scenes."""
+    """At `most` so many images to fit on, and one image each from a quarter of every class's scenes.
+
+    If the network was tuned on some scenes, all the others are held back instead.
+    """
     firsts = examples.one_of_each_scene()
     by_class = firsts[examples.labels[firsts].argsort(stable=True)]
     is_train = ~torch.isin(examples.scenes, examples.scenes[by_class[::_FOLDS]])
+    if examples.is_tuned_on.any() and not examples.is_tuned_on.all():
+        was_tuned = torch.isin(examples.labels, examples.labels[examples.is_tuned_on])
+        is_train = examples.is_tuned_on.where(was_tuned, is_train)
     is_train |= ~torch.isin(examples.labels, examples.labels[is_train])
     held_back = firsts[~is_train[firsts]]
     parts = examples.take(is_train), examples.take(held_back if len(held_back) > 1 else firsts)
@@ -43,6 +49,8 @@ def leave_classes_out(state: GuardState) -> LeftOut | None:
     calibration = state.calibration_features()
     if len(state.classes) < 2 or calibration.labels is None:
         return None
+    if state.is_tuned:  # left out now, a class that the network was tuned on would be far too easy to catch
+        return None if state.forecast is None else _left_out_before(state.forecast)
     train, val = validation_split(state.learnt, _MOST_TRAINED_ON)
     # Ranks within a class need all of its calibration images.
     rows = choose_landmarks(calibration.labels, len(calibration) if state.per_class else _MOST_JUDGED)
@@ -68,6 +76,11 @@ def forecast(state: GuardState, left_out: LeftOut | None) -> EvaluationResult:
         columns = list(map(torch.cat, zip(columns, more, strict=True)))
     alone = {name: (vote.argmax(dim=1) == labels).double().mean().item() for name, vote in votes.items()}
     return EvaluationResult(state.classes or [NO_CLASS], *columns, alone=alone)  # type: ignore[misc, arg-type]
+
+
+def _left_out_before(earlier: EvaluationResult) -> LeftOut:
+    rows = ~earlier.is_known
+    return LeftOut(earlier.classes[rows], earlier.p_values[rows], torch.where(earlier.is_foreign[rows], torch.inf, 0))
 
 
 def _without(classes: Tensor, state: GuardState, train: Features, val: Features, judged: Features) -> LeftOut | None:

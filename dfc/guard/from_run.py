@@ -11,6 +11,7 @@ from dfc.features.sets import ImageSet
 from dfc.guard.blank import BlankRule
 from dfc.guard.fit import FitOptions, Part, fit_parts
 from dfc.guard.inputs import measure_images
+from dfc.guard.report_card import with_cautions
 from dfc.guard.state import GuardState
 from dfc.ood.conformal import check_enough
 from dfc.ood.suite import Suite
@@ -32,7 +33,8 @@ def fit_run_guard(evaluation: FinalEvaluation, suite: Suite, rate: float) -> tup
             measures = measure_images(sample.source.take(sample.indices), None)
             rule = BlankRule.fit(measures, np.array(sets.classes)[sample.labels])
         fitted = suite.layered_fused and copy.deepcopy(suite.layered_fused).cpu()
-        return fit_parts(parts, sets.classes, FitOptions(rate=rate, has_classifier=True), rule, _PARTS, fitted), SAVED
+        options = FitOptions(rate=rate, has_classifier=True)
+        return with_cautions(fit_parts(parts, sets.classes, options, rule, _PARTS, fitted)), SAVED
     except DfcError as error:
         log.warning(f"No guard is saved. {error} (--ood.false_alarm_rate; a tenth of the images calibrate.)")
         return None, str(error)

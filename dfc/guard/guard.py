@@ -16,19 +16,20 @@ from dfc.files import check_exists
 from dfc.guard import storage
 from dfc.guard.discover import discover
 from dfc.guard.evaluate import evaluate, usable_rates
-from dfc.guard.fit import FitOptions, check_size, fit_batch, read_images
+from dfc.guard.fit import FitOptions, check_size, fit_split, read_images, screen_and_split
 from dfc.guard.inputs import Batch, chosen_mapping, read_labelled, read_unlabelled
 from dfc.guard.monitor import Monitor
 from dfc.guard.own_classifier import encoder_around
-from dfc.guard.report_card import report_card
+from dfc.guard.report_card import report_card, with_cautions
 from dfc.guard.score import is_one_input, judge_batches
 from dfc.guard.speeds import at_speed, speed_line, speed_named
 from dfc.guard.state import GuardState
+from dfc.guard.tuning import TUNED_SIZE, check_tunable, fit_tuned
 from dfc.guard.update import calibrate, update
 from dfc.guard.verdicts import Verdict
 from dfc.networks import dinov2
 from dfc.ood.conformal import images_needed
-from dfc.runs.weights import resolve_network
+from dfc.runs.weights import is_checkpoint, resolve_network
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -99,8 +100,9 @@ class Guard:
         device: Device = None,
         per_class: bool = False,
         speed: str = "exact",
+        tune: bool = False,
     ) -> Self:
-        """Fit a guard on images, with no training and no examples of what it should reject.
+        """Fit a guard on images, with no examples of what it should reject. Nothing is trained unless you `tune`.
 
         Blank frames, masks and clearly foreign images are left out and listed.
 
@@ -117,7 +119,7 @@ class Guard:
             value_range: The pixel values that are black and white. By default the images' own, unless they are 8-bit.
             filter_model: The frozen network: any timm or Hugging Face image model, or a finished run.
             filter_weights: A local weights file for it.
-            filter_image_size: Its input side in pixels. By default the speed's.
+            filter_image_size: Its input side in pixels. By default the speed's, or 112 if you `tune`.
             thumbnails: Store small copies of the training images, for review pages on other machines.
             classifier: Your own network, which maps normalised images to logits. The labels stay its own.
             unseen: Images of the same classes that the networks were never trained on. They calibrate the guard.
@@ -130,6 +132,8 @@ class Guard:
             device: Where the networks run. By default the classifier's device, or else a GPU if there is one.
             per_class: Hold the rate for each class that has enough images. Fewer unknown images are caught.
             speed: `exact`, `balanced` or `fast`. The faster ones catch less, and need the extra `onnx`.
+            tune: First adapt the network to the classes, with the method `lora`. That takes minutes on a CPU, and
+                scoring costs no more afterwards. If validation shows harm, the frozen network is kept.
 
         Returns:
             The calibrated guard.
@@ -144,11 +148,15 @@ class Guard:
         images_needed(false_alarm_rate)
         pace, chosen = speed_named(speed), choose_device(device, classifier)
         name, weights = resolve_network(str(filter_model), filter_weights, named=filter_model != dinov2.NAME)
-        if classifier is not None and unseen is None and not images_are_unseen:
+        is_trained = is_checkpoint(weights)
+        if (classifier is not None or is_trained) and unseen is None and not images_are_unseen:
             raise DfcError(
-                "A classifier is too sure of the images that it was trained on, so they cannot set a false-alarm rate. "
-                "Give `unseen` images, or `images_are_unseen=True` if it was never trained on these."
+                "A network is too sure of the images that it was trained on, so they cannot set a false-alarm rate. "
+                "Give `unseen` images (--unseen), or state that it was never trained on these with "
+                "`images_are_unseen=True` (--images-are-unseen)."
             )
+        if tune and (classifier is not None or unseen is not None):
+            raise DfcError("`tune` trains a network of its own on `images`, so leave out `classifier` and `unseen`.")
         reading = {"image_root": image_root, "group_column": group_column, "group_pattern": group_pattern}
         sets = [read_images(images, reading, [str(name) for name in (() if classes is None else classes)])]
         sets += [] if unseen is None else [read_images(unseen, reading, sets[0].classes)]
@@ -156,12 +164,14 @@ class Guard:
         sets = [found.mapped(mapping) for found in sets]
         check_size(sets, false_alarm_rate)
 
-        whole, size = shows_whole(sets[0].images.sizes, whole_images), filter_image_size
+        whole, usual_size = shows_whole(sets[0].images.sizes, whole_images), TUNED_SIZE if tune else pace.image_size
+        size = usual_size if filter_image_size is None else filter_image_size
         own = None if classifier is None else encoder_around(classifier, image_size, crop_fraction, mean, std, whole)
-        exact = DomainEncoder.pretrained(name, pace.image_size if size is None else size, weights, whole=whole)
-        domain = at_speed(exact, pace, is_alone=own is None)
-        domain.preprocessing = replace(domain.preprocessing, mapping=mapping)
-        encoders = Encoders(domain=domain, classifier=own)
+        exact = DomainEncoder.pretrained(name, size, weights, whole=whole)
+        exact.preprocessing = replace(exact.preprocessing, mapping=mapping)
+        if tune:
+            check_tunable(exact, sets[0].classes)
+        encoders = Encoders(domain=at_speed(exact, pace, is_alone=own is None), classifier=own)
         options = FitOptions(
             rate=false_alarm_rate,
             seed=seed,
@@ -169,12 +179,14 @@ class Guard:
             groups_scenes=group_near_duplicates,
             thumbnails=thumbnails,
             has_classifier=own is not None,
+            is_tuned=is_trained,
             keeps_labels=True,
             classes=classes,
         )
         batch, *others = (Batch.of_images(found, encoders, chosen) for found in sets)
-        state = fit_batch(batch, next(iter(others), None), options)
-        return cls(replace(state, encoders=encoders.to(chosen), device=chosen))
+        split = screen_and_split(batch, next(iter(others), None), options)
+        state = replace(fit_split(split, options), encoders=encoders.to(chosen), device=chosen)
+        return cls(with_cautions(fit_tuned(state, split, options, exact, weights, pace) if tune else state))
 
     @classmethod
     def fit_features(
@@ -214,7 +226,7 @@ class Guard:
             raise DfcError("`features` needs a width of at least 2, since a guard compares their directions.")
         check_size([batch.found], false_alarm_rate)
         options = FitOptions(rate=false_alarm_rate, seed=seed, per_class=per_class, groups_scenes=group_near_duplicates)
-        return cls(fit_batch(batch, None, options))
+        return cls(with_cautions(fit_split(screen_and_split(batch, None, options), options)))
 
     @classmethod
     def load(

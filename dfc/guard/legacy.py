@@ -72,17 +72,16 @@ def upgrade(description: dict[str, Any], states: States) -> None:
     scorer["held_out_scores"], scorer["held_out_labels"] = scorer["class_ranks.scores"], scorer["class_ranks.labels"]
     states["scorer"], states["forecast"] = scorer, states["rehearsal"]
     states["learnt"] = {"labels": memory["landmark_labels"], "scenes": memory["landmark_scenes"]}
-    packed = {
-        key.removeprefix("calibration."): value for key, value in memory.items() if key.startswith("calibration.")
-    }
-    states["calibration"] = packed
+    states["learnt"]["is_tuned_on"] = torch.zeros_like(memory["landmark_labels"], dtype=torch.bool)
+    packed = [key for key in memory if key.startswith("calibration.")]
+    states["calibration"] = {key.removeprefix("calibration."): memory[key] for key in packed}
 
     root, rehearsal = gallery["root"] or "", description.get("rehearsal") or {}
     paths = [str(path) if (path := Path(root, name)).is_absolute() else "" for name in gallery["names"]]
     description["gallery"] = {"digests": [""] * len(paths), "labels": gallery["labels"], "given_paths": paths}
     description["forecast"] = rehearsal and {"names": rehearsal["names"], "alone": rehearsal["alone"]}
     description |= {"fitted_classes": fitted, "per_class": bool((ranked < fitted).any()), "groups_scenes": True}
-    description |= {"blank_rule": {}, "uncovered": rehearsal.get("uncovered", 0.0)}
+    description |= {"is_tuned": False, "blank_rule": {}, "uncovered": rehearsal.get("uncovered", 0.0)}
 
 
 def _describe_encoders(description: dict[str, Any]) -> None:

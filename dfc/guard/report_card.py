@@ -1,5 +1,7 @@
 """A guard's report card: what it will do, in a few plain lines."""
 
+import logging
+
 import pandas as pd
 from scipy import stats
 
@@ -7,6 +9,8 @@ from dfc.features.int8 import Int8Encoder
 from dfc.guard.results import EvaluationResult
 from dfc.guard.state import GuardState
 from dfc.ood.conformal import images_needed, rate_margin
+
+log = logging.getLogger(__name__)
 
 _POOR_CATCH = 40  # percent
 _CONFUSED_BELOW = 90  # accuracy, in percent
@@ -32,25 +36,28 @@ def report_card(state: GuardState) -> list[str]:
     accuracy, but = known["accuracy"].iloc[0], f", none of them of {_some(state.taught)}" if state.taught else ""
     lines = [f"Accuracy: {accuracy:.1f}% on {known['images'].iloc[0]:,} calibration images{but}."]
     lines += [*_each_alone(result, accuracy), *promise]
+    if unknown.empty and state.is_tuned:
+        return [*lines, "Forecast: none, since the network was trained on these classes, so none can be left out."]
     if unknown.empty or unknown["images"].iloc[0] < 2 * _FEWEST_LEFT_OUT:
         return [*lines, "Forecast: none, since too few images remain or are tried when a class is left out."]
     return [*lines, *_forecast(state, unknown, accuracy)]
 
 
-def cautions(state: GuardState) -> list[str]:
-    """Of classes whose calibration images raise clearly more than their share of the false alarms."""
+def with_cautions(state: GuardState) -> GuardState:
+    """Warn of classes whose calibration images raise clearly more than their share of the false alarms."""
     if state.forecast is None or len(state.classes) < 2:
-        return []
+        return state
     rate, findings = state.false_alarm_rate, []
     for _, row in state.forecast.table([rate]).query("kind == 'known'").iloc[1:].iterrows():
         alarms = round(row["images"] * row["alarms"] / 100)
         if row["alarms"] > 200 * rate and stats.binom.sf(alarms - 1, row["images"], rate) < _SIGNIFICANCE:
             findings.append(f"{row['class']} ({alarms} alarms among {row['images']} calibration images)")
     if not findings:
-        return []
+        return state
     caution = f"These classes may get far more false alarms than {100 * rate:g}%: {_some(findings)}. Add images."
     offer = f" With about {5 * images_needed(rate):,} of a class, `dfc guard fit --per-class` holds the rate for it."
-    return [caution if state.per_class else caution + offer]
+    log.warning(caution if state.per_class else caution + offer)
+    return state
 
 
 def _false_alarms(state: GuardState) -> str:
@@ -104,6 +111,11 @@ def _forecast(state: GuardState, unknown: pd.DataFrame, accuracy: float) -> list
     is_sizeable = by_class["images"] >= _FEWEST_LEFT_OUT
     each = by_class.loc[is_sizeable, "alarms"] if is_sizeable.sum() > 1 else by_class["alarms"]
     source = "known classes left out in turn" + (", for the frozen network alone" if has_classifier else "")
+    if state.is_tuned:
+        return [
+            f"Forecast: none for the tuned network, which has seen every class. Before tuning it was about "
+            f"{caught:.0f}% of unknown-class images caught. `dfc guard evaluate` measures it on classes of your own."
+        ]
     lines = [
         f"Forecast: about {caught:.0f}% of unknown-class images will be caught, from {each.min():.0f}% to "
         f"{each.max():.0f}% by class ({source})."
@@ -112,9 +124,11 @@ def _forecast(state: GuardState, unknown: pd.DataFrame, accuracy: float) -> list
         lines.append("  With two classes that is a rough guide, since a single one was left to learn from.")
     if caught < _POOR_CATCH:
         remedies = []
-        if accuracy < _CONFUSED_BELOW and not has_classifier:
-            remedies.append("train a network, since the frozen one confuses the known classes")
         frozen = None if state.encoders is None else state.encoders.roles["domain"]
+        if frozen is not None and "layers" in frozen.offers:
+            remedies.append("`dfc guard fit --tune`, which adapts the network to your images")
+        elif accuracy < _CONFUSED_BELOW and not has_classifier:
+            remedies.append("train a network, since the frozen one confuses the known classes")
         if isinstance(frozen, Int8Encoder):
             remedies.append("a slower speed")
         elif frozen is not None and frozen.preprocessing.size < _FULL_SIZE:

@@ -28,10 +28,15 @@ class Examples(NamedTuple):
     features: Tensor
     labels: Tensor
     scenes: Tensor  # equal for related images
+    is_tuned_on: Tensor  # the network is too sure of such images, so they can be learnt but can test nothing
 
     def take(self, rows: Tensor | np.ndarray) -> "Examples":
         """Those images alone."""
         return Examples(*(part[rows] for part in self))
+
+    def joined(self, others: "Examples") -> "Examples":
+        """These images, and then the others."""
+        return Examples(*map(torch.cat, zip(self, others, strict=True)))
 
     def one_of_each_scene(self) -> Tensor:
         """Sorted rows. A scene that has several labels counts for each."""
@@ -52,6 +57,7 @@ class GuardState:
     false_alarm_rate: float
     per_class: bool = False  # the rate is to hold for each class that has enough images
     groups_scenes: bool = True  # related images count once
+    is_tuned: bool = False  # the network that gives the examples' features was trained on these classes
     blank_rule: BlankRule = field(default_factory=BlankRule)
     uncovered: float = 0.0  # the share of images in classes that were too small to give a calibration image
 

@@ -33,9 +33,9 @@ from dfc.runs.folder import RunFolder
 
 FORMAT_VERSION = 3
 _DESCRIPTION = "guard.json"
-_SETTINGS = ("classes", "fitted_classes", "false_alarm_rate", "per_class", "groups_scenes", "uncovered")
+_SETTINGS = ("classes", "fitted_classes", "false_alarm_rate", "per_class", "groups_scenes", "is_tuned", "uncovered")
 
-Versions = dict[Path, str]  # by folder, the digest of the guard that was last read or written there
+Versions = dict[Path, str]  # for the folder that a guard was loaded from, the digest of what it last saw there
 
 
 def holds_guard(folder: Path) -> bool:
@@ -61,7 +61,7 @@ def save(state: GuardState, folder: Path, *, overwrite: bool = True, versions: V
     encoders, states = (None, {}) if state.encoders is None else describe_encoders(state.encoders, state.model_config)
     forecast = {} if state.forecast is None else vars(state.forecast)
     states["scorer"], states["gallery"], states["forecast"] = state.scorer.state_dict(), vars(gallery), forecast
-    states["learnt"] = {"labels": state.learnt.labels, "scenes": state.learnt.scenes}  # the scorer has their features
+    states["learnt"] = state.learnt._asdict() | {"features": None}  # the scorer has those
     states["calibration"] = {} if state.calibration is None else _packed(state.calibration, state.scorer)
     content = safetensors.torch.save(_joined(states))
     digest = hashlib.sha256(content).hexdigest()
@@ -86,7 +86,8 @@ def save(state: GuardState, folder: Path, *, overwrite: bool = True, versions: V
             )
         write_file(_tensor_file(folder, digest), content)
         write_file(folder / _DESCRIPTION, text)
-        versions[folder.resolve()] = _version(text)
+        if folder.resolve() in versions:
+            versions[folder.resolve()] = _version(text)
         for earlier in set(folder.glob(f"guard-{'[0-9a-f]' * 12}.safetensors")) - {_tensor_file(folder, digest)}:
             earlier.unlink()
     gallery.note_paths()

@@ -38,10 +38,14 @@ def update(state: GuardState, batch: Batch) -> GuardState:
     classes = [*state.classes, *sorted(set(batch.found.labels) - {*state.classes, NO_CLASS})]
     members = ImageSet.of("the new images", batch.found.images, labels=batch.numbered(classes))
     old, features = state.learnt, state.scorer.frozen(batch.features)
-    new = Examples(features, torch.as_tensor(members.labels), torch.from_numpy(batch.scenes) + old.scenes.max() + 1)
+    new_scenes = torch.from_numpy(batch.scenes) + old.scenes.max() + 1
+    is_tuned_on = np.zeros(len(batch), dtype=bool)
+    if old.is_tuned_on.any():
+        is_tuned_on = are_copies(features, old.features[old.is_tuned_on])
+    new = Examples(features, torch.as_tensor(members.labels), new_scenes, torch.from_numpy(is_tuned_on))
     if (is_replaced := are_copies(old.features, features)).any():
         log.info(f"It had learnt {is_replaced.sum():,} of these images already; they take the labels given now.")
-    learnt = Examples(*map(torch.cat, zip(old.take(~is_replaced), new, strict=True)))
+    learnt = old.take(~is_replaced).joined(new)
     if emptied := sorted(set(range(len(classes))) - set(learnt.labels.tolist())):
         raise DfcError(
             f"These labels leave no image of {[classes[label] for label in emptied]}. To rename a taught class, "

@@ -41,6 +41,11 @@ def resolve_network(name: str, weights: str | None, *, named: bool) -> tuple[str
     return trained, str(checkpoint)
 
 
+def is_checkpoint(weights: str | None) -> bool:
+    """Whether weights from `resolve_network` were trained by dfc."""
+    return weights is not None and _backbone_in(Path(weights).expanduser()) is not None
+
+
 def _checkpoint_at(location: str) -> Path:
     """A run's best checkpoint; any other path as it is."""
     path = Path(location).expanduser()
