@@ -16,6 +16,7 @@ FEWEST_OF_A_CLASS = 5  # below which the others of its class say too little abou
 OTHER_DOMAIN = 3.0  # times a typical squared distance to the nearest class; other domains nearly always lie past it
 
 _FOREIGN_REMOTENESS, _DOUBTFUL_REMOTENESS = 2.3, 1.5
+_WELL_KNOWN_CLASS = 30  # scenes
 _UNEXPLAINED = 0.8  # of that level, since junk explains a little of other junk
 _NEIGHBOUR = 30  # so that fewer images of one kind of junk cannot vouch for each other
 _DOUBTFUL_MARGIN = 0.25
@@ -72,8 +73,10 @@ def clearly_foreign(features: Tensor, labels: Tensor, scenes: Tensor, suspects: 
     def remoteness(learnt: Tensor) -> Tensor:
         return _over_typical(_held_out_distances(features, labels, scenes, learnt), labels, firsts)
 
-    is_judged = labels[firsts].bincount(minlength=int(labels.max()) + 1)[labels] >= FEWEST_OF_A_CLASS
-    is_foreign = is_judged & (suspects.remoteness > _DOUBTFUL_REMOTENESS)
+    # A few scenes show only some of a class's looks, so beside them an image must be plainly foreign.
+    class_sizes = labels[firsts].bincount(minlength=int(labels.max()) + 1)[labels]
+    least = torch.where(class_sizes >= _WELL_KNOWN_CLASS, _DOUBTFUL_REMOTENESS, _FOREIGN_REMOTENESS)
+    is_foreign = (class_sizes >= FEWEST_OF_A_CLASS) & (suspects.remoteness > least)
     if not is_foreign.any():
         return is_foreign
     from_all = remoteness(firsts)

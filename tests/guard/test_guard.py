@@ -52,7 +52,7 @@ def test_predict_uses_the_guard(program, method):
 def test_class_folders_give_labels_and_a_flat_folder_a_filter(fit, shared):
     dfc(*fit(write_classes("known", each=60)))
     verdicts = score("guard", write_classes("fresh", each=20, seed=9), shared / "noise")
-    assert list(verdicts) == ["path", "verdict", "label", "confidence", "p_value"]
+    assert list(verdicts) == ["path", "verdict", "label", "confidence", "p_value", "score"]
     assert (verdicts["label"][:60] == [f"class{number // 20}" for number in range(60)]).all()
     assert (verdicts["verdict"][60:] == "out_of_domain").all()
     assert ((verdicts["verdict"] != "known") == (verdicts["p_value"] <= 0.05)).all()
@@ -139,7 +139,9 @@ def test_a_users_own_classifier(program):
 def test_threads_share_a_guard(program, shared):
     layers = [torch.nn.BatchNorm2d(3), torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten(), torch.nn.Linear(12, 3)]
     module = torch.nn.Sequential(*layers)  # left in training mode
-    guard = Guard.fit(write_classes("known", each=40), classifier=module, image_size=32, **program.filter)
+    guard = Guard.fit(
+        write_classes("known", each=40), classifier=module, image_size=32, images_are_unseen=True, **program.filter
+    )
     files = sorted((shared / "noise").iterdir())[:12]
     alone = list(map(guard, files))
     module.register_forward_pre_hook(lambda *_: time.sleep(0.01))  # so that the passes overlap
@@ -176,7 +178,7 @@ def test_requests_that_cannot_be_met(fit, refused, finished_run, shared):
     [
         ("*.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1]), "damaged"),
         ("*.json", lambda content: content[:99], "damaged"),
-        ("*.json", lambda content: json.dumps(json.loads(content) | {"format_version": 3}).encode(), "Upgrade"),
+        ("*.json", lambda content: json.dumps(json.loads(content) | {"format_version": 4}).encode(), "Upgrade"),
         ("*.json", lambda content: content.replace(b"class0", b"class1", 1), "damaged"),
     ],
 )

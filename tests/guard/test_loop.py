@@ -145,7 +145,7 @@ def test_a_batch_rich_in_a_taught_class_is_neither_new_nor_a_shift(of_rows, draw
 
 
 def test_an_update_keeps_the_rate_for_each_of_many_classes(draw, monkeypatch):
-    monkeypatch.setattr("dfc.guard.memory._MOST_CALIBRATING", 30)
+    monkeypatch.setattr("dfc.guard.build._MOST_KEPT", 30)
     guard = Guard.fit_features(draw(cycle(300)), cycle(300), per_class=True).update(draw([0]), [0])
     assert "and for each class." in guard.report_card
 

@@ -86,7 +86,7 @@ def test_wide_images_are_seen_whole_unless_the_user_crops(program):
 
 
 def test_the_class_order_is_checked_against_the_labels(program, warnings):
-    known, options = write_classes("known", each=40), {"image_size": 32, **program.filter}
+    known, options = write_classes("known", each=40), {"image_size": 32, "images_are_unseen": True, **program.filter}
     guard = Guard.fit(known, classifier=by_colour([2, 0, 1]), **options)
     assert guard.classes == ["class2", "class0", "class1"] and "fit the class order" in warnings.pop()
     assert {verdict.label for verdict in guard("known/class0")} == {"class0"}
@@ -99,7 +99,14 @@ def test_the_class_order_is_checked_against_the_labels(program, warnings):
 def test_a_nan_feature_is_named_in_fitting_and_unreadable_in_scoring(program):
     module = by_colour([0, 1, 2])
     module.register_forward_pre_hook(lambda _, images: images[0] / images[0].amax((1, 2, 3), keepdim=True))
-    options = {"classifier": module, "image_size": 32, "mean": [0], "std": [1], **program.filter}
+    options = {
+        "classifier": module,
+        "image_size": 32,
+        "mean": [0],
+        "std": [1],
+        "images_are_unseen": True,
+        **program.filter,
+    }
     guard, black = Guard.fit(write_classes("known", each=40), **options), np.zeros((32, 32, 3), np.uint8)
     verdicts = guard([black, picture(1, np.random.default_rng(0))])
     assert (verdicts[0].verdict, verdicts[1].label) == ("unreadable", "class1") and "NaN" in verdicts[0].reason

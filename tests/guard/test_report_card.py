@@ -182,7 +182,9 @@ def test_a_users_poor_classifier_keeps_its_labels_and_is_announced(program):
     torch.manual_seed(0)
     module = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 3))
     module[2].bias.data[0] = 100
-    guard = Guard.fit(write_classes("known", each=40), classifier=module, image_size=32, **program.filter)
+    guard = Guard.fit(
+        write_classes("known", each=40), classifier=module, image_size=32, images_are_unseen=True, **program.filter
+    )
     assert "Accuracy: 33.3%" in guard.report_card and "`dfc guard fit` labels better" in guard.report_card
 
 
