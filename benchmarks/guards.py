@@ -30,8 +30,8 @@ from dfc.data.splits.stratified import choose_held_out, split_collection
 from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
 from dfc.ood import Features
-from dfc.ood.metrics import fpr95
 from dfc.ood.features import required
+from dfc.ood.metrics import fpr95
 from dfc.runs.folder import RunFolder
 
 OUTSIDE = ("mnist", "cifar10", "cifar100", "tin", "texture", "chest")

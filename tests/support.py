@@ -46,6 +46,17 @@ def write_noise(root, count, seed=0):
     return root
 
 
+def blobs(random, sizes, apart, noise=1.0, width=16):
+    """Rows and labels. The classes are all equally far apart, so that one left out stands for an unknown one."""
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    noise = np.broadcast_to(noise, len(sizes))[labels, None]
+    return apart * np.eye(width)[labels] + noise * random.normal(size=(len(labels), width)), labels
+
+
+def alarms(guard, images):
+    return np.mean([verdict.is_alarm for verdict in guard(images)])
+
+
 def dfc(*arguments):
     assert main(list(map(str, arguments))) == 0
 

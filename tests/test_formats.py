@@ -49,30 +49,39 @@ def test_the_checkpoint(finished_run):
 
 def test_the_guard(finished_run):
     description = json.loads((finished_run / "guard/guard.json").read_text())
-    assert description.pop("format_version") == 2
-    fields = "tensors_sha256 classes false_alarm_rate encoders terms gallery rehearsal checksum"
+    assert description.pop("format_version") == 3
+    fields = "tensors_sha256 classes false_alarm_rate encoders terms gallery forecast checksum"
+    fields += " fitted_classes per_class groups_scenes is_tuned uncovered blank_rule"
     assert description.keys() == set(fields.split())
     view = description["encoders"]["domain"]["preprocessing"]
     assert view.keys() == {"size", "fit", "crop_fraction", "interpolation", "draft_side"}
     with safe_open(finished_run / f"guard/guard-{description['tensors_sha256'][:12]}.safetensors", "pt") as file:
         names = set(file.keys())
-    assert {name.split(".")[0] for name in names} == {"domain", "classifier", "judge", "gallery", "rehearsal", "memory"}
-    spaces = ("domain", "layers", "features", "logits")
-    assert named("memory.", names) == {
-        *("fitted_classes", "landmark_labels", "landmark_scenes", "calibration.labels"),
-        *(f"calibration.{space}.{name}" for space in spaces for name in ("centre", "scale", "values")),
+    assert {name.split(".")[0] for name in names} == {
+        "domain",
+        "classifier",
+        "scorer",
+        "gallery",
+        "forecast",
+        "learnt",
+        "calibration",
     }
-    assert description["rehearsal"].keys() == {"names", "alone", "learnt_from", "uncovered"}
-    assert named("rehearsal.", names) == {"classes", "is_known", "is_right", "is_foreign", "p_values"}
-    layered = named("judge.fused.part_modules.0.detector.", names)
+    spaces = ("domain", "layers", "features", "logits")
+    assert named("learnt.", names) == {"labels", "scenes", "is_tuned_on"}
+    packed = {f"{space}.{name}" for space in spaces for name in ("centre", "scale", "values")}
+    assert named("calibration.", names) == {"labels", *packed}
+    assert description["gallery"].keys() == {"digests", "labels"}
+    assert description["forecast"].keys() == {"names", "alone"}
+    assert named("forecast.", names) == {"classes", "is_known", "is_right", "is_foreign", "p_values"}
+    layered = named("scorer.fused.part_modules.0.detector.", names)
     assert layered == {
         *("decays", "weights", "usual_distance"),
         *(f"geometry.{name}" for name in GEOMETRY.split()),
         *(f"surprises.{term}.{name}" for term in range(4) for name in SURPRISE),
     }
-    assert named("judge.", names) - {f"fused.part_modules.0.detector.{name}" for name in layered} == {
-        *("calibration", "vote_weights", "foreign_remoteness"),
-        *(f"class_ranks.{name}" for name in ("classes", "counts", "labels", "scores")),
+    assert named("scorer.", names) - {f"fused.part_modules.0.detector.{name}" for name in layered} == {
+        *("calibration", "vote_weights", "foreign_remoteness", "held_out_scores", "held_out_labels"),
+        *(f"class_ranks.{name}" for name in ("classes", "counts", "is_promised", "labels", "scores")),
         *(f"fused.part_modules.1.{name}" for name in MAHALANOBIS),
         *(f"fused.surprises.{term}.{name}" for term in range(3) for name in SURPRISE),
     }

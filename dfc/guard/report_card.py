@@ -44,20 +44,26 @@ def report_card(state: GuardState) -> list[str]:
 
 
 def with_cautions(state: GuardState) -> GuardState:
-    """Warn of classes whose calibration images raise clearly more than their share of the false alarms."""
+    """The same guard, once its cautions are logged."""
+    for caution in cautions(state):
+        log.warning(caution)
+    return state
+
+
+def cautions(state: GuardState) -> list[str]:
+    """Of classes whose calibration images raise clearly more than their share of the false alarms."""
     if state.forecast is None or len(state.classes) < 2:
-        return state
+        return []
     rate, findings = state.false_alarm_rate, []
     for _, row in state.forecast.table([rate]).query("kind == 'known'").iloc[1:].iterrows():
         alarms = round(row["images"] * row["alarms"] / 100)
         if row["alarms"] > 200 * rate and stats.binom.sf(alarms - 1, row["images"], rate) < _SIGNIFICANCE:
             findings.append(f"{row['class']} ({alarms} alarms among {row['images']} calibration images)")
     if not findings:
-        return state
+        return []
     caution = f"These classes may get far more false alarms than {100 * rate:g}%: {_some(findings)}. Add images."
     offer = f" With about {5 * images_needed(rate):,} of a class, `dfc guard fit --per-class` holds the rate for it."
-    log.warning(caution if state.per_class else caution + offer)
-    return state
+    return [caution if state.per_class else caution + offer]
 
 
 def _false_alarms(state: GuardState) -> str:

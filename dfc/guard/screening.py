@@ -42,7 +42,10 @@ def are_copies(features: Tensor, others: Tensor) -> np.ndarray:
 def are_seen(features: Tensor, known: Tensor, labels: Tensor | None, *, groups_scenes: bool) -> np.ndarray:
     """[N] whether each is a `known` image or, if scenes are grouped, shows the subject of one."""
     classes = np.zeros(len(known)) if labels is None else labels.numpy()
-    return are_copies(features, known) | (groups_scenes and related_to(features, known, classes))
+    is_seen = are_copies(features, known)
+    if groups_scenes and not is_seen.all():  # without the copies, which would make the others look related too
+        is_seen[~is_seen] = related_to(features[~is_seen], known, classes)
+    return is_seen
 
 
 def without_learnt(state: GuardState, batch: Batch) -> Batch:

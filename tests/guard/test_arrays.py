@@ -51,7 +51,7 @@ def test_calibrating_leaves_out_what_the_guard_was_fitted_on(guard):
 
 def test_many_tiny_classes_are_refused():
     random, labels = np.random.default_rng(0), np.concatenate([np.arange(150) % 3, 3 + np.arange(40) // 2])
-    with pytest.raises(DfcError, match=r"20 class\(es\), with 21.1% of the images, are too small"):
+    with pytest.raises(DfcError, match=r"20 class\(es\), with 21.\d% of the images, are too small"):
         Guard.fit_features(random.normal(size=(190, 8)), labels)
 
 

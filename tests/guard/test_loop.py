@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from dfc import DfcError, Guard
-from tests.support import dfc, picture, save, write_classes
+from tests.support import alarms, dfc, picture, save, write_classes
 
 WIDTH = 24
 
@@ -39,10 +39,6 @@ def said(monkeypatch):
 
 def cycle(count):
     return np.arange(count) % 3
-
-
-def alarms(guard, rows):
-    return np.mean([verdict.is_alarm for verdict in guard(rows)])
 
 
 def write_class(folder, label, count, seed):
@@ -108,11 +104,11 @@ def test_a_mislabelled_example_does_not_blind_the_guard(of_rows, draw):
 
 def test_what_an_update_cannot_promise_it_says(of_rows, draw):
     few = of_rows.update(draw([5] * 6), ["rare"] * 6)
-    assert "cannot be promised for rare: that needs 19" in few.report_card
+    assert "cannot be promised for rare, with few" in few.report_card
     assert "It also holds for rare" in few.update(draw([5] * 13), ["rare"] * 13).report_card
     one_patient = of_rows.update(draw([5] * 30), ["rare"] * 30, groups=[1] * 30)
     assert "cannot be promised for rare" in one_patient.report_card
-    assert "as far as the images given to `calibrate`" in few.calibrate(draw(cycle(90))).report_card
+    assert "cannot be promised for rare" in few.calibrate(draw(cycle(90))).report_card
     with pytest.raises(DfcError, match="give `labels`"):
         of_rows.update(draw([5]))
 
@@ -124,15 +120,15 @@ def test_an_update_never_learns_calibration_images_and_corrects_labels(draw, sai
     assert {verdict.label for verdict in guard(draw([5] * 20))} == {"0"}
     labels[:12] = 5
     again = guard.update(rows, labels)
-    assert any(f"{guard.calibration_images} of these images calibrate the guard" in line for line in said)
+    assert any(f"{guard.calibration_images} of 300 image(s) calibrate the guard" in line for line in said)
     assert {verdict.label for verdict in again(draw([5] * 20))} == {"5"} and alarms(again, draw(cycle(600))) < 0.2
     assert "and for each class" in again.report_card
     site = draw(cycle(60))
-    with pytest.raises(DfcError, match="rests on these very images"):
+    with pytest.raises(DfcError, match="No image can be used.*its rate rests on them"):
         guard.calibrate(site).update(site, cycle(60))
 
 
-def test_a_batch_rich_in_a_taught_class_is_neither_new_nor_a_shift(of_rows, draw, said):
+def test_a_batch_rich_in_a_taught_class_is_neither_new_nor_a_shift(of_rows, draw):
     taught, batch = of_rows.update(draw([5] * 30), ["rare"] * 30), draw([5] * 200 + [*cycle(30)])
     monitor = taught.monitor()
     monitor(batch)
@@ -140,8 +136,7 @@ def test_a_batch_rich_in_a_taught_class_is_neither_new_nor_a_shift(of_rows, draw
     assert not monitor.has_shifted and monitor.drift_at is None
     with pytest.raises(DfcError, match=r"'rare' has fewer.*dfc guard update"):
         taught(batch, false_alarm_rate=0.02)
-    taught.calibrate(draw(cycle(90)))
-    assert "look like the taught rare" in said[-1]
+    assert alarms(taught.calibrate(draw(cycle(90))), batch[:200]) < 0.15
 
 
 def test_an_update_keeps_the_rate_for_each_of_many_classes(draw, monkeypatch):
@@ -200,7 +195,7 @@ def test_empty_batches_and_batches_of_one(of_images, refused, capsys):
     dfc("guard", "discover", "guard", "empty")
     assert "no readable image" in capsys.readouterr().out
     write_class("single/cyan", 4, 1, seed=0)
-    assert "cannot be promised for cyan" in guard.update("single").report_card
+    assert "a class needs two or more" in refused("guard", "update", "guard", "single", "--out=new")
 
 
 def test_a_few_foreign_rows_are_told_from_a_shift_of_all(of_rows, draw):

@@ -55,12 +55,14 @@ def test_bursts_count_once_in_fitting_and_in_calibrating(program):
 
 def test_calibrating_on_training_images_or_on_alarms(program, warnings):
     guard = Guard.fit(write_classes("known"), unseen=write_classes("unseen", each=20, seed=1), **program.filter)
-    with pytest.raises(DfcError, match="36 of these 36 images are ones that the guard was fitted on"):
+    with pytest.raises(DfcError, match=r"36 of 36 image\(s\) are ones that the guard was fitted on"):
         guard.calibrate("known")
     assert guard.calibrate(["known", write_classes("site", seed=2)]).calibration_images == 36
-    assert len(warnings) == 1 and "left out" in warnings[0]
-    guard.calibrate(program.shared / "noise")
-    assert "100% of these images are alarms" in warnings[1]
+    assert len(warnings) == 1 and "Left out: 36 of 72" in warnings[0]
+    with pytest.raises(DfcError, match="foreign"):
+        guard.calibrate(program.shared / "noise")
+    guard.calibrate(write_classes("bright", seed=3, tint=25))
+    assert "100% of these images are alarms" in warnings[-1]
 
 
 def test_a_reused_buffer_gives_each_frame_its_own_verdict(guard):
@@ -117,16 +119,13 @@ def test_a_nan_feature_is_named_in_fitting_and_unreadable_in_scoring(program):
 
 def test_a_version_1_guard_keeps_reading_the_modules_own_output(program):
     module, pixels = by_colour([0, 1, 2], torch.nn.Softmax(dim=1)), picture(0, np.random.default_rng(0))
-    options = {"image_size": 32, "mean": [0.5], "std": [0.25], **program.filter}
+    options = {"image_size": 32, "mean": [0.5], "std": [0.25], "images_are_unseen": True, **program.filter}
     Guard.fit(write_classes("known", each=40), classifier=module, **options).save("guard")
     images = (torch.tensor(pixels).permute(2, 0, 1)[None] / 255 - 0.5) * 4
     assert Guard.load("guard", classifier=module)(pixels).confidence == pytest.approx(module(images).max().item())
-    now = json.loads(Path("guard/guard.json").read_text())
-    domain, classifier = now["encoders"]["domain"], now["encoders"]["classifier"]
-    del classifier["network"]["is_as_in_version_1"]
-    then = {"format_version": 1, "domain_network": "test_vit", "classifier": classifier["network"]}
-    then["preprocessing"] = [domain["preprocessing"], classifier["preprocessing"]]
-    Path("guard/guard.json").write_text(json.dumps(now | then))
+    description = json.loads(Path("guard/guard.json").read_text())
+    del description["checksum"], description["encoders"]["classifier"]["network"]["is_as_in_version_1"]
+    Path("guard/guard.json").write_text(json.dumps(description | {"checksum": storage._checksum(description)}))
     Guard.load("guard", classifier=module).save("again")
     assert Guard.load("again", classifier=module)(pixels).confidence == pytest.approx(
         module(images).softmax(1).max().item()
@@ -154,7 +153,8 @@ def test_no_command_replaces_a_users_file(guard, refused, command, file):
     if not Path(file).exists():
         Path(file).write_text("file,label\n")
     before = Path(file).read_bytes()
-    assert file in refused("guard", *command)
+    message = refused("guard", *command)
+    assert all(part in message for part in Path(file).parts)
     assert Path(file).read_bytes() == before and not Path("verdicts.csv").exists()
 
 

@@ -13,8 +13,11 @@ import torch
 from scipy import stats
 
 from dfc import DfcError, Guard
+from dfc.data.readers.user_data import read_user_data
+from dfc.features.indexed import read_features
+from dfc.features.sets import ImageSet
 from dfc.ood.conformal import rate_margin
-from tests.support import dfc, table, write_classes
+from tests.support import blobs, dfc, table, write_classes
 
 
 @pytest.fixture
@@ -28,13 +31,6 @@ def warnings(monkeypatch):
     seen = []
     monkeypatch.setattr(logging.Logger, "warning", lambda _, message, *__, **___: seen.append(message))
     return seen
-
-
-def blobs(random, sizes, apart, noise=1.0):
-    """Classes that are all as far from each other, so that one left out stands for one never seen."""
-    labels = np.repeat(np.arange(len(sizes)), sizes)
-    noise = np.broadcast_to(noise, len(sizes))[labels, None]
-    return apart * np.eye(16)[labels] + noise * random.normal(size=(len(labels), 16)), labels
 
 
 def overall(measured, kind, rate=0.05):
@@ -78,11 +74,11 @@ def test_evaluate_without_images_gives_the_forecast_until_the_guard_is_calibrate
     assert "no class folders" in refused("guard", "evaluate", run, shared / "noise")
 
 
-def test_evaluate_leaves_out_training_images_and_notices_a_misspelt_class(program, warnings):
+def test_evaluate_leaves_out_training_images_and_joins_a_misspelt_class(program, warnings):
     guard = Guard.fit(write_classes("known", each=40), **program.filter)
-    assert overall(guard.evaluate("known"), "known")["images"] == 24 and "96 of these 120" in warnings.pop()
-    assert overall(guard.evaluate(write_classes("later", names=["Class0"], seed=2)), "unknown")["images"] == 12
-    assert "'class0', rename it" in warnings.pop()
+    assert overall(guard.evaluate("known"), "known")["images"] == 24 and "96 of 120" in warnings.pop()
+    assert overall(guard.evaluate(write_classes("later", names=["Class0"], seed=2)), "known")["images"] == 12
+    assert "read 'Class0' as 'class0'" in warnings.pop()
 
 
 @pytest.mark.parametrize("apart", [2.5, 5, 9])
@@ -95,6 +91,18 @@ def test_the_forecast_follows_the_truth(apart):
     assert ("train a network" in guard.report_card) == (apart == 2.5)
 
 
+def test_evaluate_gives_exact_intervals_and_the_softmax_thresholds_catch(finished_run):
+    guard, later = Guard.load(finished_run), write_classes("later", classes=5, each=20, seed=3)
+    found = guard.evaluate(later).query("rate == 0.1").set_index("class")
+    interval = stats.binomtest(round(found.at["class0", "alarms"] / 5), 20).proportion_ci()
+    assert found.loc["class0", ["alarms_low", "alarms_high"]].tolist() == pytest.approx(100 * np.array(interval))
+    encoders = guard.state.encoders
+    images = read_features(encoders, ImageSet.of("", read_user_data(later).images), torch.device("cpu"))
+    usual, own = (part.logits.double().softmax(1).amax(1) for part in (guard.state.calibration, images[80:]))
+    threshold = usual.sort().values[int(0.1 * (len(usual) + 1)) - 1]
+    assert found.at["class4", "softmax_alarms"] == pytest.approx(100 * (own < threshold).double().mean().item())
+
+
 def test_the_margin_covers_a_guards_true_rate():
     # With uniform scores, a guard's true rate is the share that lies above its fifth highest calibration score.
     true_rates = 1 - np.sort(np.random.default_rng(0).random((4000, 100)), axis=1)[:, -5]
@@ -105,11 +113,9 @@ def test_small_and_much_flagged_classes_are_announced(warnings):
     random = np.random.default_rng(0)
     Guard.fit_features(*blobs(random, [200, 200, 200], 6))
     assert not warnings
-    Guard.fit_features(*blobs(random, [200, 200, 8], 6))
-    assert re.search(r"far more false alarms than 5%: 2 \(.*--per-class", warnings.pop())
+    assert "cannot be promised for 2," in Guard.fit_features(*blobs(random, [200, 200, 8], 6)).report_card
     groups = np.concatenate([np.arange(400), 400 + np.arange(200) // 25])
-    Guard.fit_features(*blobs(random, [200, 200, 200], 6), groups=groups)
-    assert "2 (only 5 distinct images" in warnings.pop()
+    assert "promised for 2," in Guard.fit_features(*blobs(random, [200, 200, 200], 6), groups=groups).report_card
     assert "or 9.3% counting the classes" in Guard.fit_features(*blobs(random, [200, 200] + [2] * 9, 6)).report_card
     assert "Forecast: none" in Guard.fit_features(*blobs(random, [200, 6], 6)).report_card
     Guard.fit_features(*blobs(random, [150] * 8, 6, noise=[1] * 7 + [2.5]))
@@ -145,7 +151,7 @@ def test_training_images_that_cannot_all_be_told_are_refused(monkeypatch):
         Guard.fit_features(*known).evaluate(*known)
 
 
-def test_a_rate_for_each_class_is_stored_and_has_limits(warnings):
+def test_a_rate_for_each_class_is_stored_and_has_limits():
     random = np.random.default_rng(0)
     rows, labels = blobs(random, [150, 150, 30], 6)
     guard = Guard.fit_features(rows, labels, per_class=True)
@@ -154,10 +160,7 @@ def test_a_rate_for_each_class_is_stored_and_has_limits(warnings):
     assert Guard.load("guard")(rows) == guard(rows)
     with pytest.raises(DfcError, match="49 calibration images of each, and '0' has fewer"):
         guard(rows, false_alarm_rate=0.02)
-    assert (
-        "each class" not in guard.calibrate(blobs(random, [30, 30], 6)[0]).report_card
-        and "not for each" in warnings[-1]
-    )
+    assert "each class's label but 2" in guard.calibrate(blobs(random, [30, 30], 6)[0]).report_card
     with pytest.raises(DfcError, match="the largest has 10"):
         Guard.fit_features(*blobs(random, [50] * 3, 6), per_class=True)
 

@@ -102,7 +102,7 @@ def test_its_guard_needs_no_code_and_its_run_serves_as_a_filter(tuned, shared):
     images = torch.rand(2, 3, 32, 32)
     merged = Backbone("test_vit", 32, tuned / "checkpoints/best.ckpt").eval()
     torch.testing.assert_close(merged.layers(images).flatten(1), module(images).variants["tuned"])
-    guard = Guard.fit(shared / "shapes", filter_model=str(tuned), filter_image_size=32)
+    guard = Guard.fit(shared / "shapes", filter_model=str(tuned), filter_image_size=32, images_are_unseen=True)
     assert guard(shared / "shapes/class1/000.png").label == "class1"
 
 

@@ -44,12 +44,10 @@ def test_a_guard_gives_its_verdicts_and_again_after_saving(name):
             assert now[3] == pytest.approx(then[3], abs=one_rank)
 
 
-def test_a_guard_discovers_image_by_image_and_says_why_it_cannot_learn(refused, shared, capsys):
-    dfc("guard", "discover", "guard", shared / "noise")
+def test_a_guard_shows_its_alarms_and_says_why_it_cannot_learn_or_discover(refused, shared):
     dfc("guard", "score", "guard", shared / "noise", "--html")
-    found, scored = pd.read_csv("discovery/discover.csv"), pd.read_csv("verdicts.csv")
-    assert found["p_value"].median() == scored["p_value"].median() and (found["verdict"] != "known").mean() > 0.5
-    assert "to tell a few foreign images from a shift" in capsys.readouterr().out
+    assert (pd.read_csv("verdicts.csv")["verdict"] != "known").mean() > 0.5 and Path("verdicts.html").exists()
+    assert "format version 1" in refused("guard", "discover", "guard", shared / "noise")
     assert "format version 1" in refused("guard", "update", "guard", shared / "shapes", "--out=new")
 
 
