@@ -19,8 +19,8 @@ COMMAND = [sys.executable, "-m", "dfc"]
 def picture(label, random, tint=0):
     """A noisy square of the class's colour, whose size also tells the class."""
     pixels = random.normal(60 + tint, 12, (SIDE, SIDE, 3))
-    top, left = random.integers(2, 4, 2)  # with many places, the few images in each would be frames of one subject
-    pixels[top : top + 12 + 3 * label, left : left + 12 + 3 * label] += COLOURS[label] - 60
+    # Always in one place: the images in each of several places would be frames of one subject.
+    pixels[2 : 14 + 3 * label, 2 : 14 + 3 * label] += COLOURS[label] - 60
     return pixels.clip(0, 255).astype(np.uint8)
 
 

@@ -27,7 +27,8 @@ _TAIL = 1.5  # times the remoteness that all but 2% of the present calibration i
 
 def are_copies(features: Tensor, others: Tensor) -> np.ndarray:
     """[N] whether each is one of the `others`, whatever the size and the origin of the features."""
-    centre, spread = others.mean(dim=0), others.std(dim=0, correction=0)
+    larger = max(features, others, key=len)
+    centre, spread = larger.mean(dim=0), larger.std(dim=0, correction=0)
     spread = spread.clamp(min=0.1 * spread.mean().item() + 1e-30)
     known, found = (others - centre) / spread, []
     for chunk in features.split(kernel.CHUNK):

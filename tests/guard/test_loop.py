@@ -124,7 +124,7 @@ def test_an_update_never_learns_calibration_images_and_corrects_labels(draw, sai
     assert {verdict.label for verdict in again(draw([5] * 20))} == {"5"} and alarms(again, draw(cycle(600))) < 0.2
     assert "and for each class" in again.report_card
     site = draw(cycle(60))
-    with pytest.raises(DfcError, match="No image can be used.*its rate rests on them"):
+    with pytest.raises(DfcError, match=r"No image can be used.*its rate rests on them"):
         guard.calibrate(site).update(site, cycle(60))
 
 
@@ -192,8 +192,7 @@ def test_empty_batches_and_batches_of_one(of_images, refused, capsys):
     assert "no images" in refused("guard", "update", "guard", "empty", "--out=new")
     assert "between 0 and 1" in refused("guard", "discover", "guard", one, "--false-discovery-rate=10")
     Path("empty/zero.png").touch()
-    dfc("guard", "discover", "guard", "empty")
-    assert "no readable image" in capsys.readouterr().out
+    assert "None of the 1 image(s) could be read" in refused("guard", "discover", "guard", "empty")
     write_class("single/cyan", 4, 1, seed=0)
     assert "a class needs two or more" in refused("guard", "update", "guard", "single", "--out=new")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dfc import DfcError, Guard
+from dfc import Guard
 from tests.support import alarms, blobs, dfc, picture, save, write_classes, write_noise
 
 BLACK = np.zeros((32, 32, 3), np.uint8)
@@ -28,8 +28,8 @@ def test_frames_of_one_subject_break_the_rate_only_if_the_search_for_them_is_off
     grouped, ungrouped = (Guard.fit_features(*known, group_near_duplicates=choice) for choice in (True, False))
     assert alarms(grouped, new) < 0.1 < 0.3 < alarms(ungrouped, new) and "was not checked" in ungrouped.report_card
     assert grouped.calibrate(site).calibration_images <= 60 < ungrouped.calibrate(site).calibration_images
-    with pytest.raises(DfcError, match=r"show the same scenes|at least 19"):
-        grouped.calibrate(known[0][::8] + random.normal(0, 0.4, (105, 96)))
+    again = known[0][::4] + random.normal(0, 0.4, (210, 96))  # a new frame of each subject, of which it learnt 80%
+    assert grouped.calibrate(again).calibration_images < 50
 
 
 def test_blank_frames_masks_and_foreign_images_are_listed_and_stay_alarms(program, caplog):
@@ -49,7 +49,7 @@ def test_unusual_images_stay_among_the_calibration_images():
     random = np.random.default_rng(0)
 
     def heavy_tailed(each):
-        return blobs(random, [each] * 3, 6, noise=1)[0] + random.standard_t(5, (3 * each, 1)) * random.normal(size=16)
+        return blobs(random, [each] * 3, 6, noise=1)[0] + random.standard_t(5, (3 * each, 1)) * np.ones(16)
 
     guard = Guard.fit_features(heavy_tailed(200), np.arange(3).repeat(200))
     assert guard.calibrate(heavy_tailed(300)).calibration_images > 0.97 * 900

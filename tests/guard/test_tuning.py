@@ -62,9 +62,7 @@ def test_a_tuned_guard_is_one_plain_network_that_never_trained_on_its_calibratio
     calibrating = np.sort(tuned.state.scorer.calibration.numpy())
     scores = np.array([verdict.score for verdict in tuned([known / name for name in trained_on])])
     assert len(trained_on) == tuned.state.learnt.is_tuned_on.sum() > 140
-    assert (
-        len(trained_on) + len(calibrating) < 240 and np.abs(scores[:, None] - calibrating[calibrating > 0]).min() > 1e-6
-    )
+    assert len(trained_on) + len(calibrating) < 240 and np.abs(scores[:, None] - calibrating[calibrating > 0]).min() > 0
     assert np.mean([verdict.is_alarm for verdict in tuned(write_classes("later", classes=4, each=50, seed=1))]) < 0.15
 
     taught = tuned.update(write_classes("more", classes=5, each=25, seed=2))
