@@ -38,12 +38,19 @@ class _Scene(NamedTuple):
 
 
 class Monitor:
-    """Gives a guard's verdicts, and watches them for drift in bounded memory. Use `Guard.monitor`, on one thread.
+    """Gives a guard's verdicts, and watches them for drift and for a frozen camera, in bounded memory.
+
+    Make one with `Guard.monitor`, and use it on one thread. Its statistics count repeated frames of a scene once.
 
     Attributes:
-        drift_at: How many images had come when the running test first found most of the latest ones changed. On
-            images from the calibrated source, the chance that it is ever set is at most 1%, however many come.
-        frozen_at: How many images had come when the same frame had first arrived 20 times in a row.
+        drift_at: The number of images seen when most of the latest ones first differed from the calibration images,
+            or None. On an unchanged source, the chance that it is ever set is at most 1%, however many images come.
+        frozen_at: The number of images seen when the same frame had first arrived 20 times in a row, or None.
+
+    Example:
+        monitor = guard.monitor()
+        verdicts = monitor("friday")
+        print(monitor.has_shifted, monitor.summary)
     """
 
     drift_at: int | None = None
@@ -66,12 +73,19 @@ class Monitor:
         self._last_point, self._equal_frames = torch.empty(0), 0
 
     def __call__(self, images: Any) -> Any:
-        """As calling the guard."""
+        """Judge images, and add them to the statistics.
+
+        Args:
+            images: Anything that the guard can be called on.
+
+        Returns:
+            A `Verdict` for one image, and a list of them for a folder or a batch.
+        """
         verdicts = list(self.stream(images))
         return verdicts[0] if is_one_input(self.state, images) else verdicts
 
     def stream(self, images: Any) -> Iterator[Verdict]:
-        """As `Guard.stream`."""
+        """Yield a `Verdict` for each of the `images`, in order, and add each to the statistics as it is taken."""
         return (one.verdict for one in self.watch(images))
 
     @property
@@ -82,9 +96,8 @@ class Monitor:
 
     @property
     def summary(self) -> str:
-        """The lines that close `dfc guard score`."""
-        lines = [*self.tally.lines(), *self._repeats()]
-        return "\n".join([*lines, *self._findings()] if self.scored else lines)
+        """The counts, and one diagnosis of what has changed, if anything has. `dfc guard score` prints this."""
+        return "\n".join([*self.tally.lines(), *self.findings()])
 
     @property
     def scored(self) -> int:
@@ -113,11 +126,18 @@ class Monitor:
                     self._note_scene(one.verdict, own, scene)
                 yield one._replace(scene=scene) if one.spaces else one
 
-    def _repeats(self) -> list[str]:
-        """A line, if some frames repeat a scene."""
-        if self.scenes == self.scored:
+    def findings(self) -> list[str]:
+        """The sentences of the summary that follow the counts."""
+        if not self.scored:
             return []
-        return [f"They show {self.scenes:,} distinct scene(s), and the statistics count each once."]
+        chance, diagnosis = self._chance_of_alarms(), self._diagnosis()
+        count = f"{self.alarms:,} of the {self.scored:,} readable images ({self.alarms / self.scored:.1%}) are alarms"
+        count += f", at a false-alarm rate of {100 * self.rate:g}%"
+        if chance < LEVEL or not diagnosis:  # a count that looks normal must not seem to deny a diagnosis
+            p = "< 1e-09" if chance < 1e-9 else f"= {chance:.2g}"
+            count += f": {'more' if chance < LEVEL else 'no more'} than chance explains (p {p})"
+        scenes = f"The readable images show {self.scenes:,} distinct scene(s), and the statistics count each once."
+        return [f"{count}.", *([scenes] if self.scenes < self.scored else []), *diagnosis]
 
     def whole_shift(self) -> list[str]:
         """A line, if the whole batch has shifted."""
@@ -156,28 +176,22 @@ class Monitor:
     def _chance_of_alarms(self) -> float:
         return chance_of_alarms(self._scene_alarms, self.scenes, len(self.state.scorer.calibration), self.rate)
 
-    def _findings(self) -> list[str]:
-        chance = self._chance_of_alarms()
-        finding = "more than chance explains" if chance < LEVEL else "no more than chance explains"
-        in_scenes = "" if self.scenes == self.scored else f", in {self._scene_alarms:,} of the scenes,"
-        lines = [
-            f"{self.alarms:,} alarms ({self.alarms / self.scored:.1%}){in_scenes} at a false-alarm rate of "
-            f"{100 * self.rate:g}%: {finding} (p {'< 1e-09' if chance < 1e-9 else f'= {chance:.2g}'})."
-        ]
-        if self.frozen_at is not None:
-            lines.append(self._frozen())
+    def _diagnosis(self) -> list[str]:
+        """The one likeliest cause, if anything is wrong. Each cause can produce the signs of those after it."""
         length, last = self._longest_run
-        if length >= _LONG_RUN and self.scenes < self.scored:  # which the statistics may take for one unlucky scene
-            lines.append(
-                f"Images {last - length + 1:,} to {last:,} were all alarms. Look at them: the camera may have failed."
-            )
+        run = [f"Images {last - length + 1:,} to {last:,} were all alarms."] if length >= _LONG_RUN else []
+        if self.frozen_at is not None:
+            return [" ".join([self._frozen(), *run, "Check it, and then score new images to look for other changes."])]
         if shifted := self.whole_shift():
-            return lines + shifted
-        if chance < LEVEL:
-            lines.append(self._cause_of_alarms())
+            return shifted
         if self.drift_at is not None:
-            lines.append(f"{self._drift()} To learn more, score that stretch on its own.")
-        return lines
+            return [
+                f"{self._drift()} Only part of the batch has changed, as when the camera is disturbed or a run of a "
+                "new class passes. Look at the images just before that one."
+            ]
+        if run and self.scenes < self.scored:  # which the statistics may take for one unlucky scene
+            return [f"{run[0]} Look at them, because the camera may have failed."]
+        return [self._cause_of_alarms()] if self._chance_of_alarms() < LEVEL else []
 
     def _cause_of_alarms(self) -> str:
         if self.state.calibration is None:
@@ -185,7 +199,7 @@ class Monitor:
         if self.scenes < FEWEST_IMAGES:
             return f"Telling a few foreign images from a shift of all needs {FEWEST_IMAGES} scenes or more."
         return (
-            "No change is common to most images, so the extra alarms point to some foreign ones. "
+            "No change is common to most images, so the extra alarms probably come from some foreign ones. "
             "`dfc guard discover` looks for new classes among them."
         )
 

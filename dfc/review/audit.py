@@ -1,28 +1,28 @@
 """What is wrong in a set of labelled images. No file of theirs is changed."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from dfc.data.collection import Collection, positions_by_key
+from dfc.data.splits.scenes import near_duplicate_scenes
 from dfc.guard.blank import BlankRule
 from dfc.guard.inputs import Batch
 from dfc.ood import suspects
 from dfc.ood.precision import full_precision
 
 COLUMNS = ("path", "label", "issue", "score", "detail")
-ISSUES = {  # in the order of the table
-    "wrong_label": "Images that look like another class than their label",
-    "foreign": "Images that are unlike all the others",
-    "blank": "Blank frames and masks",
-    "near_duplicate": "Repeats of another image's scene",
-    "conflicting_labels": "Copies under different labels",
-    "unreadable": "Files that could not be used",
+ISSUES = {  # in the order of the table and the page: a heading, and what to do about such images
+    "foreign": ("Foreign images", "These are unlike all the others. A model would learn to accept images like them."),
+    "blank": ("Blank frames and masks", "A guard never learns these. Leave them out before you train a classifier."),
+    "wrong_label": ("Doubtful labels", "Each image is shown beside images of the class that it resembles."),
+    "conflicting_labels": ("Copies with different labels", "At most one label of each set of copies can be right."),
+    "near_duplicate": ("Copies and near-copies", "dfc keeps copies on one side of a split, so they do no harm here."),
+    "unreadable": ("Files that could not be used", "dfc skips these files whenever it reads this set."),
 }
 _MANY_FOREIGN = 0.1  # a share of the images
 
@@ -32,63 +32,63 @@ class Finding(NamedTuple):
 
     issue: str
     score: float  # higher is worse
-    detail: str
+    detail: str  # for a wrong label, the likelier class
     row: int | None  # of the image; None for a file that was not read
-    related: tuple[int, ...] = ()  # its copies
-    likelier: str | None = None
-    skipped: str | None = None  # the name of a file that was not read
+    copies: tuple[int, ...] = ()  # rows; `detail` names the first
+    skipped: str = ""  # the name of a file that was not read
 
 
-@dataclass(frozen=True)
-class Audit:
+class Audit(NamedTuple):
     """Findings, worst first within each issue."""
 
     found: Collection
     findings: list[Finding]
-    domain_features: Tensor
     scenes: np.ndarray
-    notes: list[str]
 
     def table(self) -> pd.DataFrame:
         """The rows of audit.csv."""
-        rows = []
+        rows, names, labels = [], self.found.images.names, self.found.labels
         for one in self.findings:
-            names, labels = self.found.images.names, self.found.labels
             path, label = (one.skipped, "") if one.row is None else (names[one.row], labels[one.row])
             rows.append((path, label, one.issue, round(one.score, 4), one.detail))
         return pd.DataFrame(rows, columns=list(COLUMNS))
 
     def summary(self) -> list[str]:
-        """What is wrong, in plain words."""
-        counts, images = Counter(one.issue for one in self.findings), f"{len(self.found.images):,} readable image(s)"
-        lines = [f"  {meaning}: {counts[issue]:,}" for issue, meaning in ISSUES.items() if counts[issue]]
-        heading = (
-            f"{len(self.findings):,} finding(s) among {images}:" if lines else f"Nothing was found among {images}."
-        )
-        return [heading, *lines, *self.notes]
+        """What is wrong, in plain words. The count of each issue is indented."""
+        counts, images = Counter(one.issue for one in self.findings), len(self.scenes)
+        lines = [f"The audit has {len(self.findings) or 'no'} finding(s) among {images:,} readable image(s)."]
+        lines += [f"  {ISSUES[issue][0]}: {count:,}" for issue, count in counts.items()]
+        if (odd := counts["foreign"] + counts["blank"]) > _MANY_FOREIGN * images:
+            lines.append(
+                f"{odd / images:.0%} of the images are foreign or blank. That is so many that the majority is suspect "
+                "too: the set may mix several kinds of image. Check what it should hold before you leave any out."
+            )
+        if (scenes := len(set(self.scenes))) < images:
+            lines.append(
+                f"The images show {scenes:,} scenes. A scene is a set of related images, such as several views of one "
+                "part. No image was judged by others of its own scene."
+            )
+        sizes = Counter(self.found.labels[np.unique(self.scenes)])
+        if scenes < suspects.FEWEST_IMAGES:
+            lines.append(f"Finding wrong labels and foreign images takes at least {suspects.FEWEST_IMAGES} scenes.")
+        elif small := [name for name in self.found.classes if sizes[name] < suspects.FEWEST_OF_A_CLASS]:
+            named = ", ".join(small[:5]) + (", ..." if len(small) > 5 else "")
+            lines.append(f"{len(small):,} class(es) show too few scenes for their labels to be checked: {named}.")
+        return lines
 
 
 def audit_batch(batch: Batch, *, groups_scenes: bool) -> Audit:
     """A user's own groups play no part: only what the images show does."""
-    found, blanks = batch.found, _blanks(batch)
-    scenes = replace(batch, found=replace(found, groups=None)).grouped(groups_scenes).scenes
-    findings, notes = _copies(found, scenes), []
-    if len(set(scenes)) < suspects.FEWEST_IMAGES:
-        notes.append(
-            f"Wrong labels and foreign images can be told only among {suspects.FEWEST_IMAGES} distinct images."
-        )
-    else:
+    ungrouped, blanks = replace(batch, found=replace(batch.found, groups=None)), _blanks(batch)
+    scenes = ungrouped.grouped(groups_scenes).scenes
+    # Scenes are generous, since they only keep related images together. A person is asked about copies alone.
+    findings = _copies(batch.found, near_duplicate_scenes(ungrouped.found) if groups_scenes else scenes)
+    if len(set(scenes)) >= suspects.FEWEST_IMAGES:
         findings += _suspects(batch, scenes)
-        sizes = Counter(found.labels[np.unique(scenes)])
-        if small := [name for name in found.classes if sizes[name] < suspects.FEWEST_OF_A_CLASS]:
-            named = ", ".join(small[:5]) + (", ..." if len(small) > 5 else "")
-            notes.append(f"{len(small):,} class(es) are too small for their labels to be checked: {named}.")
     findings = [*blanks.values(), *(one for one in findings if one.row not in blanks)]
-    if sum(one.issue == "foreign" for one in findings) > _MANY_FOREIGN * len(batch):
-        notes.append("So many images are foreign that the others may be the odd ones. Check what this set should hold.")
-    findings += [Finding("unreadable", 1, reason, None, skipped=name) for name, reason in found.skipped.items()]
+    findings += [Finding("unreadable", 1, reason, None, skipped=name) for name, reason in batch.found.skipped.items()]
     findings.sort(key=lambda one: (list(ISSUES).index(one.issue), -one.score))
-    return Audit(found, findings, batch.features.space("domain"), scenes, notes)
+    return Audit(batch.found, findings, scenes)
 
 
 def _blanks(batch: Batch) -> dict[int, Finding]:
@@ -108,14 +108,14 @@ def _suspects(batch: Batch, scenes: np.ndarray) -> list[Finding]:
         findings.append(Finding("foreign", times, f"{times:.1f} times as remote as a typical image", row))
     for row in measured.mislabelled.tolist():
         likelier = classes[int(measured.likelier[row])]
-        findings.append(Finding("wrong_label", measured.margins[row].item(), likelier, row, likelier=likelier))
+        findings.append(Finding("wrong_label", measured.margins[row].item(), likelier, row))
     return findings
 
 
-def _copies(found: Collection, scenes: np.ndarray) -> list[Finding]:
+def _copies(found: Collection, sets: np.ndarray) -> list[Finding]:
     """The score is the number of images in the set. Of a set with one label, the first image is not listed."""
     findings, names, digests = [], found.images.names, found.images.digests
-    for rows in positions_by_key(scenes.tolist()).values():
+    for rows in positions_by_key(sets.tolist()).values():
         first, related = rows[0], tuple(rows[:8].tolist())
         unlike_first = next((row for row in rows if found.labels[row] != found.labels[first]), None)
         for row in rows[1:] if unlike_first is None else rows:

@@ -6,34 +6,21 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
+from torch import Tensor
 
+from dfc.data.collection import positions_by_key
+from dfc.data.images import FileImages
 from dfc.data.pixels.preprocessing import shows_whole
-from dfc.data.readers.listing import as_text
 from dfc.data.readers.user_data import read_user_data
 from dfc.features.encoder import Device, DomainEncoder, Encoders, choose_device
 from dfc.guard.inputs import Batch, chosen_mapping
 from dfc.guard.state import NO_CLASS
 from dfc.networks import dinov2
 from dfc.ood.neighbours import unit
-from dfc.review.audit import COLUMNS, Audit, Finding, audit_batch
-from dfc.review.page import NEIGHBOURS, Card, Page, PageFolder, Picture, Section, render_page, shares_of_page
+from dfc.review import page
+from dfc.review.audit import COLUMNS, ISSUES, Audit, Finding, audit_batch
+from dfc.review.page import Card, ImageRoots, Picture, Section
 from dfc.runs.weights import resolve_network
-
-TITLE, TABLE = "Audit findings", "audit.csv"
-
-_HEADINGS = {  # in the order of the page
-    "foreign": ("Foreign images", "A guard or a classifier would learn to accept images like these. Leave them out."),
-    "blank": ("Blank frames and masks", "A guard never learns these. For training, leave them out."),
-    "wrong_label": ("Doubtful labels", "Each is shown beside images of the class that it looks like."),
-    "conflicting_labels": ("Copies with different labels", "At most one label of each set can be right."),
-    "near_duplicate": ("Near-duplicates", "dfc keeps each set in one part, so they do no harm here, and add little."),
-    "unreadable": ("Files that could not be used", "They are left out wherever dfc reads these images."),
-}
-_TERMS = {
-    "Remote": "Far from every class and from its nearest images, as the frozen network sees them.",
-    "Nearest known": "The other images that are most like it, or its copies, with their labels.",
-}
 
 
 def audit(
@@ -52,22 +39,22 @@ def audit(
     filter_image_size: int = 224,
     device: Device = None,
 ) -> pd.DataFrame:
-    """Find wrong labels, foreign and blank images, repeats and unreadable files. No image is changed.
+    """Find wrong labels, foreign and blank images, copies and unreadable files. No image is changed.
 
     Args:
-        path: Images in any form that `Guard.fit` takes.
-        out: A folder for audit.csv and a page on which to correct the set.
-        image_root: As in `Guard.fit`.
-        group_column: As in `Guard.fit`. Groups only pass into the table that the page saves.
-        group_pattern: Likewise.
-        group_near_duplicates: Find related images, and not only exact copies.
-        whole_images: As in `Guard.fit`.
-        bands: As in `Guard.fit`.
-        value_range: As in `Guard.fit`.
-        filter_model: As in `Guard.fit`.
-        filter_weights: As in `Guard.fit`.
-        filter_image_size: The frozen network's input side in pixels.
-        device: Where that network runs. By default a GPU if there is one.
+        path: A folder for each class, a flat folder, a table, an image list or an .npz.
+        out: A folder for audit.csv, and for a page on which to correct the set. By default nothing is written.
+        image_root: Where the paths in a table or list start. By default that file's folder.
+        group_column: The table's column that names the patient, slide or scene. It passes into the corrected table.
+        group_pattern: The same, as a regular expression on each image's path.
+        group_near_duplicates: Find near-copies and related images, and not only exact copies.
+        whole_images: Squash the whole image rather than crop its centre. By default, unless all are square.
+        bands: The red, green and blue bands of multi-band images, counted from 1; or one band for grey.
+        value_range: The pixel values that are black and white. By default the images' own, unless they are 8-bit.
+        filter_model: The frozen network: any timm or Hugging Face image model, or a finished run.
+        filter_weights: A local weights file for it.
+        filter_image_size: Its input side in pixels.
+        device: Where it runs. By default a GPU if there is one.
 
     Returns:
         A row for each finding, worst first within each `issue`. `attrs["summary"]` says what was found in words.
@@ -79,7 +66,7 @@ def audit(
         findings = dfc.audit("my_images", "audit")
         print(findings.query("issue == 'wrong_label'")[["path", "label", "detail"]])
     """
-    folder = None if out is None else PageFolder(Path(out).expanduser(), TITLE, TABLE, COLUMNS)
+    folder = None if out is None else page.PageFolder(Path(out).expanduser(), "Audit findings", "audit.csv", COLUMNS)
     chosen = choose_device(device)
     name, weights = resolve_network(str(filter_model), filter_weights, named=filter_model != dinov2.NAME)
     found = read_user_data(
@@ -88,79 +75,79 @@ def audit(
     found = found.mapped(chosen_mapping(found, bands, value_range))
     whole = shows_whole(found.images.sizes, whole_images)
     encoder = DomainEncoder.pretrained(name, filter_image_size, weights, whole=whole).to(chosen)
-    result = audit_batch(Batch.of_images(found, Encoders(domain=encoder), chosen), groups_scenes=group_near_duplicates)
+    batch = Batch.of_images(found, Encoders(domain=encoder), chosen)
+    result = audit_batch(batch, groups_scenes=group_near_duplicates)
     table, lines = result.table(), result.summary()
     if folder is not None:
-        lines.append(folder.write(table, render_page(_page_of(result, Path(path).expanduser()), encoder, chosen)))
+        content = _AuditPage(result, batch.features.space("domain"))
+        values = {"lines": lines, "images": [page.public_name(Path(path))], "table": content.labels_table()}
+        classes = [name for name in found.classes if name != NO_CLASS]
+        html = page.render_page("audit.html", content.sections(), encoder, chosen, classes=classes, **values)
+        lines.append(folder.write(table, html))
     table.attrs["summary"] = "\n".join(lines)
     return table
 
 
-def _page_of(audit: Audit, source: Path) -> Page:
-    """`source` is what was audited."""
-    by_issue = {issue: own for issue in _HEADINGS if (own := [one for one in audit.findings if one.issue == issue])}
-    directions, sections = unit(audit.domain_features), []
-    for (issue, own), shown in zip(by_issue.items(), shares_of_page(list(map(len, by_issue.values()))), strict=True):
-        title, about = _HEADINGS[issue]
-        cards = [_card(audit, one, directions) for one in own[:shown]]
-        more = [file for one in own[shown:] for file in _files(audit, one.row)]
-        is_markable = issue in ("foreign", "blank", "near_duplicate") and bool(cards[0].files)
-        sections.append(Section(f"{title}: {len(own):,}", about, cards, more, is_markable))
-    facts = {"Images": as_text(str(source.absolute()))}
-    classes = [name for name in audit.found.classes if name]
-    command = "dfc guard fit labels.csv --out new_guard"
-    return Page(TITLE, audit.summary(), facts, sections, classes, _TERMS, command, _table(audit))
+class _AuditPage:
+    """Turns findings into sections and cards."""
 
+    def __init__(self, audit: Audit, features: Tensor) -> None:
+        self._audit, self._directions, images = audit, unit(features), audit.found.images
+        root = [images.root] if isinstance(images, FileImages) else []
+        listed_in_full = [Path(name) for name in images.locations if root and Path(name).is_absolute()]
+        self._roots = ImageRoots(listed_in_full + (root if len(listed_in_full) < len(images) else []))
+        self._pictures = [self._picture(row) for row in range(len(images))]
 
-def _table(audit: Audit) -> list[list[str]]:
-    found = audit.found
-    given = {"label": found.labels, "split": found.given_splits, "group": found.groups}
-    columns = {name: values for name, values in given.items() if values is not None}
-    rows = [["path", *columns]]
-    for row in range(len(found.images)):
-        rows += [[file, *(values[row] for values in columns.values())] for file in _files(audit, row)]
-    return rows
+    def labels_table(self) -> list[list[str]]:
+        """The whole set, which the marks amend. The header comes first, and each row ends with its folder's ID."""
+        found = self._audit.found
+        given = {"label": found.labels, "split": found.given_splits, "group": found.groups}
+        columns = {name: values for name, values in given.items() if values is not None}
+        cells = zip(self._pictures, *columns.values(), strict=True)
+        return [["path", *columns], *([one.name, *rest, one.folder_id] for one, *rest in cells if one.folder_id)]
 
+    def sections(self) -> list[Section]:
+        findings, sections = self._audit.findings, []
+        rows_by_issue = positions_by_key(one.issue for one in findings)
+        most = page.cards_per_section([len(rows) for rows in rows_by_issue.values()])
+        for issue, rows in rows_by_issue.items():
+            title, about = ISSUES[str(issue)]
+            cards = [self._card(findings[row]) for row in rows[:most]]
+            others = [self._picture_of(findings[row]) for row in rows[most:]]
+            is_markable = issue in ("foreign", "blank", "near_duplicate")
+            sections.append(Section(f"{title}: {len(rows):,}", about, cards, others, is_markable))
+        return sections
 
-def _files(audit: Audit, row: int | None) -> list[str]:
-    """None for a row of an array, and none in a folder without classes, of which no table can be made."""
-    path = None if row is None or not audit.found.labels[row] else audit.found.images.path(row)
-    return [] if path is None else [as_text(str(path))]
+    def _picture(self, row: int) -> Picture:
+        images = self._audit.found.images
+        path, label, opener = images.path(row), self._audit.found.labels[row], partial(images.open, row)
+        return Picture(images.names[row], label, opener) if path is None else self._roots.picture(path, label, opener)
 
+    def _picture_of(self, finding: Finding) -> Picture:
+        return Picture(self._roots.shorten(finding.skipped)) if finding.row is None else self._pictures[finding.row]
 
-def _card(audit: Audit, finding: Finding, directions: torch.Tensor) -> Card:
-    found, row = audit.found, finding.row
-    if row is None:
-        return Card(Picture(finding.skipped or "", "", lambda: None), [], "Not used", f"{finding.detail}.")
+    def _card(self, finding: Finding) -> Card:
+        picture, detail = self._picture_of(finding), self._roots.shorten(finding.detail)
+        words = {
+            "foreign": ("Foreign", f"It is {detail}. If it does not belong here, leave it out."),
+            "blank": ("Blank", f"{detail.capitalize()}."),
+            "wrong_label": ("Doubtful label", f"It is labelled “{picture.label}”, but looks like “{finding.detail}”."),
+            "conflicting_labels": ("Conflicting labels", f"It is labelled “{picture.label}”, and is {detail}."),
+            "near_duplicate": ("Copy", f"It is {detail}."),
+            "unreadable": ("Not used", f"It was skipped: {detail}."),
+        }[finding.issue]
+        rows = [row for row in dict.fromkeys(finding.copies) if row != finding.row] or self._nearest(finding)
+        neighbours = [self._pictures[row] for row in rows[: page.NEIGHBOURS]]
+        return Card(picture, *words, neighbours, is_unusual=finding.issue == "foreign")
 
-    def picture(row: int) -> Picture:
-        return Picture(found.images.names[row], found.labels[row], partial(found.images.open, row))
-
-    label = found.labels[row]
-    others = [other for other in dict.fromkeys(finding.related) if other != row] or _nearest(audit, finding, directions)
-    if finding.issue == "wrong_label":
-        words = (
-            "Doubtful label",
-            f"It is labelled “{label}”, but looks like “{finding.likelier}”. Mark the right class.",
-        )
-    elif finding.issue == "foreign":
-        words = "Foreign", f"It is {finding.detail}. If it does not belong here, leave it out."
-    elif finding.issue == "blank":
-        words = "Blank", f"{finding.detail.capitalize()}."
-    elif finding.issue == "conflicting_labels":
-        words = "Conflicting labels", f"It is labelled “{label}”, and is {finding.detail}. Mark the right class."
-    else:
-        words = "Near-duplicate", f"It is {finding.detail}."
-    neighbours = [picture(other) for other in others[:NEIGHBOURS]]
-    return Card(picture(row), _files(audit, row), *words, neighbours, is_unusual=finding.issue == "foreign")
-
-
-def _nearest(audit: Audit, finding: Finding, directions: torch.Tensor) -> list[int]:
-    """Among other scenes that are not foreign themselves, and of the likelier class if there is one."""
-    is_eligible = audit.scenes != audit.scenes[finding.row]
-    is_eligible[[one.row for one in audit.findings if one.issue == "foreign"]] = False
-    if finding.likelier is not None:
-        is_eligible &= audit.found.labels == finding.likelier
-    rows = np.flatnonzero(is_eligible)
-    cosines = (directions @ directions[finding.row]).numpy()[rows]
-    return rows[np.argsort(-cosines)[:NEIGHBOURS]].tolist()
+    def _nearest(self, finding: Finding) -> list[int]:
+        """Among other scenes that are not foreign or blank themselves, and of the likelier class if there is one."""
+        if finding.row is None:
+            return []
+        audit = self._audit
+        is_eligible = audit.scenes != audit.scenes[finding.row]
+        is_eligible[[one.row for one in audit.findings if one.issue in ("foreign", "blank")]] = False
+        if finding.issue == "wrong_label":
+            is_eligible &= audit.found.labels == finding.detail
+        rows = np.flatnonzero(is_eligible)
+        return rows[np.argsort(-(self._directions @ self._directions[finding.row]).numpy()[rows])].tolist()

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from dfc.data.readers.listing import as_text
 from dfc.guard.evaluate import evaluate, usable_rates
 from dfc.guard.guard import Guard
 from dfc.guard.report_card import cautions, report_card
@@ -15,7 +14,7 @@ from dfc.guard.results import COLUMNS, EvaluationResult
 from dfc.guard.speeds import speed_line
 from dfc.guard.state import GuardState
 from dfc.outputs import render
-from dfc.review.page import PageFolder
+from dfc.review.page import PageFolder, public_name
 
 _HIGHEST_RATE = 0.3  # of the drawing, unless the guard's own is higher
 _POINTS = 120
@@ -37,22 +36,14 @@ def evaluate_to_folder(
     result = evaluate(state, images, None, known, {"image_root": image_root})
     table, is_forecast = result.table(usable_rates(state)), images is None
     lines = [*report_card(state), *cautions(state)] if is_forecast else _summary(table, state.false_alarm_rate)
+    values = {"guard": public_name(place), "images": None if images is None else public_name(Path(images))}
+    page = render("dfc.review", "evaluation.html", lines=lines, table=table, **values, **_drawing(state, result))
     headings = {
         "known": "False alarms on known classes" + (", among the calibration images" if is_forecast else ""),
         "unknown": "Forecast of catches, with each class left out" if is_forecast else "Unknown classes caught",
     }
-    sections = {headings[kind]: _wide(rows) for kind, rows in table.groupby("kind")}
-    facts = {"Guard": place.absolute().name, "Images": "its own" if images is None else Path(images).absolute().name}
-    facts = {name: as_text(value) for name, value in facts.items()}
-    page = render(
-        "dfc.review", "evaluation.html", lines=lines, facts=facts, sections=sections, **_drawing(state, result)
-    )
-    for heading, rows in sections.items():
-        lines += [
-            "",
-            f"{heading}, in percent with 95% intervals, at each false-alarm rate:",
-            rows.to_string(index=False),
-        ]
+    for kind, rows in table.groupby("kind"):
+        lines += ["", f"{headings[kind]}, in percent with 95% intervals, at each false-alarm rate:", _wide(rows)]
     return [*lines, "", *speed_line(state), folder.write(table, page)]
 
 
@@ -66,18 +57,18 @@ def _summary(table: pd.DataFrame, rate: float) -> list[str]:
         if pd.notna(row["accuracy"]):
             lines.append(f"Accuracy: {measured(row, 'accuracy')}.")
         heading = "False alarms" if row["kind"] == "known" else "Unknown classes caught"
-        kinds = f"; {row['out_of_domain']:.0f}% of those were called out_of_domain" if row["alarms"] else ""
+        kinds = f"; {row['out_of_domain']:.0f}% of those were called out of domain" if row["alarms"] else ""
         lines.append(f"{heading}: {measured(row, 'alarms')}, at a rate of {100 * rate:g}%{kinds}.")
         if "softmax_alarms" in row:
             lines.append(
-                f"  A threshold on the classifier's softmax, at the same rate, gives {row['softmax_alarms']:.1f}%."
+                f"  A threshold on the classifier's softmax, at that rate, gives {row['softmax_alarms']:.1f}%."
             )
     if "unknown" not in set(table["kind"]):
         lines.append("No catches were measured: every class here is one that the guard knows.")
     return lines
 
 
-def _wide(rows: pd.DataFrame) -> pd.DataFrame:
+def _wide(rows: pd.DataFrame) -> str:
     """A row for each class and a column for each rate, as text, with the intervals in brackets."""
     by_rate = {rate: part.reset_index(drop=True) for rate, part in rows.groupby("rate")}
     first = next(iter(by_rate.values()))
@@ -88,20 +79,20 @@ def _wide(rows: pd.DataFrame) -> pd.DataFrame:
         wide[f"at {100 * rate:g}%"] = part.apply(
             "{0.alarms:.1f} ({0.alarms_low:.0f} to {0.alarms_high:.0f})".format, axis=1
         )
-    return wide
+    return wide.to_string(index=False)
 
 
 def _drawing(state: GuardState, result: EvaluationResult) -> dict[str, object]:
-    """Curves as SVG points in a 500 × 300 frame: the share of alarms against the rate."""
+    """Curves as SVG points in a 300 × 220 frame: the share of alarms against the rate."""
     highest, images = max(_HIGHEST_RATE, state.false_alarm_rate), result.images()
     rates = np.linspace(state.scorer.lowest_rate, highest, _POINTS)
 
-    def points(group: pd.DataFrame) -> str:
-        shares = np.searchsorted(np.sort(group["p_values"]), rates, side="right") / len(group)
-        return " ".join(f"{500 * x / highest:.1f},{300 * (1 - y):.1f}" for x, y in zip(rates, shares, strict=True))
+    def points(p_values: pd.Series) -> str:
+        shares = np.searchsorted(np.sort(p_values), rates, side="right") / len(p_values)
+        return " ".join(f"{300 * x / highest:.1f},{220 * (1 - y):.1f}" for x, y in zip(rates, shares, strict=True))
 
     known, unknown = images[images["is_known"]], images[~images["is_known"]]
-    curves = [("each", name, points(group)) for name, group in unknown.groupby("name")]
-    for style, name, group in (("caught", "Unknown classes", unknown), ("false", "Known classes", known)):
-        curves += [(style, name, points(group))] if len(group) else []
+    curves = [("each", points(group)) for _, group in unknown.groupby("name")["p_values"]]
+    totals = {"softmax": unknown.get("softmax_p_values", []), "caught": unknown["p_values"], "false": known["p_values"]}
+    curves += [(style, points(p_values)) for style, p_values in totals.items() if len(p_values)]
     return {"curves": curves, "highest": highest, "rate": state.false_alarm_rate}

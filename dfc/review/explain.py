@@ -17,7 +17,7 @@ from dfc.ood.precision import full_precision
 _GLOW = (255, 60, 0)
 _STRONGEST_GLOW = 0.8
 _SIDE = 96
-_BLANK_CONTRAST = 1.0  # grey levels
+_LEAST_CONTRAST = 1.0  # grey levels
 _CLEARLY = 2.0  # times less than in any of the known pictures
 
 
@@ -55,16 +55,13 @@ class HeatMaps:
 class _Exposure(NamedTuple):
     light: float
     shade: float  # the way left to white
-    contrast: float
     sharpness: float  # steps between neighbouring pixels, for its contrast
 
 
 def visible_fault(picture: Image.Image, known: Sequence[Image.Image]) -> str | None:
     """A sentence, if the picture plainly differs from all of the `known` ones."""
     own = _exposure(picture)
-    least = _Exposure(*np.min([_exposure(other) for other in known], axis=0)) if known else _Exposure(0, 0, np.inf, 0)
-    if own.contrast < _BLANK_CONTRAST and _CLEARLY * own.contrast < least.contrast:
-        return "It is blank: check that the camera works and is not covered."
+    least = _Exposure(*np.min([_exposure(other) for other in known], axis=0)) if known else _Exposure(0, 0, 0)
     if _CLEARLY * own.light < least.light:
         return "It is much darker than the known images beside it: check the light."
     if _CLEARLY * own.shade < least.shade:
@@ -77,4 +74,4 @@ def visible_fault(picture: Image.Image, known: Sequence[Image.Image]) -> str | N
 def _exposure(picture: Image.Image) -> _Exposure:
     grey = np.asarray(picture.convert("L").resize((_SIDE, _SIDE), Image.Resampling.BILINEAR), dtype=float)
     steps = np.hypot(np.diff(grey, axis=0).std(), np.diff(grey, axis=1).std())
-    return _Exposure(grey.mean(), 255 - grey.mean(), grey.std(), steps / max(grey.std(), _BLANK_CONTRAST))
+    return _Exposure(grey.mean(), 255 - grey.mean(), steps / max(grey.std(), _LEAST_CONTRAST))

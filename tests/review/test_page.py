@@ -15,6 +15,7 @@ from tests.support import dfc, picture, save, wait_for, write_classes
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow]
 NASTY = "<img src=x onerror=document.title=1>\"'&"
+SAVED = Path("downloads/labels.csv")
 OFFLINE = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
 
 
@@ -52,7 +53,25 @@ class Browser:
 
     def saved(self):
         wait_for(Path("labels.csv").exists, 20)
-        return pd.read_csv("labels.csv")
+        Path("downloads").mkdir(exist_ok=True)  # not where the images are
+        Path("labels.csv").replace(SAVED)
+        assert Path.cwd().name not in SAVED.read_text()
+        return pd.read_csv(SAVED)
+
+    def save(self):
+        self.find("#save")[0].click()
+        return self.saved()
+
+    def control(self, file, kind):
+        return self.find(f'[data-file$="/{file}"] .{kind}')[0]
+
+    def load(self, file):
+        before = self.status()
+        self.find("#file")[0].send_keys(str(Path(file).absolute()))
+        wait_for(lambda: self.status() != before, 20)
+
+    def status(self):
+        return self.find("#status")[0].text
 
 
 @pytest.fixture(scope="module")
@@ -82,13 +101,13 @@ def write_batch(known_each, new):
         save(Path(f"batch/new/{NASTY}, {number:04}.png"), picture(4, random))
 
 
-@pytest.mark.parametrize("width", [1200, 360])
+@pytest.mark.parametrize("width", [1200, 390])
 def test_from_a_discovery_to_a_taught_guard_by_keyboard(guard, browser, width):
     write_batch(25, 30)
     dfc("guard", "discover", "guard", "batch")
     text = browser.open("discovery/index.html", width)
     assert NASTY in text and browser.driver.title == "Candidate classes" and "Where it is unusual" in text
-    assert all(fact in text for fact in (str(Path("guard").absolute()), str(Path("batch").absolute()), "Date"))
+    assert all(fact in text for fact in ("Guard\nguard", "Images\nbatch", "Date"))
 
     browser.tab_to(".whole .class")
     browser.press('=cyan, "pale"')
@@ -107,8 +126,7 @@ def test_from_a_discovery_to_a_taught_guard_by_keyboard(guard, browser, width):
     browser.press(Keys.ENTER, Keys.ENTER)
     assert browser.saved()["label"].value_counts().to_dict() == {'\'=cyan, "pale"': 28, "'=blue": 1}
 
-    Path("downloads").mkdir()
-    dfc("guard", "update", "guard", shutil.move("labels.csv", "downloads"), "--out=taught")
+    dfc("guard", "update", "guard", SAVED, "--out=taught")
     taught = package.Guard.load("taught")
     assert taught.classes[3:] == ['=cyan, "pale"']
     assert taught(picture(4, np.random.default_rng(9))).label == '=cyan, "pale"'
@@ -120,11 +138,96 @@ def test_an_audit_saves_the_whole_set_with_its_corrections(browser, program):
     save(Path("images/class0/dead.png"), np.zeros((32, 32, 3), np.uint8))
     package.audit("images", "audit", **program.filter)
     assert "It is labelled “class2”, but looks like “class0”" in browser.open("audit/index.html", 360)
-    browser.find("#section1 article .out")[0].click()
-    browser.find("#section2 article .class")[0].send_keys("class0")
-    browser.find("#save")[0].click()
-    assert browser.saved()["label"].value_counts().to_dict() == {"class0": 40, "class1": 40, "class2": 40}
-    assert package.audit("labels.csv", **program.filter).empty
+    browser.control("dead.png", "out").click()
+    browser.control("stray.png", "class").send_keys("class0")
+    assert browser.save()["label"].value_counts().to_dict() == {"class0": 40, "class1": 40, "class2": 40}
+    assert package.audit(SAVED, **program.filter).empty
+
+    browser.value("localStorage.clear()")
+    browser.open("audit/index.html")
+    browser.load(SAVED)
+    assert browser.status() == "1 labelled, 1 left out."
+    browser.control("dead.png", "out").click()
+    assert len(browser.save()) == 121
+
+    Path("moved").mkdir()
+    shutil.move("images", "moved")
+    assert len(package.audit(SAVED, image_root="moved", **program.filter)) == 1
+
+
+def test_a_flat_folder_is_cleaned_fitted_and_taught_from_its_pages(browser, program):
+    flat = write_classes("flat", classes=1, each=110) / "class0"
+    save(flat / "dead.png", np.zeros((32, 32, 3), np.uint8))
+    package.audit(flat.absolute(), "audit", **program.filter)
+    assert "Blank frames and masks: 1" in browser.open("audit/index.html", 390) and not browser.find(".class")
+    browser.find(".whole .out")[0].click()
+    assert set(browser.save()["path"]) == {f"class0/{number:03}.png" for number in range(110)}
+    guard = package.Guard.fit(SAVED, device="cpu", **program.filter)
+    guard.save("guard")
+    assert guard.classes == []
+
+    write_batch(0, 30)
+    dfc("guard", "score", "guard", "batch", "--html")
+    assert "Accept all" in browser.open("verdicts.html", 390)
+    browser.find(".whole .class")[0].click()
+    assert len(browser.save()) == 30
+    fresh = picture(4, np.random.default_rng(9))
+    assert guard(fresh).is_alarm and not guard.update(SAVED)(fresh).is_alarm
+
+
+def test_images_that_share_a_scene_are_named_and_each_can_be_left_out(guard, browser):
+    for name in "abc":
+        save(Path(f"batch/{name}.png"), picture(4, np.random.default_rng(0)))
+    dfc("guard", "score", "guard", "batch", "--html")
+    text = browser.open("verdicts.html", 390)
+    assert len(browser.find("article")) == 1 and all(f"batch/{name}.png" in text for name in "abc")
+    browser.find("article .class")[0].send_keys("cyan")
+    browser.control("a.png", "out").click()
+    assert browser.save()[["path", "label"]].values.tolist() == [["batch/b.png", "cyan"], ["batch/c.png", "cyan"]]
+
+
+def test_a_review_is_resumed_after_a_reload_or_from_its_saved_table(guard, browser):
+    random = np.random.default_rng(0)
+    for name in "abc":
+        save(Path(f"=batch/{name}.png"), picture(4, random))
+    dfc("guard", "score", "guard", "=batch", "--html")
+    browser.open("verdicts.html")
+    browser.control("a.png", "class").send_keys('=cyan, "pale"')
+    browser.save()
+    browser.open("verdicts.html")
+    assert browser.control("a.png", "class").get_property("value") == '=cyan, "pale"'
+
+    browser.control("b.png", "class").send_keys("Rde")
+    (hint,) = browser.find(".hint button")
+    assert hint.text == "Did you mean “red”?"
+    hint.click()
+    labels = {"'=batch/a.png": '\'=cyan, "pale"', "'=batch/b.png": "red"}
+    assert not browser.find(".hint button") and dict(browser.save()[["path", "label"]].values) == labels
+
+    Path("=batch/b.png").unlink()  # another page, which has no card for one of the saved rows
+    dfc("guard", "score", "guard", "=batch", "--html")
+    browser.open("verdicts.html")
+    assert browser.status() == "Nothing is marked."
+    browser.load("verdicts.csv")
+    assert "nothing was loaded" in browser.status()
+    browser.load(SAVED)
+    browser.control("c.png", "class").send_keys("red")
+    assert dict(browser.save()[["path", "label"]].values) == labels | {"'=batch/c.png": "red"}
+
+
+def test_the_evaluation_page_fits_a_phone_and_shows_intervals_and_the_softmax_catch(run, browser):
+    write_classes("labelled", each=15, seed=7, names=["class0", "class1", "class2", "class3", "a_long_name_" * 5])
+    dfc("guard", "evaluate", run, Path("labelled").absolute())
+    text = browser.open("guard_evaluation/index.html", 390)
+    assert all(words in text for words in ("Guard\ncopy", "Images\nlabelled", "--false-alarm-rate 0.1"))
+    assert browser.value("Math.min(...[...document.querySelectorAll('svg text')].map(t => t.getBBox().height))") > 11
+    known, unknown = pd.read_csv("guard_evaluation/evaluation.csv").query("rate == 0.05").drop_duplicates("kind").iloc
+    assert [cell.text for cell in browser.find("#rates .main td")] == [
+        *(f"{row.alarms:.1f}%\n{row.alarms_low:.0f} to {row.alarms_high:.0f}" for row in (known, unknown)),
+        *(f"{row.softmax_alarms:.1f}%" for row in (known, unknown)),
+    ]
+    dfc("guard", "evaluate", run)
+    assert "Class left out" in browser.open("guard_evaluation/index.html", 390)
 
 
 def test_no_alarms(guard, browser):
@@ -141,9 +244,7 @@ def test_ten_thousand_images(guard, browser):
     assert "nothing to save" in browser.find("#status")[0].text
 
     dfc("guard", "discover", "guard", "batch/new", *sorted(Path("batch/class0").iterdir())[:500])
-    assert "more are not shown" in browser.open("discovery/index.html")
+    assert "more have no card" in browser.open("discovery/index.html")
     browser.find(".whole .class")[0].send_keys("cyan")
-    browser.find("#save")[0].click()
-    assert set(browser.saved()["path"]) == {
-        str(Path(path).absolute()) for path in pd.read_csv("discovery/discover.csv").query("group == 1")["path"]
-    }
+    group = pd.read_csv("discovery/discover.csv").query("group == 1")["path"]
+    assert {f"batch/{path}" for path in browser.save()["path"]} == set(group)
