@@ -91,11 +91,11 @@ def test_what_cannot_be_tuned_is_refused(program, shared):
 
 
 def test_a_run_as_the_filter_needs_images_that_it_never_trained_on(finished_run, shared):
-    options = {"filter_model": str(finished_run), "filter_image_size": 32}
+    options = {"filter_model": str(finished_run), "filter_image_size": 32, "group_near_duplicates": False}
     with pytest.raises(DfcError, match="--images-are-unseen"):
         Guard.fit(shared / "shapes", **options)
     guard = Guard.fit(shared / "shapes", unseen=write_classes("unseen", classes=5, seed=8), **options)
-    assert guard.calibration_images <= 30 and "trained on these classes" in guard.report_card
+    assert guard.calibration_images == 30 and "trained on these classes" in guard.report_card
 
 
 @pytest.mark.slow
