@@ -54,7 +54,7 @@ def conclude(
     names the user's classes that it may import.
     """
     outcome = final.classify() if suite is None else final.detect(suite, settings, control)
-    outcome.details["control"] = meter.as_plain(control)
+    outcome.details["control"] = control
     if standing_guard is not None and storage.holds_guard(standing_guard):
         with suppress(DfcError):  # a new fit may serve at that rate, or will say why not
             kept = storage.load(standing_guard, device="cpu", allow=allow) if has_new_rate else None

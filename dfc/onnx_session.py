@@ -19,6 +19,6 @@ def open_session(graph: bytes, threads: int) -> Any:
         return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no other base
         raise DfcError(
-            f"ONNX Runtime {onnxruntime.__version__} cannot open it ({str(error)[:200]}). If it is whole, upgrade "
-            "onnxruntime; if not, copy it again."
+            f"ONNX Runtime {onnxruntime.__version__} cannot open it ({str(error)[:200]}). If the file is complete, "
+            "upgrade onnxruntime; if not, copy it again."
         ) from error

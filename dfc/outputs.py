@@ -95,5 +95,5 @@ def _write_manifest(out: Path, kind: str, files: Mapping[str, list[str]]) -> Non
 
 
 def digest_of(content: bytes) -> str:
-    """What a manifest lists a file by."""
+    """The checksum of a written file, for a manifest or a run's record."""
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16]  # git may change line endings

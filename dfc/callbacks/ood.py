@@ -62,7 +62,48 @@ def owner_in(trainer: Trainer) -> RunOwner | None:
 
 
 class OODEvaluation(EvaluationSettings, Callback):
-    """OOD curves during training; accuracy, the results table and the guard from the best checkpoint."""
+    """Evaluates out-of-distribution (OOD) detection. Changing these settings never retrains a run.
+
+    During training it logs OOD curves. At the end it evaluates the best checkpoint on the test images, prints the
+    results and saves a guard. In a Trainer of your own, the tables and the guard go to the trainer's `log_dir`.
+
+    Args:
+        enabled: Set to false to report accuracy alone.
+        detectors: The rows of the results table. A name is a detector X, df_X (X behind the domain filter), df98_X
+            (the same at another percentile) or X@space (X on other features).
+        percentiles: Further percentiles of the filter's threshold, such as [98, 99.9], for every filtered detector.
+        custom: Your own detectors by name. In a config, each has a class_path.
+        k: The domain filter measures the distance to the k-th nearest training image.
+        p: The share of training images that the domain filter accepts.
+        sweep_k: Choose the filter's k from 50, 100 and 200 on the tuning set.
+        filter_model: The filter's frozen network: any timm or Hugging Face image model, or a finished run.
+        filter_weights: A local weights file or checkpoint for that network.
+        filter_image_size: The side of that network's input, in pixels.
+        sets: The out-of-domain test sets, from the catalogue or from DFC_DATA/ood/<name>.
+        folders: Further out-of-domain sets by name. Each is a folder or an OpenOOD image list.
+        tuning_set: The set, or the name in `folders`, that chooses hyperparameters. It is never tested.
+        max_images: Use a fixed sample of at most this many images from each out-of-domain set.
+        every_n_epochs: The epochs between points of the OOD curves, or 0 for no curves. By default the points are
+            spaced to cost at most a tenth of the training time.
+        curve_images: The most images of each kind for one point of the curves. Four times as many training images
+            are used to fit the detectors.
+        save_guard: Save a guard for the best checkpoint in the run folder.
+        false_alarm_rate: That guard's default share of known images that raise an alarm.
+        save_features: Store the features in the run folder, so that evaluating again needs no network.
+        filter_precision: float16 computes the filter's features faster on a GPU. They are cached separately.
+
+    Attributes:
+        outcome: The tables of the final evaluation as DataFrames, such as `outcome.results`. It is None until then.
+
+    Raises:
+        DfcError: If a setting is out of range, or, before training starts, if the module or the data cannot be
+            evaluated correctly.
+
+    Example:
+        evaluation = OODEvaluation(detectors=["knn", "df_knn"], sets=["mnist"])
+        Trainer(max_epochs=10, callbacks=[evaluation]).fit(module, datamodule=data)
+        print(evaluation.outcome.results)
+    """
 
     outcome: Outcome | None = None
     sets: Sets[ImageSet]
@@ -102,7 +143,7 @@ class OODEvaluation(EvaluationSettings, Callback):
             self._checked = data, pl_module
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """The ranks go on with the sets that all of them have, since a download may fail on one node alone."""
+        """Keep only the sets that every rank has, since a download may fail on one node alone."""
         if stage == "predict":
             return
         data = image_data(trainer.datamodule)  # type: ignore[attr-defined]
@@ -110,8 +151,8 @@ class OODEvaluation(EvaluationSettings, Callback):
         self.find_sets(data)
         by_rank = ranks.gather(set(self._found))
         if disputed := set.union(*by_rank) - set.intersection(*by_rank):
-            log.warning(f"Not every process has {', '.join(sorted(disputed))}, so the run leaves that out.")
-            self._found = {name: members for name, members in self._found.items() if name not in disputed}
+            log.warning(f"These sets are missing on some processes, and are left out: {', '.join(sorted(disputed))}.")
+            self._found = {name: image_set for name, image_set in self._found.items() if name not in disputed}
             self.sets = self.sets.with_outside(self, self._found)
         found = {"dataset": data.splits.fingerprint, "out-of-domain sets": self.sets.details["ood_fingerprint"]}
         for what, fingerprint in found.items():
@@ -119,6 +160,7 @@ class OODEvaluation(EvaluationSettings, Callback):
                 raise DfcError(f"The ranks found different images in the {what}. Give every node the same DFC_DATA.")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Refuse what could not be evaluated or saved, before any training."""
         self.prepare(image_data(trainer.datamodule), pl_module)  # type: ignore[attr-defined]
         if owner_in(trainer) is None and not _is_dry_run(trainer) and trainer.state.fn != "validate":
             _log_folder(trainer).refuse_foreign_results()
@@ -126,17 +168,18 @@ class OODEvaluation(EvaluationSettings, Callback):
     on_test_start = on_fit_start
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Make the same checks for `validate`."""
         if trainer.state.fn == "validate":
             self.on_fit_start(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Read the collapse meter on the untrained network, as a control."""
         if self._filter and trainer.global_step == 0 and self.every_n_epochs != 0 and not _is_dry_run(trainer):
             with self._extracting(trainer, pl_module) as extraction:
-                unfiltered = replace(extraction, encoders=Encoders(classifier=extraction.encoders.roles["classifier"]))
-                self._control = untrained_bounds(self.sets.samples(self), unfiltered.for_detectors)
+                self._control = untrained_bounds(self.sets.samples(self), extraction.unfiltered.for_detectors)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """In this hook the ranks' BatchNorm statistics agree, and logging is still allowed."""
+        """Log a point of the curves. In this hook the ranks' BatchNorm statistics agree, and logging is allowed."""
         if self._filter and not trainer.sanity_checking and self._curve_is_due(trainer):
             with self._extracting(trainer, pl_module) as extraction:
                 suite = self.suite(extraction.encoders.offers)
@@ -144,7 +187,7 @@ class OODEvaluation(EvaluationSettings, Callback):
             pl_module.log_dict(trainer.strategy.broadcast(metrics | meter.as_metrics(self._control)))
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Not `on_train_end`, which Lightning skips when a run resumes after its last epoch."""
+        """Evaluate the best checkpoint. Lightning would skip `on_train_end` for a run resumed after its last epoch."""
         if _is_dry_run(trainer):
             return
         with _best_weights(trainer, pl_module):
@@ -155,18 +198,21 @@ class OODEvaluation(EvaluationSettings, Callback):
             logger.save()
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Run the final evaluation on the weights that are being tested."""
         if not _is_dry_run(trainer):
             pl_module.log_dict(self._evaluate(trainer, pl_module).metrics())
 
     def state_dict(self) -> dict[str, Any]:
-        return {"control": meter.as_plain(self._control)}
+        """Keep the collapse meter's control in checkpoints."""
+        return {"control": self._control}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._control = meter.from_plain(state_dict["control"])
+        """Restore that control."""
+        self._control = state_dict["control"]
 
     def _decoded_set(self, data: ImageDataModule, name: str) -> ImageSet:
-        members = outside_set(self, name, self.dataset_digests, data.mapping)
-        return replace(members, decoded=data.pixels_of(members.source))
+        image_set = outside_set(self, name, self.dataset_digests, data.mapping)
+        return replace(image_set, decoded=data.pixels_of(image_set.source))
 
     def _curve_is_due(self, trainer: Trainer) -> bool:
         if self.every_n_epochs == 0 or ("adjacent_val" not in self.sets.parts and self.sets.tuning is None):
@@ -184,7 +230,7 @@ class OODEvaluation(EvaluationSettings, Callback):
         known = len(collection.images) * len(data.classes) / len(collection.classes)  # as if classes were of one size
         sizes = {"train": SHARES["train"] * known, "val": SHARES["val"] * known}
         sizes["adjacent_val"] = SHARES["val"] * max(0, len(collection.images) - known)
-        sizes |= {name: len(members) for name, members in self._found.items() if name in limits}
+        sizes |= {name: len(image_set) for name, image_set in self._found.items() if name in limits}
         point_cost = _DETECTOR_COST * sum(min(size, limits[name]) for name, size in sizes.items())
 
         batch = min(data.batch_size * len(data.source_domains), sizes["train"])

@@ -10,8 +10,8 @@ def main(argv: list[str]) -> int:
     """Run the command, and return its exit status."""
     parser = Parser(
         prog="dfc check",
-        description="Try this machine's GPUs, shared memory, process groups, weights, W&B account and folders, "
-        "and give a verdict on each. The exit status is 1 if any has FAILED.",
+        description="Check this machine's GPUs, shared memory, process groups, weights, W&B account and folders, "
+        "and print a result for each. The exit status is 1 if any check has FAILED.",
     )
     parser.add_argument(
         "checks",

@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUNS", help="runs, or folders with runs at any depth")
     parser.add_argument("--device", help="default: cuda if there is one, else cpu")
     parser.add_argument("--data.path", metavar="PATH", help="where the dataset is now, if features must be computed")
-    parser.add_argument("--data.image_root", metavar="DIR", help="likewise")
+    parser.add_argument("--data.image_root", metavar="DIR", help="where the images of a CSV or a list are now")
     ours, theirs = _split(argv)
     arguments = parser.parse_args(ours)
 

@@ -22,11 +22,11 @@ _TRAINER_COMMANDS = {
 _OTHER_COMMANDS = {
     "evaluate": "score finished runs again, from their stored features",
     "data": "list, fetch, check or audit datasets",
-    "guard": "fit a guard, score with it, find new classes and teach them",
+    "guard": "fit a guard, score with it, find new classes and add them",
     "sweep": "run a grid of configs, methods and seeds",
     "report": "tables and an HTML page from run folders",
     "dashboard": "create the W&B workspace that compares seeds",
-    "check": "try this machine's GPUs, W&B account and folders",
+    "check": "check this machine's GPUs, W&B account and folders",
 }
 _PLAIN_SIGNS = {"↓": "v", "↑": "^", "→": "->", "±": "+/-", "×": "x", "–": "-", "−": "-", "≤": "<=", "≥": ">="}
 
@@ -58,7 +58,7 @@ def _run(command: str, arguments: list[str]) -> int:
         if importlib.util.find_spec("torch") is not None:
             raise
         print(
-            f"Error: this command needs {error.name}. The runtime scores exported guards (.onnx) alone. Install all "
+            f"Error: this command needs {error.name}. The runtime only scores exported guards (.onnx). Install all "
             "of dfc for the rest: `pip install .` in its folder.",
             file=sys.stderr,
         )

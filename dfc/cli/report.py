@@ -32,7 +32,10 @@ def main(argv: list[str]) -> int:
         print(f"Note: {note}", file=sys.stderr)
     tables = study_tables(study, args.baseline)
     if study.runs["method"].nunique() > 1 and not any(table.name == "comparison" for table in tables):
-        print("Note: Nothing is compared: no method has a dataset, seed and splits of the baseline.", file=sys.stderr)
+        print(
+            "Note: No comparison was made: no run shares its dataset, seed and splits with the baseline.",
+            file=sys.stderr,
+        )
     write_report(study, tables, args.out, args.title)
     print(f"Runs: {len(study.runs)}. Tables: {', '.join(table.name for table in tables)}.")
     print(args.out / "index.html")

@@ -28,13 +28,17 @@ def _parser() -> argparse.ArgumentParser:
         prog="dfc sweep",
         description="Run fit for every dataset, method, target domain and seed. The same command again skips the "
         "finished runs and resumes the others; with other --ood.* settings it evaluates them again.",
-        epilog="Any other flag goes to every fit. A job layers its dataset, method, each --config, then those flags.",
+        epilog="Any other flag goes to every fit. Later settings win: dataset, method, each --config, flags.",
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--grid", help="a name in configs/sweep/, such as domain_bench, or a file; an axis given below replaces its")
+    add("--grid", help="a name in configs/sweep/, such as domain_bench, or a file; the options below override it")
     add(
-        "-c", "--config", action="append", default=[], help="for every job; without --datasets the first is the dataset"
+        "-c",
+        "--config",
+        action="append",
+        default=[],
+        help="a config for every job; without --datasets, the first is the dataset",
     )
     add("--datasets", nargs="+", metavar="NAME", help="names in configs/, or files")
     add("--methods", nargs="+", metavar="NAME", help="names in configs/method/, or files (default: the dataset's own)")
@@ -99,7 +103,8 @@ def _run_jobs(jobs: list[Job], args: argparse.Namespace) -> int:
         print(f"# {again} of those are trained, and are only evaluated again", flush=True)
     if renewed := sum(job.is_renewed for job in pending):
         print(
-            f"# {renewed} are trained anew: their code, weights or images have changed. Earlier runs stay", flush=True
+            f"# {renewed} are trained again in new folders, because their code, weights or images have changed",
+            flush=True,
         )
     if dropped := [row for job in pending if job.run.finished for row in job.dropped_rows]:
         print(f"# {dropping_notice(dropped)}", flush=True)
@@ -108,7 +113,9 @@ def _run_jobs(jobs: list[Job], args: argparse.Namespace) -> int:
             print(shlex.join(job.command))
         return 0
     if sys.platform == "win32":
-        raise DfcError("A sweep needs process groups, which Windows lacks. Use WSL, or run what --dry-run lists.")
+        raise DfcError(
+            "A sweep needs process groups, which Windows does not have. Use WSL, or run what --dry-run lists."
+        )
     print(f"Each job writes its output to {pending[0].folder.parent / '<name>' / pending[0].log.name}", flush=True)
     if args.slurm is None:
         return _watch(run_here(pending, plan_slots(visible_gpus(), args.gpus_per_job, args.jobs)), pending)

@@ -32,15 +32,10 @@ log = logging.getLogger(__name__)
 # Advice that does not apply: the store needs no workers, values are logged by epoch and are equal on all ranks,
 # and layering one method over another is meant to drop arguments.
 _NOISE = (
-    *("does not have many workers", "smaller than the logging interval"),
-    *(
-        "sync_dist=True",
-        "WeightAveraging callback",
-        "Due to class_path change",
-        "Changing class_path",
-    ),
-    *("but have no logger configured", "only one JsonargparseDeprecationWarning"),
-    *("DistributedSampler", "LeafSpec", "callbacks used to create the checkpoint", "The `srun` command is available"),
+    *("does not have many workers", "smaller than the logging interval", "sync_dist=True", "WeightAveraging callback"),
+    *("Due to class_path change", "Changing class_path", "only one JsonargparseDeprecationWarning", "LeafSpec"),
+    *("but have no logger configured", "DistributedSampler", "callbacks used to create the checkpoint"),
+    "The `srun` command is available",
 )
 
 
@@ -93,12 +88,14 @@ def _evaluate_if_changed(start: Start, parts: Any) -> None:
     record, data = folder.record(), image_data(parts.data)
     data.mapping = record.mapping
     if not has_data_of(folder, data):
-        raise DfcError(f"The run in {folder} had other images or labels. Choose a new --run_name.")
+        raise DfcError(f"The run in {folder} was trained on other images or labels. Choose a new --run_name.")
     changes = list(start.settings.evaluation_changes(folder.required_settings()))
     if not changes and record.ood_fingerprint:
         changes = record.changed_sets(sets_at_hand(parts.ood, folder.dataset_digests(), record.mapping, fetch=True))
     if changes or not folder.finished:
-        log.info(f"The run in {folder} is trained, and is evaluated again. New: {', '.join(changes) or 'nothing'}.")
+        log.info(
+            f"The run in {folder} is already trained. Evaluating it again; changed: {', '.join(changes) or 'nothing'}."
+        )
         if dropped := start.settings.dropped_rows(folder.required_settings()):
             log.warning(dropping_notice(dropped))
         evaluate_again(folder, start.settings, _device(start)).print()

@@ -17,10 +17,10 @@ def curve_point(samples: Sets[ImageSet], read: Callable[[ImageSet], Features], s
     metrics = {}
     if samples.tuning is not None:
         outside["tuning"] = read(samples.tuning)
-        unseen = [read(members) for members in samples.outside.values()]
+        unseen = [read(image_set) for image_set in samples.outside.values()]
         metrics = meter.as_metrics(meter.read_meter(train, val, outside["tuning"], unseen))
     suite.fit(train, val)
-    results = compare(suite.score(val), {name: suite.score(record) for name, record in outside.items()})
+    results = compare(suite.score(val), {name: suite.score(features) for name, features in outside.items()})
     return metrics | {f"val_ood/{key}": value for key, value in summarise(results).items()}
 
 
@@ -29,5 +29,5 @@ def untrained_bounds(samples: Sets[ImageSet], read: Callable[[ImageSet], Feature
     if samples.tuning is None or not samples.outside:
         return {}
     train, val, tuning = map(read, [samples.parts["train"], samples.parts["val"], samples.tuning])
-    bounds = meter.read_meter(train, val, tuning, [read(members) for members in samples.outside.values()])
+    bounds = meter.read_meter(train, val, tuning, [read(image_set) for image_set in samples.outside.values()])
     return {"untrained": bounds["classifier"]} if bounds else {}

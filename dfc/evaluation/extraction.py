@@ -1,7 +1,8 @@
 """Features from networks, for an evaluation that has them at hand."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import torch
 
@@ -33,19 +34,22 @@ class Extraction:
         """By role."""
         return {role: encoder.fingerprint() for role, encoder in self.encoders.roles.items()}
 
-    def __call__(self, members: ImageSet) -> Features:
-        encoders = (
-            self.encoders if passes_filter(members.name) else Encoders(classifier=self.encoders.roles["classifier"])
-        )
-        record = read_features(encoders, members, self.device)
+    @property
+    def unfiltered(self) -> Self:
+        """The same, with the classifier alone."""
+        return replace(self, encoders=Encoders(classifier=self.encoders.roles["classifier"]))
+
+    def __call__(self, image_set: ImageSet) -> Features:
+        encoders = self.encoders if passes_filter(image_set.name) else self.unfiltered.encoders
+        features = read_features(encoders, image_set, self.device)
         if self.store is not None and ranks.rank() == 0:
             fingerprints = {role: self.fingerprints[role] for role in encoders.roles}
-            self.store.write(members, record, origin_of(members.name, record, self.settings, fingerprints))
-        return record
+            self.store.write(image_set, features, origin_of(image_set.name, features, self.settings, fingerprints))
+        return features
 
-    def for_detectors(self, members: ImageSet) -> Features:
+    def for_detectors(self, image_set: ImageSet) -> Features:
         """The same, on the device where detectors work."""
-        return self(members).to(detector_device(self.device))
+        return self(image_set).to(detector_device(self.device))
 
 
 def detector_device(device: torch.device) -> torch.device:
@@ -53,7 +57,7 @@ def detector_device(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else torch.device("cpu")
 
 
-def origin_of(name: str, record: Features, settings: EvaluationSettings, fingerprints: dict[str, str]) -> Origin:
+def origin_of(name: str, features: Features, settings: EvaluationSettings, fingerprints: dict[str, str]) -> Origin:
     """What is stored with a set that those encoders have just read."""
     filter_request = settings.filter_request if "domain" in fingerprints else None
-    return Origin(settings.request_for(name), filter_request, fingerprints, sorted(record.offers))
+    return Origin(settings.request_for(name), filter_request, fingerprints, sorted(features.offers))

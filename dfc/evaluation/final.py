@@ -11,7 +11,7 @@ from dfc.evaluation import meter
 from dfc.evaluation.accuracy import accuracy_tables, is_correct
 from dfc.evaluation.extraction import detector_device
 from dfc.evaluation.outcome import Outcome
-from dfc.evaluation.sets import Members, Sets
+from dfc.evaluation.sets import AnySet, Sets
 from dfc.evaluation.settings import EvaluationSettings
 from dfc.ood.features import Features
 from dfc.ood.results import IN_DOMAIN_SET, Scores, compare, compare_classes
@@ -20,13 +20,13 @@ from dfc.ood.suite import Suite
 _READ_AGAIN = ("train", "val", "calibration", "test")  # other sets are held one at a time
 
 
-class FinalEvaluation(Generic[Members]):
+class FinalEvaluation(Generic[AnySet]):
     """Each set is read once; accuracy, detectors, the collapse meter and the guard share it."""
 
     def __init__(
         self,
-        sets: Sets[Members],
-        source: Callable[[Members], Features],
+        sets: Sets[AnySet],
+        source: Callable[[AnySet], Features],
         device: torch.device,
         class_of: Mapping[str, str],
     ) -> None:
@@ -35,12 +35,12 @@ class FinalEvaluation(Generic[Members]):
         self._device = detector_device(device)
         self._kept: dict[str, Features] = {}
 
-    def read(self, members: Members) -> Features:
+    def read(self, image_set: AnySet) -> Features:
         """A whole set's features, where the detectors work."""
-        record = self._kept.get(members.name) or self._source(members).to(self._device)
-        if members.name in _READ_AGAIN:
-            self._kept[members.name] = record
-        return record
+        features = self._kept.get(image_set.name) or self._source(image_set).to(self._device)
+        if image_set.name in _READ_AGAIN:
+            self._kept[image_set.name] = features
+        return features
 
     def classify(self) -> Outcome:
         """Accuracy alone."""
@@ -51,8 +51,8 @@ class FinalEvaluation(Generic[Members]):
         """Accuracy and detection. `control` is the meter's reading of the untrained network."""
         sets, limits = self.sets, self.sets.sample_limits(settings)
 
-        def sample(name: str, record: Features) -> Features:
-            return record[fixed_sample(len(record), limits[name])]
+        def sample(name: str, features: Features) -> Features:
+            return features[fixed_sample(len(features), limits[name])]
 
         train, val = self.read(sets.parts["train"]), self.read(sets.parts["val"])
         tuning = None if sets.tuning is None else self.read(sets.tuning)
@@ -60,13 +60,13 @@ class FinalEvaluation(Generic[Members]):
 
         scores, tables, unseen = {}, [], []
         in_dataset = [sets.parts[name] for name in ("test", IN_DOMAIN_SET) if name in sets.parts]
-        for members in [*in_dataset, *sets.outside.values()]:
-            name, record = members.name, self.read(members)
+        for image_set in [*in_dataset, *sets.outside.values()]:
+            name, features = image_set.name, self.read(image_set)
             if name in sets.outside and tuning is not None:
-                record = record[sets.tested_rows(name)]
-                unseen.append(sample(name, record))
-            scores[name] = suite.score(record)
-            tables.append(_score_table(name, record, scores[name]))
+                features = features[sets.tested_rows(name)]
+                unseen.append(sample(name, features))
+            scores[name] = suite.score(features)
+            tables.append(_score_table(name, features, scores[name]))
 
         outcome = self.classify()
         known, correct = scores.pop("test"), is_correct(sets, self.read)
@@ -83,6 +83,6 @@ class FinalEvaluation(Generic[Members]):
         return outcome
 
 
-def _score_table(name: str, record: Features, scores: Scores) -> pd.DataFrame:
+def _score_table(name: str, features: Features, scores: Scores) -> pd.DataFrame:
     columns: Mapping[str, object] = {detector: values.numpy() for detector, values in scores.items()}
-    return pd.DataFrame({"set": name, "sample": record.samples, **columns})
+    return pd.DataFrame({"set": name, "sample": features.samples, **columns})

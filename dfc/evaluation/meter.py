@@ -1,6 +1,6 @@
 """The collapse meter, read in each space of a run's features."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -9,7 +9,8 @@ import torch
 from dfc.ood.collapse import Bound, read_domain
 from dfc.ood.features import FROZEN_SPACES, Features
 
-Bounds = dict[str, dict[str, Bound]]  # features -> reader -> bound
+# By features and reader, a `Bound` as a list, which a checkpoint and run.json can hold.
+Bounds = dict[str, dict[str, list[Any]]]
 COLUMNS = ["features", "reader", *Bound._fields]
 
 
@@ -22,8 +23,9 @@ def read_meter(train: Features, val: Features, seen: Features, unseen: Sequence[
         spaces["dinov2"] = "domain"
     bounds = {}
     for name, space in spaces.items():
-        others = torch.cat([record.space(space) for record in unseen])
-        bounds[name] = read_domain(train.space(space), val.space(space), seen.space(space), others)
+        others = torch.cat([features.space(space) for features in unseen])
+        readers = read_domain(train.space(space), val.space(space), seen.space(space), others)
+        bounds[name] = {reader: list(bound) for reader, bound in readers.items()}
     return bounds
 
 
@@ -44,15 +46,5 @@ def metrics_of(table: pd.DataFrame | None) -> dict[str, float]:
 
 def as_table(bounds: Bounds) -> pd.DataFrame | None:
     """collapse.csv."""
-    rows = [(name, reader, *bound) for name, readers in bounds.items() for reader, bound in readers.items()]
+    rows = [(name, reader, *Bound(*bound)) for name in bounds for reader, bound in bounds[name].items()]
     return pd.DataFrame(rows, columns=COLUMNS) if rows else None
-
-
-def as_plain(bounds: Bounds) -> dict[str, dict[str, list[float | None]]]:
-    """In types that a checkpoint and run.json can hold."""
-    return {name: {reader: list(bound) for reader, bound in readers.items()} for name, readers in bounds.items()}
-
-
-def from_plain(stored: Mapping[str, Mapping[str, Sequence[Any]]]) -> Bounds:
-    """The reverse of `as_plain`."""
-    return {name: {reader: Bound(*bound) for reader, bound in readers.items()} for name, readers in stored.items()}

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import pandas as pd
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from dfc.csv_cells import from_cell
@@ -36,14 +36,10 @@ class Outcome:
     def read(cls, folder: RunFolder) -> Self:
         """The tables of a run, as `files` gave them."""
         text = dict.fromkeys(["domain", "label", "detector", "ood_set", "features"], from_cell)
-        tables = {
-            name: pd.read_parquet(file)
-            if name == "scores"
-            else pd.read_csv(file, converters=text).drop(columns=[*KEYS])
-            for name in RESULTS
-            if (file := folder.checked_result(name))
-        }
-        return cls(**tables)
+        files = {name: file for name in RESULTS if (file := folder.checked_result(name))}
+        scores = pd.read_parquet(files.pop("scores")) if "scores" in files else None
+        tables = {name: pd.read_csv(file, converters=text).drop(columns=[*KEYS]) for name, file in files.items()}
+        return cls(**tables, scores=scores)
 
     def metrics(self) -> dict[str, float]:
         """On a multi-source dataset, `test/accuracy` is the mean over the target domains."""
@@ -78,15 +74,15 @@ class Outcome:
 
     def _print_detectors(self, console: Console, results: pd.DataFrame) -> None:
         summary = summarise(results)
-        table = Table("Detector", "FPR@95 ↓", "AUROC ↑", title=" / ".join(_KINDS.values()) + ", in percent")
-        for column in table.columns[1:]:
-            column.justify = "center"
+        columns = (Column(heading, justify="center") for heading in ("FPR@95 ↓", "AUROC ↑"))
+        table = Table("Detector", *columns, title=" / ".join(_KINDS.values()) + ", in percent")
         for detector in results["detector"].unique():
             table.add_row(Text(detector), *(_both_kinds(summary, metric, detector) for metric in ("fpr95", "auroc")))
         for detector in self.details["not_applicable"]:
             table.add_row(Text(detector), "not applicable", "not applicable")
         console.print(table)
-        console.print("FPR@95: known images flagged when 95% of OOD images are. In-domain: the held-out classes.")
+        console.print("FPR@95 is the share of known images flagged at the threshold that catches 95% of OOD images.")
+        console.print("In-domain OOD images are the held-out classes.", end=" ")
         console.print(f"Out-of-domain sets: {', '.join(self.details['ood_sets']) or 'none'}")
 
 

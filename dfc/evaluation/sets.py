@@ -21,34 +21,34 @@ from dfc.locations import data_root
 
 log = logging.getLogger(__name__)
 
-Members = TypeVar("Members", bound=Listing)
+AnySet = TypeVar("AnySet", bound=Listing)
 
 _BANK_FACTOR = 4  # a sample's training bank, in multiples of its other sets
 
 
 class Unavailable(DfcError):
-    """An out-of-domain set cannot be had."""
+    """An out-of-domain set is neither on the disk nor downloadable."""
 
 
 @dataclass(frozen=True)
-class Sets(Generic[Members]):
-    """The dataset's parts that have images, and the whole out-of-domain sets that can be had."""
+class Sets(Generic[AnySet]):
+    """The dataset's parts that have images, and the whole out-of-domain sets that are available."""
 
     classes: list[str]
-    parts: Mapping[str, Members]
-    outside: Mapping[str, Members] = field(default_factory=dict)
-    tuning: Members | None = None
-    found: Mapping[str, str] | None = None  # fingerprints of all the sets that could be had, if any were looked for
+    parts: Mapping[str, AnySet]
+    outside: Mapping[str, AnySet] = field(default_factory=dict)
+    tuning: AnySet | None = None
+    found: Mapping[str, str] | None = None  # fingerprints of all the sets that were available, if any were looked for
 
-    def with_outside(self, settings: EvaluationSettings, found: Mapping[str, Members]) -> Self:
+    def with_outside(self, settings: EvaluationSettings, found: Mapping[str, AnySet]) -> Self:
         """Add those sets. One that holds nothing but tuning images is left out."""
-        outside = {name: members for name, members in found.items() if name != settings.tuning_set}
-        fingerprints = {name: members.fingerprint for name, members in found.items()}
+        outside = {name: image_set for name, image_set in found.items() if name != settings.tuning_set}
+        fingerprints = {name: image_set.fingerprint for name, image_set in found.items()}
         sets = replace(self, outside=outside, tuning=found.get(settings.tuning_set or ""), found=fingerprints)
-        for name, members in list(outside.items()):
-            if shared := len(members) - len(sets.tested_rows(name)):
+        for name, image_set in list(outside.items()):
+            if shared := len(image_set) - len(sets.tested_rows(name)):
                 log.warning(f"{shared:,} images of {name} are also in {settings.tuning_set}, and are not tested.")
-            if shared == len(members):
+            if shared == len(image_set):
                 del outside[name]
         return sets
 
@@ -69,7 +69,7 @@ class Sets(Generic[Members]):
     def samples(self, settings: EvaluationSettings) -> Self:
         """Those images. The out-of-domain test sets serve the collapse meter alone, and choose nothing."""
         limits = self.sample_limits(settings)
-        parts = {name: members.at_most(limits[name]) for name, members in self.parts.items() if name in limits}
+        parts = {name: image_set.at_most(limits[name]) for name, image_set in self.parts.items() if name in limits}
         if self.tuning is None:
             return replace(self, parts=parts, outside={})
         outside = {
@@ -78,7 +78,7 @@ class Sets(Generic[Members]):
         return replace(self, parts=parts, outside=outside, tuning=self.tuning.at_most(limits[self.tuning.name]))
 
     @property
-    def all(self) -> list[Members]:
+    def all(self) -> list[AnySet]:
         return [*self.parts.values(), *self.outside.values(), *filter(None, [self.tuning])]
 
     @property
@@ -96,10 +96,10 @@ class Sets(Generic[Members]):
 
 def part_indices(splits: Splits) -> dict[str, np.ndarray]:
     """The parts that have images. `test` is in-distribution; a target domain's images are `target`."""
-    members = {part: splits.indices(part) for part in PART_NAMES}
-    in_target = splits.in_target(members["test"])
-    members |= {"test": members["test"][~in_target], "target": members["test"][in_target]}
-    return {name: indices for name, indices in members.items() if len(indices)}
+    parts = {part: splits.indices(part) for part in PART_NAMES}
+    in_target = splits.in_target(parts["test"])
+    parts |= {"test": parts["test"][~in_target], "target": parts["test"][in_target]}
+    return {name: indices for name, indices in parts.items() if len(indices)}
 
 
 def dataset_parts(splits: Splits, domains: np.ndarray, decoded: Pixels | None = None) -> dict[str, ImageSet]:
@@ -130,8 +130,8 @@ def outside_set(
 
 
 def find_outside(
-    settings: EvaluationSettings, load: Callable[[str], Members], *, again: bool = False
-) -> dict[str, Members]:
+    settings: EvaluationSettings, load: Callable[[str], AnySet], *, again: bool = False
+) -> dict[str, AnySet]:
     """The sets that `load` finds. It raises Unavailable for the others, which one warning names."""
     found, causes = {}, {}
     for name in settings.outside_names:
@@ -145,8 +145,8 @@ def find_outside(
         names, them = (f"sets {', '.join(causes)} are", "them") if len(causes) > 1 else (f"set {min(causes)} is", "it")
         untuned = ", and detectors keep their default settings" if settings.tuning_set in causes else ""
         log.warning(
-            f"The out-of-domain {names} {'still ' * again}not available. The run goes on without {them}{untuned}. "
-            f"A set's images belong in {data_root().absolute() / 'ood' / '<name>'}. {next(iter(causes.values()))}"
+            f"The out-of-domain {names} {'still ' * again}not available. The run continues without {them}{untuned}. "
+            f"Put a set's images in {data_root().absolute() / 'ood' / '<name>'}. {next(iter(causes.values()))}"
         )
     return found
 
@@ -154,13 +154,13 @@ def find_outside(
 def sets_at_hand(
     settings: EvaluationSettings, dataset_digests: Collection[str], mapping: PixelMapping | None, *, fetch: bool
 ) -> dict[str, str]:
-    """Fingerprints of the sets that can be had now. Without `fetch`, only those on the disk count."""
+    """Fingerprints of the sets that are available now. Without `fetch`, only those on the disk count."""
 
     def load(name: str) -> ImageSet:
         return outside_set(settings, name, dataset_digests, mapping)
 
     if fetch and all(map(settings.is_at_hand, settings.folders)):
-        return {name: members.fingerprint for name, members in find_outside(settings, load, again=True).items()}
+        return {name: image_set.fingerprint for name, image_set in find_outside(settings, load, again=True).items()}
     found = {}
     for name in filter(settings.is_at_hand, settings.outside_names):
         with suppress(Unavailable):

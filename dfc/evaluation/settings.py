@@ -22,30 +22,7 @@ PART_NAMES = (*(part for part in PARTS if part != "unused"), "target")
 
 
 class EvaluationSettings:
-    """How a classifier's OOD detection is evaluated. Changing these never retrains.
-
-    Args:
-        enabled: Set to false to report accuracy alone.
-        detectors: The table's rows: X, df_X (behind the filter), df98_X (at another percentile) or X@space.
-        percentiles: Further percentiles, such as [98, 99.9], for every filtered detector.
-        custom: Your own detectors by name, each with a class_path.
-        k: The domain filter's neighbour.
-        p: The share of training images that the domain filter accepts.
-        sweep_k: Choose the filter's K from 50, 100 and 200 on the tuning set.
-        filter_model: The frozen network: any timm or Hugging Face image model, or a finished run.
-        filter_weights: A local weights file or checkpoint for it.
-        filter_image_size: Its input side, in pixels.
-        sets: Out-of-domain test sets, from the catalogue or from DFC_DATA/ood/<name>.
-        folders: Further out-of-domain sets, as name: folder, or name: an OpenOOD list.
-        tuning_set: The set, or the name in `folders`, that chooses hyperparameters and is never tested.
-        max_images: A fixed sample of each out-of-domain set.
-        every_n_epochs: Between curve points; 0 for none. By default they cost at most a tenth of training.
-        curve_images: The most images of each kind in a curve point; its training bank has four times as many.
-        save_guard: Save the best checkpoint's guard in the run folder.
-        false_alarm_rate: That guard's default rate.
-        save_features: Store the features in the run folder, so that evaluating again needs no network.
-        filter_precision: float16 fills the filter's cache faster on a GPU, and has a cache of its own.
-    """
+    """The `--ood.*` settings, which `OODEvaluation` documents. Changing them never retrains."""
 
     def __init__(
         self,
@@ -79,7 +56,7 @@ class EvaluationSettings:
             raise DfcError(f"--ood.every_n_epochs must not be negative, as {every_n_epochs} is.")
         if taken := {*PART_NAMES, "unused"} & {*sets, *(folders or {}), tuning_set}:
             raise DfcError(
-                f"An out-of-domain set cannot be called {sorted(map(str, taken))}, like a part of the dataset."
+                f"An out-of-domain set cannot be called {sorted(map(str, taken))}: the dataset's splits use that name."
             )
         self.enabled, self.detectors, self.percentiles, self.custom = enabled, detectors, percentiles or [], custom
         self.k, self.p, self.sweep_k = k, p, sweep_k

@@ -2,14 +2,12 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
-from dfc.data.pixels.mapping import PixelMapping
 from dfc.errors import DfcError
 from dfc.evaluation.extraction import origin_of, passes_filter
 from dfc.evaluation.sets import Sets, find_outside, outside_set
@@ -20,6 +18,7 @@ from dfc.features.sets import ImageSet, Listing
 from dfc.features.tensor_file import DamagedFile
 from dfc.ood.features import Features, Spaces
 from dfc.runs.features import FeatureStore, Origin
+from dfc.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -36,34 +35,25 @@ class Subject(Protocol):
     def parts(self) -> Mapping[str, ImageSet]: ...
 
 
-@dataclass(frozen=True)
-class Traits:
-    """What the run's record says of its features."""
-
-    is_filtered: bool  # the frozen network sees its images, for detection
-    shows_whole: bool  # networks see them uncropped
-    classifier: str | None  # the fingerprint of the network behind its results, which older runs lack
-    dataset_digests: set[str]  # older runs lack these too, and their parts' digests stand in
-    mapping: PixelMapping | None = None
-
-
 class StoredFeatures:
-    """One run's sets, as the `settings` ask for them."""
+    """One run's sets, as the `settings` ask for them. If those store no features, new ones go to `scratch`."""
 
     def __init__(
         self,
-        store: FeatureStore,
+        folder: RunFolder,
+        scratch: Path,
         settings: EvaluationSettings,
-        traits: Traits,
         restore: Callable[[], Subject],
         device: torch.device,
     ) -> None:
-        self.store, self.settings, self.traits, self.device = store, settings, traits, device
-        self._restore, self._dataset_digests = restore, traits.dataset_digests
+        self.store = FeatureStore(folder.features, None if settings.save_features else scratch)
+        self.settings, self.device, self._restore, self._record = settings, device, restore, folder.record()
+        self.is_filtered = settings.enabled and _has_test_part(folder)  # the frozen network sees the images too
+        self._dataset_digests = folder.dataset_digests()  # older runs lack these, and their parts' digests stand in
         self._outside: dict[str, ImageSet] = {}
         self.loaded: dict[str, Encoder] = {}  # by role
         # By role: the record's, the loaded encoder's, or else that of the first set read.
-        self.fingerprints: dict[str, str] = {} if traits.classifier is None else {"classifier": traits.classifier}
+        self.fingerprints = {role: digest for role, digest in self._record.encoders.items() if role == "classifier"}
 
     @cached_property
     def subject(self) -> Subject:
@@ -74,13 +64,13 @@ class StoredFeatures:
         """Loaded on first use. From then on, sets that another network made count as stale."""
         if role not in self.loaded:
             if role == "domain":
-                self.loaded[role] = self.settings.make_filter(whole=self.traits.shows_whole)
+                self.loaded[role] = self.settings.make_filter(whole=self._record.whole_images)
             else:
                 self.loaded[role] = self.subject.classifier
             fingerprint = self.loaded[role].fingerprint()
-            if role == "classifier" and self.traits.classifier not in (None, fingerprint):
+            if role == "classifier" and self._record.encoders.get(role, fingerprint) != fingerprint:
                 raise DfcError(
-                    "The checkpoint no longer holds the weights that this run tested. Run `test` on it anew."
+                    "The checkpoint no longer holds the weights that this run tested. Run `test` on it again."
                 )
             self.fingerprints[role] = fingerprint
         return self.loaded[role]
@@ -88,15 +78,15 @@ class StoredFeatures:
     def sets(self, classes: list[str], parts: list[str]) -> Sets[Listing]:
         """Those parts and, if the filter is in use, the out-of-domain sets: stored, and by the same networks."""
         local = self.settings.filter_weights or self.settings.filter_model
-        if self.traits.is_filtered and Path(local).expanduser().exists():  # it may have changed under the same name
+        if self.is_filtered and Path(local).expanduser().exists():  # it may have changed under the same name
             self.encoder("domain")
         sets = Sets(classes, {name: self.listing(name) for name in parts})
-        if self.traits.is_filtered:
+        if self.is_filtered:
             self._dataset_digests = self._dataset_digests or {d for part in sets.parts.values() for d in part.digests}
             sets = sets.with_outside(self.settings, find_outside(self.settings, self.listing))
         if self.loaded:  # the sets that were accepted before a network was loaded are compared with it now
-            for members in sets.all:
-                self.listing(members.name)
+            for image_set in sets.all:
+                self.listing(image_set.name)
         return sets
 
     def listing(self, name: str) -> Listing:
@@ -130,7 +120,7 @@ class StoredFeatures:
         return [] if origin is None else origin.offers
 
     def _roles(self, name: str) -> list[str]:
-        return ["classifier", "domain"] if self.traits.is_filtered and passes_filter(name) else ["classifier"]
+        return ["classifier", "domain"] if self.is_filtered and passes_filter(name) else ["classifier"]
 
     def _is_current(self, listing: Listing, origin: Origin) -> bool:
         name, roles = listing.name, self._roles(listing.name)
@@ -144,25 +134,34 @@ class StoredFeatures:
         return not self.settings.is_at_hand(name) or self._images(name).fingerprint == listing.fingerprint
 
     def _compute(self, name: str, listing: Listing | None, origin: Origin | None) -> Listing:
-        members = self._images(name)
-        has_same_images = listing is not None and listing.fingerprint == members.fingerprint
+        image_set = self._images(name)
+        has_same_images = listing is not None and listing.fingerprint == image_set.fingerprint
         spaces: Spaces = {}
         for role in self._roles(name):
             encoder = self.encoder(role)
             if listing and origin and has_same_images and origin.encoders.get(role) == self.fingerprints[role]:
                 spaces |= {key: v for key, v in self.store.read(listing).spaces.items() if key in encoder.offers}
             else:
-                spaces |= encode(encoder, members, self.device)
-        record = Features.of(spaces, head=self.encoder("classifier").head)
+                spaces |= encode(encoder, image_set, self.device)
+        features = Features.of(spaces, head=self.encoder("classifier").head)
         fingerprints = {role: self.fingerprints[role] for role in self._roles(name)}
-        self.store.write(members, record, origin_of(name, record, self.settings, fingerprints))
+        self.store.write(image_set, features, origin_of(name, features, self.settings, fingerprints))
         return self.store.listing(name)
 
     def _images(self, name: str) -> ImageSet:
         if name not in PART_NAMES:
             if name not in self._outside:
-                self._outside[name] = outside_set(self.settings, name, self._dataset_digests, self.traits.mapping)
+                self._outside[name] = outside_set(self.settings, name, self._dataset_digests, self._record.mapping)
             return self._outside[name]
         if name not in self.subject.parts:
             raise DfcError(f"This run has no images in {name}; its parts are {', '.join(self.subject.parts)}.")
         return self.subject.parts[name]
+
+
+def _has_test_part(folder: RunFolder) -> bool:
+    """A multi-source run may test on its targets alone, and then detects nothing."""
+    record = folder.record()
+    if record.parts is not None:
+        return "test" in record.parts
+    held_back = folder.required_settings().values.get("data.held_back_fraction")
+    return not record.target_domain or bool(record.held_out_classes if held_back is None else held_back)

@@ -28,7 +28,7 @@ _SCORE_TOLERANCE = 1e-2
 _LAGGING = 0.7  # of the fastest GPU's speed, by which a DDP run is held back
 _SHARED_MEMORY_A_GPU = 2 * _GIB  # eight loader workers with two batches each, and NCCL's buffers
 _CUDA_12 = (
-    "Builds for CUDA 13 need driver 580 or later, and a GPU newer than the V100. For others, run "
+    "Builds for CUDA 13 need driver 580 or later, and a GPU newer than the V100. Otherwise, run "
     "`pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126`."
 )
 
@@ -92,9 +92,8 @@ def _scores() -> CheckResult:
     features, scores = trials.differences_from_cpu(_gpus())
     agree = features < _FEATURE_TOLERANCE and scores < _SCORE_TOLERANCE
     found = f"features differ from the CPU's by {features:.0e} and scores by {scores:.0e}"
-    return CheckResult(
-        "ok" if agree else "FAILED", f"{found}; the limits are {_FEATURE_TOLERANCE:.0e} and {_SCORE_TOLERANCE:.0e}."
-    )
+    limits = f"the limits are {_FEATURE_TOLERANCE:.0e} and {_SCORE_TOLERANCE:.0e}"
+    return CheckResult("ok" if agree else "FAILED", f"{found}; {limits}.")
 
 
 def _throughput() -> CheckResult:
@@ -102,13 +101,13 @@ def _throughput() -> CheckResult:
     listed = ", ".join(f"{speed:,.0f} images/s on {device}" for device, speed in speeds.items())
     found = f"{trials.BACKBONE} trains at {trials.TRAINING_SIDE} px with {listed}."
     if min(speeds.values()) < _LAGGING * max(speeds.values()):
-        return CheckResult("warning", f"{found} A run on all of them goes at the slowest one's pace.")
+        return CheckResult("warning", f"{found} A run on all of them is limited by the slowest.")
     return CheckResult("ok", found)
 
 
 def _weights() -> CheckResult:
     try:
-        return CheckResult("ok", f"the domain filter's are in {find_weights(dinov2.NAME).parent}.")
+        return CheckResult("ok", f"the domain filter's weights are in {find_weights(dinov2.NAME).parent}.")
     except DfcError as error:
         return CheckResult("FAILED", str(error))
 
@@ -122,7 +121,7 @@ def _wandb() -> CheckResult:
         return CheckResult("warning", f"runs will log offline, since the server cannot be used: {error}")
     if user is None:
         return CheckResult("warning", "runs will log offline. For live curves, run `wandb login` and unset WANDB_MODE.")
-    return CheckResult("ok", f"the server knows you as {user}.")
+    return CheckResult("ok", f"you are logged in as {user}.")
 
 
 def _data() -> CheckResult:
@@ -135,7 +134,7 @@ def _data() -> CheckResult:
         return CheckResult("ok", found)
     nearest = next(folder for folder in (root, *root.parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        return CheckResult("warning" if datasets else "FAILED", f"{found} Nothing can be added there. Set DFC_DATA.")
+        return CheckResult("warning" if datasets else "FAILED", f"{found} That folder is not writable. Set DFC_DATA.")
     return CheckResult("warning", f"{found} If this machine has no internet, run `dfc data fetch` on one that has.")
 
 
@@ -144,7 +143,9 @@ def _cache() -> CheckResult:
         free = shutil.disk_usage(folder).free
     found = f"{cache_root()} can be written and locked, and has {free / _GIB:,.0f} GiB free."
     return (
-        CheckResult("ok", found) if free >= _LITTLE_ROOM else CheckResult("warning", f"{found} Set DFC_CACHE for more.")
+        CheckResult("ok", found)
+        if free >= _LITTLE_ROOM
+        else CheckResult("warning", f"{found} Set DFC_CACHE to a larger disk.")
     )
 
 

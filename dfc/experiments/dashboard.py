@@ -60,24 +60,20 @@ def build_workspace(
 
     Building contacts no server.
     """
-    views = {
-        f"{kind}/{metric}": f"{label('ood_kind', kind)} {label('metric', metric)}"
-        for metric in ("fpr95", "auroc")
-        for kind in KINDS
-    }
+
+    def bars(title: str, view: str) -> wr.BarPlot:
+        return _bars(title, [f"test_ood/{view}/{name}" for name in detectors])
+
+    metrics = {metric: label("metric", metric) for metric in ("fpr95", "auroc")}
+    views = {f"{kind}/{metric}": f"{KINDS[kind]} {text}" for metric, text in metrics.items() for kind in KINDS}
     sections: dict[str, list[Panel]] = {
         "Final results by detector": [
-            *(_bars(title, [f"test_ood/{view}/{name}" for name in detectors]) for view, title in views.items()),
-            _bars("In-domain OSCR ↑", [f"test_ood/in_domain/oscr/{name}" for name in detectors]),
+            *(bars(title, view) for view, title in views.items()),
+            bars("In-domain OSCR ↑", "in_domain/oscr"),
             _bars("Test accuracy", ["test/accuracy"]),
         ],
         **{
-            f"Final results on {name}": [
-                _bars(
-                    f"{name} {label('metric', metric)}", [f"test_ood/sets/{name}/{metric}/{one}" for one in detectors]
-                )
-                for metric in ("fpr95", "auroc")
-            ]
+            f"Final results on {name}": [bars(f"{name} {text}", f"sets/{name}/{key}") for key, text in metrics.items()]
             for name in sets
         },
         "Known against OOD scores": [

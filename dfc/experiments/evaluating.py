@@ -36,7 +36,7 @@ def trained_runs(roots: Sequence[Path]) -> list[RunFolder]:
         if not run.is_trained:
             log.warning(f"{run} is left out, since it has not finished.")
         elif run.record().command == "test" and not run.features.exists() and not run.evaluated_checkpoint:
-            log.warning(f"{run} is left out: it is a `test` with no features, whose checkpoint is not known.")
+            log.warning(f"{run} is left out: it is a `test` run with no stored features and no known checkpoint.")
         else:
             usable.append(run)
     if not usable:
@@ -56,17 +56,12 @@ def evaluate_again(
 
         parts, splits = earlier.parts or list(stored.subject.parts), folder.splits()
         class_of = dict(zip(splits.get("sample", []), splits.get("label", []), strict=False))
-        final = FinalEvaluation(
-            stored.sets(earlier.classes, _needed_parts(parts, stored)), stored.read, chosen, class_of
-        )
-        suite = evaluation.suite(stored.offers("train")) if stored.traits.is_filtered else None
-        filter_now = stored.fingerprints.get("domain")
-        has_same_filter = not _FILTER_KEYS & set(changes) and filter_now in (
-            None,
-            earlier.encoders.get("domain", filter_now),
-        )
+        sets = stored.sets(earlier.classes, _needed_parts(parts, stored))
+        suite = evaluation.suite(stored.offers("train")) if stored.is_filtered else None
+        filters = {stored.fingerprints.get("domain"), earlier.encoders.get("domain")} - {None}
+        has_same_filter = len(filters) < 2 and not _FILTER_KEYS & set(changes)
         conclusion = conclude(
-            final,
+            FinalEvaluation(sets, stored.read, chosen, class_of),
             evaluation,
             suite,
             _control(folder),
@@ -83,7 +78,7 @@ def evaluate_again(
 
 def _needed_parts(parts: list[str], stored: StoredFeatures) -> list[str]:
     """Those that the evaluation reads, and that a run therefore stores."""
-    if stored.traits.is_filtered:
+    if stored.is_filtered:
         return [part for part in parts if part != "adjacent_val"]
     stored.listing("val")
     voters = [] if "logits" in stored.offers("val") else ["train"]
@@ -94,8 +89,8 @@ def _control(folder: RunFolder) -> meter.Bounds:
     """The meter's reading of the untrained network, which older runs have in their checkpoint alone."""
     record = folder.record()
     if record.control is not None or (path := folder.evaluated_checkpoint) is None:
-        return meter.from_plain(record.control or {})
-    return meter.from_plain(read_checkpoint(path).get("callbacks", {}).get("OODEvaluation", {}).get("control", {}))
+        return record.control or {}
+    return read_checkpoint(path).get("callbacks", {}).get("OODEvaluation", {}).get("control", {})
 
 
 def _networks(stored: StoredFeatures) -> tuple[Encoders, dict[str, Any] | None]:

@@ -4,28 +4,29 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from dfc.errors import DfcError, suggestion
 from dfc.evaluation.flags import evaluation_settings
 from dfc.evaluation.settings import PART_NAMES, EvaluationSettings
-from dfc.evaluation.stored import StoredFeatures, Traits
+from dfc.evaluation.stored import StoredFeatures, Subject
 from dfc.features.encoder import Device, choose_device
 from dfc.ood.features import Features
-from dfc.runs.features import FeatureStore
 from dfc.runs.folder import RunFolder
-
-if TYPE_CHECKING:
-    from dfc.training.restoring import RestoredRun
 
 
 class Run:
-    """A finished run's folder. `device` is for features that are not stored, and must be computed.
+    """A finished run, with the features of its images.
 
-    For example:
+    Args:
+        path: The run's folder.
+        device: Where features are computed if the run has not stored them. By default a GPU, if there is one.
 
+    Raises:
+        DfcError: If the folder is not a run, or the run has not finished.
+
+    Example:
         run = Run("runs/first")
         train = run.features("train")
         print(train.samples[0], run.classes[train.labels[0]], train.features.shape)
@@ -38,18 +39,33 @@ class Run:
 
     @property
     def classes(self) -> list[str]:
-        """The names that labels are positions in."""
+        """The names of the known classes. A label is an index into this list."""
         return self._folder.record().classes
 
     @property
     def ood_sets(self) -> list[str]:
-        """The out-of-domain sets that it was tested on."""
+        """The names of the out-of-domain sets that the run was tested on."""
         return self._folder.record().ood_sets
 
     def features(self, part: str) -> Features:
-        """Of `train`, `val`, `calibration`, `test`, `adjacent_val`, `adjacent`, `target` or an out-of-domain set.
+        """Read the features of one split or one out-of-domain set.
 
-        What the run has not stored is computed from its checkpoint, and stored unless `save_features` is off.
+        Features that the run has not stored are computed from its checkpoint. They are then stored too, unless the
+        run has `--ood.save_features false`.
+
+        Args:
+            part: `train`, `val`, `calibration` or `test`; `adjacent_val` or `adjacent`, the validation and test images
+                of the held-out classes; `target`, the unseen domain; or one of `ood_sets`.
+
+        Returns:
+            A row for each image, in each feature space, with the labels and the images' names.
+
+        Raises:
+            DfcError: If the run has no such part, or if features must be computed and the checkpoint or the images
+                are missing or have changed.
+
+        Example:
+            logits = Run("runs/first").features("test").logits
         """
         settings = self._folder.required_settings()
         evaluation = evaluation_settings(settings, with_custom=False)
@@ -66,28 +82,10 @@ def stored_features(
 ) -> Iterator[StoredFeatures]:
     """The run's store, with its checkpoint behind it. `moved` holds new locations of its data, by flag."""
 
-    def restore() -> "RestoredRun":
+    def restore() -> Subject:
         from dfc.training.restoring import RestoredRun  # Lightning is loaded only if a network is needed
 
         return RestoredRun(folder, moved)
 
-    record = folder.record()
-    traits = Traits(
-        is_filtered=evaluation.enabled and _has_test_part(folder),
-        shows_whole=record.whole_images,
-        classifier=record.encoders.get("classifier"),
-        dataset_digests=folder.dataset_digests(),
-        mapping=record.mapping,
-    )
     with tempfile.TemporaryDirectory() as scratch:
-        store = FeatureStore(folder.features, None if evaluation.save_features else Path(scratch))
-        yield StoredFeatures(store, evaluation, traits, restore, device)
-
-
-def _has_test_part(folder: RunFolder) -> bool:
-    """A multi-source run may test on its targets alone, and then detects nothing."""
-    record = folder.record()
-    if record.parts is not None:
-        return "test" in record.parts
-    held_back = folder.required_settings().values.get("data.held_back_fraction")
-    return not record.target_domain or bool(record.held_out_classes if held_back is None else held_back)
+        yield StoredFeatures(folder, Path(scratch), evaluation, restore, device)

@@ -1,4 +1,4 @@
-"""Small pieces of a run, by the run's own code, that show whether a machine does them rightly and how fast."""
+"""Small pieces of a run, by the run's own code, that show whether a machine does them correctly, and how fast."""
 
 import math
 import time
@@ -34,12 +34,11 @@ def differences_from_cpu(gpus: list[torch.device]) -> tuple[float, float]:
 def _features_and_scores(network: Backbone, images: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
     """[images, width] and [detectors, images]."""
     with full_precision(device):
-        features = network.to(device)(images.to(device))
-        record = Features(features, labels=torch.arange(len(images), device=device) % 4)
-        suite = Suite(["knn", "mahalanobis_pp"], offered=record.offers)
-        suite.fit(record[:256], record[256:320], None)
-        scores = torch.stack(list(suite.score(record[320:]).values()))
-    return features.cpu(), scores
+        features = Features(network.to(device)(images.to(device)), labels=torch.arange(len(images), device=device) % 4)
+        suite = Suite(["knn", "mahalanobis_pp"], offered=features.offers)
+        suite.fit(features[:256], features[256:320], None)
+        scores = torch.stack(list(suite.score(features[320:]).values()))
+    return features.features.cpu(), scores
 
 
 def _error(found: Tensor, expected: Tensor) -> float:

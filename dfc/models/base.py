@@ -78,17 +78,17 @@ class ClassifierModule(LightningModule):
         backbone: Any timm or Hugging Face image model.
         weights: A local weights file, a checkpoint or a finished run, in place of the published weights.
         pretrained: Set to false to train from random weights.
-        optimizer: Weight decay is added to the gradient, except under adamw.
+        optimizer: sgd, adam or adamw. Weight decay is added to the gradient, except under adamw.
         lr: The learning rate for the global batch.
-        momentum: For sgd.
-        nesterov: For sgd.
+        momentum: The momentum of sgd.
+        nesterov: Use Nesterov momentum with sgd.
         weight_decay: Applied to every parameter, biases and norms included.
-        schedule: Changes the rate at every step.
-        final_lr: Where the cosine ends.
-        warmup_epochs: A linear rise before the schedule; counted in trainer.max_epochs.
-        freeze_batch_norm: Keep the pretrained statistics; scale and shift still train.
-        average_from_step: Validate and save the mean of the weights from this step on (SMA).
-        channels_last: Use that memory format in training, except on Apple's GPUs.
+        schedule: cosine lowers the learning rate at every step, and constant keeps it.
+        final_lr: The learning rate at the end of the cosine schedule.
+        warmup_epochs: The learning rate rises linearly for this many epochs, which count towards trainer.max_epochs.
+        freeze_batch_norm: Keep BatchNorm's pretrained statistics. Its scale and shift still train.
+        average_from_step: Validate and save the simple moving average (SMA) of the weights from this step on.
+        channels_last: Train in the channels-last memory format, except on Apple's GPUs.
         compile: Run the backbone through torch.compile in training.
 
     Raises:
@@ -153,13 +153,28 @@ class ClassifierModule(LightningModule):
         return {"loss": nn.functional.cross_entropy(self.network(batch.images).logits, batch.labels)}
 
     def validation_output(self, images: Tensor) -> Tensor:
-        """What `validation_metrics` is given, a row for each image. By default the logits."""
+        """Compute what `validation_metrics` is given. By default these are the logits.
+
+        Args:
+            images: A validation batch, as RGB floats in [0, 1].
+
+        Returns:
+            A row for each image.
+
+        Raises:
+            DfcError: If the network gives no logits and this method is not overridden.
+        """
         if (logits := self.network(images).logits) is None:
             raise DfcError("Your network gives no logits, so override validation_output and validation_metrics.")
         return logits
 
     def validation_metrics(self, outputs: Tensor, labels: Tensor, domains: Tensor) -> dict[str, float]:
         """Compute what is logged as `val/<name>`, from every validation image once, whatever the number of devices.
+
+        Args:
+            outputs: The rows from `validation_output`, on the CPU.
+            labels: Each image's class.
+            domains: Each image's source domain.
 
         Returns:
             `accuracy`, in percent, chooses the best checkpoint. It is the unweighted mean over source domains, which
@@ -173,11 +188,22 @@ class ClassifierModule(LightningModule):
         return {"accuracy": 100 * accuracy.item(), "loss": nn.functional.cross_entropy(outputs, labels).item()}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """The optimiser's groups, as torch takes them. A group may have its own `lr` and `weight_decay`."""
+        """Choose the parameters to train. By default they are all in one group.
+
+        Returns:
+            Parameter groups, as torch's optimisers take them. A group may have its own `lr` and `weight_decay`.
+        """
         return [{"params": list(self.parameters())}]
 
     def warmup_length(self, steps_per_epoch: int) -> int:
-        """The number of steps over which the learning rate rises."""
+        """Choose the length of the learning rate's warm-up.
+
+        Args:
+            steps_per_epoch: The number of optimiser steps in an epoch.
+
+        Returns:
+            The number of steps over which the rate rises.
+        """
         return self.hparams["warmup_epochs"] * steps_per_epoch
 
     def training_features(self, per_class: int | None = None) -> Features:
@@ -188,17 +214,22 @@ class ClassifierModule(LightningModule):
 
         Returns:
             Every space of the network, with the labels, on the CPU and the same on all ranks.
+
+        Example:
+            def on_fit_start(self):
+                train = self.training_features(per_class=100)
+                self.network.centre.copy_(train.features.mean(dim=0))
         """
         data = image_data(self.trainer.datamodule)  # type: ignore[attr-defined]
         labels, train = data.splits.labels, data.splits.indices("train")
         by_class = [train[labels[train] == label] for label in np.unique(labels[train])]
-        chosen = np.concatenate([members[fixed_sample(len(members), per_class)] for members in by_class])
+        chosen = np.concatenate([rows[fixed_sample(len(rows), per_class)] for rows in by_class])
         images = ImageSet.of("train", data.splits.collection.images, data.evaluation_pixels, labels=labels)
         encoders = Encoders(classifier=ClassifierEncoder(self.network, data.preprocessing))
         return read_features(encoders, images.take(chosen), self.device)
 
     def unaveraged_parameters(self) -> list[Tensor]:
-        """Those that weight averaging leaves at their latest value."""
+        """Return the parameters that weight averaging leaves at their latest value. By default there are none."""
         return []
 
     def find_start(self) -> tuple[str, Path | None]:
@@ -222,6 +253,7 @@ class ClassifierModule(LightningModule):
             raise DfcError(f"The model was trained on the classes {self.classes}, but the data has {task.classes}.")
 
     def configure_model(self) -> None:
+        """Build the network for the trainer's data, unless a checkpoint has built it."""
         try:
             trainer = self.trainer
         except RuntimeError:  # there is none under `load_from_checkpoint`, which builds from the checkpoint instead
@@ -237,10 +269,11 @@ class ClassifierModule(LightningModule):
         return {"network": blueprint, "classes": self.classes, "source_domains": self._source_domains}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Store the description of the network."""
         checkpoint.update(self.describe_network())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Needs neither the data nor the pretrained weights."""
+        """Build the checkpoint's network, which needs neither the data nor the pretrained weights."""
         if not hasattr(self, "network") and (blueprint := checkpoint["network"]):
             # Older checkpoints have no names for the domains, and only INSURE's have their number.
             numbered = [str(number) for number in range(blueprint.get("options", {}).get("domains", 1))]
@@ -260,22 +293,25 @@ class ClassifierModule(LightningModule):
         allow: Collection[str] = (),
         **kwargs: Any,
     ) -> Self:
-        """Lightning's own, except that the checkpoint cannot have it import other people's code.
+        """Load a module as Lightning does, except that the checkpoint cannot make it import other people's code.
 
         Args:
-            checkpoint_path: A path, an address or an open file.
+            checkpoint_path: A path, a URL or an open file.
             map_location: As in `torch.load`.
             hparams_file: A YAML or CSV file that replaces the stored hyperparameters.
             strict: Whether the tensors must match the network's exactly.
-            weights_only: False trusts the checkpoint wholly, and unpickles whatever it holds.
+            weights_only: False trusts the checkpoint completely, and unpickles whatever it holds.
             allow: Classes outside dfc, torch and Lightning that its hyperparameters may name, or their packages.
-            kwargs: Hyperparameters that replace the stored ones.
+            **kwargs: Hyperparameters that replace the stored ones.
 
         Returns:
             The module, with the network that its class builds and the checkpoint's weights.
 
         Raises:
             DfcError: If the checkpoint names a class that is not allowed.
+
+        Example:
+            module = CrossEntropyModule.load_from_checkpoint("runs/first/checkpoints/best.ckpt")
         """
         if weights_only is False:
             return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, False, **kwargs)
@@ -302,13 +338,14 @@ class ClassifierModule(LightningModule):
             network.backbone.use_channels_last()
 
     def configure_callbacks(self) -> list[Callback]:
+        """Add weight averaging, if `average_from_step` asks for it."""
         from_step = self.hparams["average_from_step"]
         if from_step is None or self.trainer.state.fn != "fit":
             return []
         return [moving_average(from_step, self.trainer.strategy.root_device, self.unaveraged_parameters)]
 
     def build_optimizer(self) -> torch.optim.Optimizer:
-        """The recipe's, with no schedule."""
+        """Build the optimiser that the hyperparameters describe, without its schedule."""
         settings, groups = self.hparams, self.parameter_groups()
         options = {"lr": settings["lr"], "weight_decay": settings["weight_decay"]}
         if settings["optimizer"] == "sgd":
@@ -319,6 +356,7 @@ class ClassifierModule(LightningModule):
         return torch.optim.Adam(groups, decoupled_weight_decay=settings["optimizer"] == "adamw", fused=fused, **options)
 
     def configure_optimizers(self) -> Any:
+        """Build the optimiser, with a schedule that changes the learning rate at every step."""
         settings, optimizer = self.hparams, self.build_optimizer()
         total_steps = self.trainer.estimated_stepping_batches
         if settings["schedule"] == "cosine" and not 0 <= total_steps < math.inf:
@@ -336,14 +374,22 @@ class ClassifierModule(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def forward(self, images: Tensor) -> Encoding:
-        """`images` are RGB floats in [0, 1]."""
+        """Run the network.
+
+        Args:
+            images: [batch, 3, height, width], as RGB floats in [0, 1].
+
+        Returns:
+            The features and, if the network has a class head, the logits.
+        """
         return self.network(images)
 
     def on_train_start(self) -> None:
+        """Check that the network is still the one that was built, then compile and freeze it as asked."""
         if changed := sorted({name for name, _ in _layer_kinds(self.network) ^ self._built_layers}):
             raise DfcError(
-                f"The layer {changed[0]} was changed after build_network, so a checkpoint would be loaded into another "
-                "network than the one that was trained. Make the change in build_network."
+                f"The layer {changed[0]} was changed after build_network, so a checkpoint would be loaded into a "
+                "different network from the one that was trained. Make the change in build_network."
             )
         if self.hparams["compile"]:
             self.network.backbone.compile_for_training()
@@ -353,6 +399,7 @@ class ClassifierModule(LightningModule):
                     layer.eval()
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        """Free the old gradients early."""
         # Lightning frees the old gradients only after the forward pass, which then has to find other memory.
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.zero_grad()
@@ -361,6 +408,7 @@ class ClassifierModule(LightningModule):
         return batch if isinstance(batch, Batch) else image_data(self.trainer.datamodule).as_batch(batch)  # type: ignore[attr-defined]
 
     def training_step(self, batch: Batch) -> Tensor:
+        """Log what `losses` returns, and give Lightning the one called `loss`."""
         batch = self._as_batch(batch)
         losses = self.losses(batch)
         if not isinstance(losses, dict) or "loss" not in losses:
@@ -371,15 +419,18 @@ class ClassifierModule(LightningModule):
         return losses["loss"]
 
     def on_train_batch_end(self, *_: Any) -> None:
+        """Stop at the last step."""
         if self.global_step == self.trainer.max_steps:
             self.trainer.should_stop = True  # makes Lightning validate the last step, even in mid-epoch
 
     def validation_step(self, batch: Batch) -> None:
+        """Keep the batch's `validation_output` until the end of the epoch."""
         batch = self._as_batch(batch)
         outputs = self.validation_output(batch.images).float()
         self._validated.append(_Validated(batch.indices.cpu(), outputs.cpu(), batch.labels.cpu(), batch.domains.cpu()))
 
     def on_validation_epoch_end(self) -> None:
+        """Join the outputs of all ranks, and log their `validation_metrics`."""
         shares = [_joined(share) for share in ranks.gather(self._validated)]
         self._validated = []
         if (shares[0].indices < 0).any():
@@ -396,6 +447,7 @@ class ClassifierModule(LightningModule):
         """OODEvaluation tests accuracy and detection together, so that each image passes the network once."""
 
     def predict_step(self, batch: Batch) -> Encoding:
+        """Return the network's output for the batch."""
         return self(self._as_batch(batch).images)
 
 
@@ -404,7 +456,7 @@ def _joined(parts: list[_Validated]) -> _Validated:
 
 
 def _numbered(shares: list[_Validated], loader: Any) -> list[_Validated]:
-    """A user's loader gives no indices. Its sampler deals images to the ranks in turn, then repeats the first ones."""
+    """A user's loader gives no indices. Its sampler gives images to the ranks in turn, then repeats the first ones."""
     sampler: Any = getattr(loader, "sampler", None)
     is_padded = isinstance(sampler, DistributedSampler)
     numbered = []

@@ -1,3 +1,5 @@
+"""INSURE, a method for domain generalization."""
+
 import logging
 import math
 from typing import Any, Literal
@@ -22,26 +24,43 @@ _REFERENCE_STEPS = 5000
 
 
 class InsureModule(ClassifierModule):
-    """INSURE (Yu et al., arXiv 2309.04063), re-implemented from the paper's description. A weight of 0 drops a term.
+    """INSURE (Yu et al., arXiv 2309.04063), re-implemented from the paper's description.
+
+    A learnt mask splits the features z into z*, which predicts the class, and z′, which predicts the domain. A weight
+    of 0 drops its term from the loss.
 
     Args:
-        domain_weight: Weighs the domain head's cross-entropy on z′.
-        bottleneck_weight: ε.
-        class_sufficiency_weight: α, for z*.
-        domain_sufficiency_weight: α, for z′.
-        purification_weight: β.
-        sparsity_weight: γ.
-        sparsity_reduction: The paper's sum empties the mask unless γ is divided by the feature width.
-        purification_head: `domain` is the paper's ablation, which expels domain-specific class information.
-        purification_space: What the mean squared error compares.
-        detach_targets: Stop the gradient through z's prediction in the sufficiency losses. Training may then diverge:
-            z and its part share one head, so the target moves with the prediction that chases it.
-        training_mask: `hard` is binary, with a straight-through gradient.
+        domain_weight: The weight of the domain head's cross-entropy on z′.
+        bottleneck_weight: The weight of the information bottleneck (the paper's ε).
+        class_sufficiency_weight: The weight of the term that makes z* predict the class as z does (α).
+        domain_sufficiency_weight: The weight of the term that makes z′ predict the domain as z does (α).
+        purification_weight: The weight of the term that makes the class head ignore another image's z′ (β).
+        sparsity_weight: The weight of the term that turns the mask off (γ).
+        sparsity_reduction: The paper's `sum` empties the mask unless γ is divided by the feature width.
+        purification_head: `domain` is the paper's ablation, which removes domain-specific class information.
+        purification_space: Whether the purification term compares probabilities or logits.
+        detach_targets: Stop the gradient through z's prediction in the sufficiency losses. Training may then diverge,
+            because z and its part share one head, so every update moves the target too.
+        training_mask: `hard` is binary, with a straight-through gradient. `soft` is a sigmoid.
         inference_mask: The mask that validation, testing and the guard use. `test` may change it.
-        initial_mask_logit: Every coordinate starts on.
-        mask_lr: By default 3.5e-4 × 5,000 / the run's steps, so that the mask can travel as far in a run of any length.
+        initial_mask_logit: The starting logit of every coordinate of the mask. A positive one starts it on.
+        mask_lr: The mask's learning rate. By default it is 3.5e-4 × 5,000 / the run's steps, so that the mask can
+            change as much in a run of any length.
         ramp_fraction: The share of the run over which α and β rise.
-        average_mask: Average the mask's logits with the weights. The tested mask then lags the learnt one.
+        optimizer: sgd, adam or adamw.
+        lr: The learning rate of everything but the mask.
+        weight_decay: Applied to every parameter but the mask.
+        schedule: cosine lowers the learning rate at every step, and constant keeps it.
+        freeze_batch_norm: Keep BatchNorm's pretrained statistics. Its scale and shift still train.
+        average_from_step: Validate and save the simple moving average of the weights from this step on.
+        average_mask: Average the mask's logits with the weights. The tested mask then lags behind the learnt one.
+        **kwargs: The other arguments of `ClassifierModule`.
+
+    Raises:
+        DfcError: When the network is built, if `purification_head` is `domain` and there is only one source domain.
+
+    Example:
+        module = InsureModule(backbone="resnet18.a1_in1k", purification_weight=0)
     """
 
     network: InsureNetwork
@@ -83,6 +102,7 @@ class InsureModule(ClassifierModule):
         )
 
     def build_network(self, backbone: Backbone, task: Task) -> InsureNetwork:
+        """Add the bottleneck, the mask and the two heads to the backbone."""
         settings, domains = self.hparams, len(task.source_domains)
         if settings["purification_head"] == "domain" and domains < 2:
             raise DfcError("Purification through the domain head needs at least two source domains.")
@@ -91,6 +111,7 @@ class InsureModule(ClassifierModule):
         )
 
     def parameter_groups(self) -> list[dict[str, Any]]:
+        """Give the mask its own learning rate, and no weight decay."""
         steps = self.trainer.estimated_stepping_batches
         self._steps = steps if 0 < steps < math.inf else _REFERENCE_STEPS
         mask, mask_lr = self.network.mask.logits, self.hparams["mask_lr"]
@@ -102,9 +123,11 @@ class InsureModule(ClassifierModule):
         ]
 
     def unaveraged_parameters(self) -> list[Tensor]:
+        """Leave the mask out of weight averaging, unless `average_mask` is set."""
         return [] if self.hparams["average_mask"] else [self.network.mask.logits]
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Return the weighted loss, each of its terms, and the share of the mask that is on."""
         values = self._terms(batch)
         rising = terms.ramp(self.global_step, self.hparams["ramp_fraction"] * self._steps)
         loss = values["class"]
@@ -143,8 +166,10 @@ class InsureModule(ClassifierModule):
         return values
 
     def on_validation_epoch_start(self) -> None:
+        """Log the share of the mask that is on."""
         self.log("val/mask_on", self.network.mask.share_on())
 
     def on_train_end(self) -> None:
+        """Warn if the mask has emptied."""
         if self.network.mask.share_on() == 0 and self.trainer.is_global_zero:
             log.warning("INSURE's mask ended with every unit off. Train for longer, or lower --model.sparsity_weight.")

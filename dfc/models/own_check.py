@@ -40,8 +40,8 @@ def check_evaluation_matches_validation(module: LightningModule, data: ImageData
 
     def refusal(culprit: str) -> DfcError:
         return DfcError(
-            f"Your {culprit} changes images outside training too, as by normalising them. Evaluation and the guard "
-            f"could not repeat that, so move it into {place}."
+            f"Your {culprit} changes images outside training too, for example by normalising them. Evaluation and "
+            f"the guard could not repeat that, so move it into {place}."
         )
 
     with trying_out(module, device):

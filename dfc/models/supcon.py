@@ -1,3 +1,5 @@
+"""Supervised contrastive training."""
+
 from typing import Any, cast
 
 import torch
@@ -24,13 +26,26 @@ def supcon_loss(vectors: Tensor, labels: Tensor, temperature: float, base_temper
 
 
 class SupConModule(ClassifierModule):
-    """Supervised contrastive training, after SSD (Sehwag et al. 2021). The defaults are the paper's recipe F.4,
-    which also needs `pretrained=False`.
+    """Supervised contrastive training, as in SSD (Sehwag et al. 2021).
+
+    The defaults are the recipe in appendix F.4 of Domain Feature Collapse, which also needs `pretrained=False`. The
+    network has no class head, so detectors that need logits do not apply.
 
     Args:
-        temperature: Divides the cosines.
-        base_temperature: The loss is multiplied by temperature / base_temperature, which SSD's rate presumes.
+        temperature: The cosine similarities are divided by it.
+        base_temperature: The loss is multiplied by temperature / base_temperature. SSD's learning rate assumes this.
         projection_width: The output width of the projection head.
+        lr: The learning rate for the global batch.
+        nesterov: Use Nesterov momentum with sgd.
+        final_lr: The learning rate at the end of the cosine schedule.
+        warmup_epochs: The learning rate rises linearly for this many epochs, which count towards trainer.max_epochs.
+        **kwargs: The other arguments of `ClassifierModule`.
+
+    Raises:
+        DfcError: If a temperature or the projection width is not above 0.
+
+    Example:
+        module = SupConModule(backbone="resnet50", pretrained=False)
     """
 
     network: ContrastiveEncoder
@@ -51,9 +66,11 @@ class SupConModule(ClassifierModule):
         super().__init__(lr=lr, nesterov=nesterov, final_lr=final_lr, warmup_epochs=warmup_epochs, **kwargs)
 
     def build_network(self, backbone: Backbone, task: Task) -> ContrastiveEncoder:
+        """Add a projection head to the backbone."""
         return ContrastiveEncoder(backbone, self.hparams["projection_width"])
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Contrast the views of the global batch, across all ranks."""
         vectors, labels = self.network.project(batch.images), batch.labels
         if self.trainer.world_size > 1:
             # [ranks, 2B, ...] → [ranks · 2B, ...]. With sync_grads, DDP's mean equals one process's gradient.
@@ -62,7 +79,9 @@ class SupConModule(ClassifierModule):
         return {"loss": supcon_loss(vectors, labels, self.hparams["temperature"], self.hparams["base_temperature"])}
 
     def validation_output(self, images: Tensor) -> Tensor:
+        """Return the unit-length projections."""
         return self.network.project(images)
 
     def validation_metrics(self, outputs: Tensor, labels: Tensor, domains: Tensor) -> dict[str, float]:
+        """Measure the cross-validated kNN accuracy of the projections."""
         return {"accuracy": 100 * cross_validated_accuracy(outputs, labels)}

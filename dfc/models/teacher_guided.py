@@ -1,3 +1,5 @@
+"""Teacher-guided training, which keeps a frozen network's view of the domain in a classifier's features."""
+
 import math
 from pathlib import Path
 from typing import Any
@@ -25,15 +27,24 @@ from dfc.runs.weights import resolve_network
 class TeacherGuidedModule(ClassifierModule):
     """Teacher-guided training (Yang et al., arXiv 2603.11269): cross-entropy + λ (1 − cos(h(z), target)).
 
-    The target is a frozen teacher's view of the image, less the directions in which its class means differ. The
-    teacher sees each training image once, unaugmented, through the domain filter's cache.
+    z is the classifier's features, and h a second head. The target is a frozen teacher's features of the image,
+    without the directions in which its class means differ. The teacher sees each training image once, unaugmented,
+    through the domain filter's cache.
 
     Args:
-        teacher_weight: λ.
+        teacher_weight: λ, the weight of the teacher's term in the loss.
         teacher: The frozen network: any timm or Hugging Face image model, or a finished run.
-        teacher_weights: A local weights file or checkpoint for it.
-        teacher_image_size: Its input side, in pixels.
+        teacher_weights: A local weights file or checkpoint for the teacher.
+        teacher_image_size: The side of the teacher's input, in pixels.
         normalise_features: Scale the student's and the teacher's features to unit length, and give h a LayerNorm.
+        **kwargs: The arguments of `ClassifierModule`.
+
+    Raises:
+        DfcError: If `teacher_weight` is negative. When the network is built, if the teacher's weights are missing or
+            the DataModule is not one of dfc's.
+
+    Example:
+        module = TeacherGuidedModule(backbone="resnet18.a1_in1k", teacher_image_size=112)
     """
 
     network: StudentNetwork
@@ -56,10 +67,12 @@ class TeacherGuidedModule(ClassifierModule):
         super().__init__(**kwargs)
 
     def find_start(self) -> tuple[str, Path | None]:
+        """Find the teacher's weights as well as the backbone's."""
         self._find_teacher()  # so that its absence, too, stops the run before any download of data
         return super().find_start()
 
     def build_network(self, backbone: Backbone, task: Task) -> StudentNetwork:
+        """Add a class head, and a head that predicts the teacher's features."""
         if isinstance(task, OwnData):
             raise DfcError(
                 "Teacher-guided training looks up each image's target, and your DataModule's batches do not say which "
@@ -69,13 +82,14 @@ class TeacherGuidedModule(ClassifierModule):
         return StudentNetwork(backbone, len(task.classes), teacher_width, self.hparams["normalise_features"])
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Build the checkpoint's network without loading the teacher."""
         self._stored_teacher_width = (checkpoint["network"] or {}).get("options", {}).get("teacher_width")
         if "hyper_parameters" in checkpoint:  # those of older checkpoints lack it
             self.hparams["normalise_features"] = checkpoint["hyper_parameters"].get("normalise_features", False)
         super().on_load_checkpoint(checkpoint)
 
     def on_fit_start(self) -> None:
-        """Collective: the ranks share the teacher's work. A resumed run reads the same targets from the cache."""
+        """Compute the targets, sharing the work among the ranks. A resumed run reads the same ones from the cache."""
         data: ImageDataModule = image_data(self.trainer.datamodule)  # type: ignore[attr-defined]
         train = dataset_parts(data.splits, data.domains)["train"]
         features = encode(self._load_teacher(whole=data.shows_whole), train, self.device)["domain"]
@@ -88,6 +102,7 @@ class TeacherGuidedModule(ClassifierModule):
         self._targets, self._target_rows = residual(features).to(self.device), rows.to(self.device)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Return the loss and its two terms."""
         encoding = self.network(batch.images)
         targets = self._targets[self._target_rows[batch.indices]]
         class_loss = functional.cross_entropy(encoding.logits, batch.labels)

@@ -18,13 +18,25 @@ from dfc.networks.weights_file import WeightsFile
 
 
 class Backbone(nn.Module):
-    """Maps RGB floats in [0, 1] to `width` features. `model` is the library's own module, without its head.
+    """A timm or Hugging Face image model without its head. It maps RGB floats in [0, 1] to features.
 
     Args:
         name: A timm name, a repository on the Hugging Face hub, or a folder that either library wrote.
         image_size: The side of the images that it will get.
-        weights: A file, as from `find_weights`. Without it the parameters are random, to be trained or overwritten.
+        weights: A weights file. Without one the parameters are random, to be trained or overwritten.
         architecture: An earlier backbone's `architecture`, so that neither the hub nor the folder is needed.
+
+    Attributes:
+        width: The number of features for each image.
+        model: The library's own module, which takes normalised images.
+        preprocessing: The resizing and cropping that the weights were published with.
+
+    Raises:
+        DfcError: If the name is unknown, the weights do not fit, or the model does not run at this image size.
+
+    Example:
+        backbone = Backbone("resnet18", image_size=64)
+        features = backbone(torch.rand(8, 3, 64, 64))  # [8, backbone.width]
     """
 
     mean: Tensor
@@ -55,20 +67,24 @@ class Backbone(nn.Module):
         self._compiled: dict[str, Callable[..., Any]] = {}
 
     def use_channels_last(self, wanted: bool = True) -> None:
-        """Keep the weights, and pass the images, in that memory format; or else in the usual one."""
+        """Switch the weights and the images to the channels-last memory format, or back if not `wanted`."""
         self.memory_format = torch.channels_last if wanted else torch.contiguous_format
         self.model.to(memory_format=self.memory_format)
 
     def compile_for_training(self) -> None:
-        """Evaluation stays eager: its many batch sizes would each be compiled again."""
+        """Compile the model for training only. Evaluation's many batch sizes would each be compiled again."""
         self._compiled = {"forward": torch.compile(self.model.forward), "layers": torch.compile(read_depths)}
 
     def forward(self, images: Tensor) -> Tensor:
+        """Map [N, 3, height, width] RGB floats in [0, 1] to [N, `width`] features."""
         model = self._compiled["forward"] if self.training and self._compiled else self.model
         return model(self.normalise(images))
 
     def layers(self, images: Tensor) -> Tensor:
         """Read a timm vision transformer after each quarter of its blocks, in one pass.
+
+        Args:
+            images: [N, 3, height, width], as RGB floats in [0, 1].
 
         Returns:
             [N, depths, `layer_width()`]: the class token, if there is one, and the patches' mean.
@@ -83,11 +99,13 @@ class Backbone(nn.Module):
             DfcError: If this is not one of timm's vision transformers.
         """
         if not is_transformer(self.model):
-            raise DfcError(f"This method needs a timm ViT, or its like (DeiT, EVA, BEiT), which {self.name} is not.")
+            raise DfcError(
+                f"This method needs a timm ViT, or a similar model (DeiT, EVA, BEiT), which {self.name} is not."
+            )
         return vectors_a_depth(self.model) * cast(int, self.model.embed_dim)
 
     def normalise(self, images: Tensor) -> Tensor:
-        """The images as `model` takes them."""
+        """Convert RGB floats in [0, 1] to the input that `model` takes."""
         if self._bgr:
             images = images.flip(1)
         return ((images - self.mean) / self.std).contiguous(memory_format=self.memory_format)

@@ -20,9 +20,12 @@ class Encoding(NamedTuple):
     """What a network returns for a batch.
 
     Attributes:
-        features: [B, D], what the head reads, and detectors too.
+        features: [B, D], the input of the head, which detectors read too.
         logits: [B, C]. Without them, detectors that need logits are listed as not applicable.
         variants: Other features by name, each [B, width]. A detector reads them as in `knn@name`.
+
+    Example:
+        return Encoding(features, self.head(features), {"projection": self.projection(features)})
     """
 
     features: Tensor
@@ -47,6 +50,7 @@ class Classifier(nn.Module):
         return {"features", *self.variant_names, *(["logits", "head"] if self.linear_head() else [])}
 
     def forward(self, images: Tensor) -> Encoding:
+        """Encode a batch of [N, 3, height, width] RGB floats in [0, 1]."""
         raise NotImplementedError
 
 
@@ -55,7 +59,7 @@ class BackboneClassifier(Classifier):
 
     Args:
         backbone: The one that `build_network` was given.
-        options: The other arguments of one of dfc's own networks, by which a guard builds it again.
+        **options: The other arguments of one of dfc's own networks, by which a guard builds it again.
 
     Example:
         class Wide(BackboneClassifier):
@@ -82,6 +86,7 @@ class BackboneClassifier(Classifier):
         return head if isinstance(head, nn.Linear) else None
 
     def offers(self) -> set[str]:
+        """The names of the spaces that `probe` found, or else those that the class declares."""
         return self._found_offers or super().offers()
 
     def probe(self, image_size: int) -> None:
@@ -105,6 +110,7 @@ class LinearClassifier(BackboneClassifier):
         self.head = nn.Linear(backbone.width, classes)
 
     def forward(self, images: Tensor) -> Encoding:
+        """Return the backbone's features and their logits."""
         features = self.backbone(images)
         return Encoding(features, self.head(features))
 
@@ -118,9 +124,11 @@ class ContrastiveEncoder(BackboneClassifier):
         self.projection = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, projection_width))
 
     def project(self, images: Tensor) -> Tensor:
+        """Return the unit-length projections that the loss contrasts."""
         return functional.normalize(self.projection(self.backbone(images)).float())
 
     def forward(self, images: Tensor) -> Encoding:
+        """Return the backbone's features, and no logits."""
         return Encoding(self.backbone(images))
 
 
@@ -153,6 +161,7 @@ class ForeignClassifier(Classifier):
         return self._found[1].as_linear(self.module)
 
     def forward(self, images: Tensor) -> Encoding:
+        """Call the module, and return the input and the output of its head."""
         feed, head = self._found or self._probe(*images.shape[2:])
         return Encoding(*head.read(self.module, feed.prepare(images, self.mean, self.std)))
 

@@ -82,10 +82,10 @@ def find_head(module: nn.Module, inputs: Tensor) -> FoundHead:
     if len(last_two) == 2 and (head := _try(module, inputs, last_two, classes)):  # as in distilled transformers
         log.warning(f"{name} averages two heads. Detectors that read features or a head see {head.use.layer!r} alone.")
         return head
-    finding = f"The {classes} outputs of {name} are not those of one of its nn.Linear layers, even scaled and shifted."
+    problem = f"The {classes} outputs of {name} are not those of one of its nn.Linear layers, even scaled and shifted."
     if not fitting or classes == 1 or widths[fitting[0]] != classes:
-        raise DfcError(f"{finding} Give the part of the model that ends with the nn.Linear that makes the logits.")
-    log.warning(f"{finding} They serve as logits as they are, and the input of {fitting[0].layer!r} as the features.")
+        raise DfcError(f"{problem} Give the part of the model that ends with the nn.Linear that makes the logits.")
+    log.warning(f"{problem} They are used as logits unchanged, and the input of {fitting[0].layer!r} as the features.")
     return FoundHead(fitting[0], torch.ones(classes), torch.zeros(classes))
 
 

@@ -39,7 +39,7 @@ def _assume(folder: Path, model_type: str) -> Inputs:
     mean, std = ([0.5] * 3,) * 2 if model_type in _CENTRED_ON_GREY else (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
     log.warning(
         f"{folder} has no {_FILES[0]}, so the model gets whole images with mean {mean} and std {std}. "
-        "If it was trained otherwise, save its image processor there too."
+        "If it was trained differently, save its image processor there too."
     )
     return Inputs(list(mean), list(std), "squash", 1.0, "bilinear")
 

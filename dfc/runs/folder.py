@@ -1,7 +1,6 @@
 """A run's files: their names, its record, its lock, and keeping a result that is about to be replaced."""
 
 import csv
-import hashlib
 import json
 import os
 import shutil
@@ -18,6 +17,7 @@ from dfc.csv_cells import from_cell
 from dfc.errors import DfcError
 from dfc.files import refuse_foreign, remove_partials, write_file
 from dfc.locks import locked
+from dfc.outputs import digest_of
 from dfc.runs.record import KEYS, Record
 from dfc.runs.settings import Settings
 
@@ -198,7 +198,7 @@ class RunFolder:
         if not path.exists() and checksum is None:
             return None
         content = path.read_bytes() if path.exists() else b""
-        if checksum not in (None, checksums_of({name: content})[name]):
+        if checksum not in (None, digest_of(content)):
             raise DfcError(f"{path} is damaged, or was changed or deleted. `dfc evaluate {self.path}` writes it again.")
         return path
 
@@ -263,7 +263,5 @@ class RunFolder:
 
 
 def checksums_of(contents: Mapping[str, bytes]) -> dict[str, str]:
-    """By table. Line endings do not count, since git may change them."""
-    return {
-        name: hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16] for name, content in contents.items()
-    }
+    """By table."""
+    return {name: digest_of(content) for name, content in contents.items()}

@@ -30,7 +30,7 @@ def refuse_foreign_imports(config: object, allowed: Collection[str], source: obj
     foreign = [name for name in imports_in(config) if not _is_under(name, allowed) and not _is_trusted(name)]
     if foreign:
         raise DfcError(
-            f"{source} names {', '.join(foreign)}, which dfc does not import unasked, since that runs its code. "
+            f"{source} names {', '.join(foreign)}, which dfc does not import by default, as importing runs code. "
             f"If you trust it, {advice.format(foreign[0])}."
         )
 

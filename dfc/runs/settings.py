@@ -105,12 +105,11 @@ class Settings:
     def values(self) -> dict[str, Any]:
         """By plain key. A shipped method's name is kept for its own class: any other is named for itself."""
         values = plain_settings(self.config)
-        recipe, own = find_config(f"configs/method/{values.get('method')}.yaml"), values.get("model.class_path")
-        if own and recipe.is_file() and plain_settings(read_yaml(recipe)).get("model.class_path", own) != own:
+        own = values.get("model.class_path")
+        if own and shipped_values(f"method/{values.get('method')}").get("model.class_path", own) != own:
             name = own.rpartition(".")[2]
             words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.removesuffix("Module") or name).lower()
-            is_taken = find_config(f"configs/method/{words}.yaml").is_file()
-            is_shipped = own.startswith("dfc.")
+            is_shipped, is_taken = own.startswith("dfc."), bool(shipped_values(f"method/{words}"))
             values["method"] = _METHOD_OF_MODULE.get(name, words) if is_shipped else own if is_taken else words
         return values
 
@@ -222,18 +221,24 @@ class Settings:
         return values
 
 
+def shipped_values(name: str) -> dict[str, Any]:
+    """What `configs/<name>.yaml` sets, by plain key. It is empty if there is no such file."""
+    file = find_config(f"configs/{name}.yaml")
+    return plain_settings(read_yaml(file)) if file.is_file() else {}
+
+
 def refuse_conflicts(conflicts: Mapping[str, Difference], source: object) -> None:
     """Name each one, if there are any."""
     if conflicts:
-        lines = [f"  {key}: {pair.now!r} now, {pair.saved!r} there" for key, pair in conflicts.items()]
-        heading, advice = f"These settings conflict with those of {source}:", "Undo that, or start a new run."
+        lines = [f"  {key}: {pair.now!r} now, {pair.saved!r} before" for key, pair in conflicts.items()]
+        heading, advice = f"These settings conflict with those of {source}:", "Change them back, or start a new run."
         raise DfcError("\n".join([heading, *lines, advice]))
 
 
 def dropping_notice(rows: Iterable[str]) -> str:
     """For a repeated command, whose own `--ood.*` settings replace those that `dfc evaluate` has added."""
     return (
-        f"This command does not ask for {', '.join(dict.fromkeys(rows))}, so those rows leave the results. "
+        f"This command does not ask for {', '.join(dict.fromkeys(rows))}, so those rows are removed from the results. "
         "They are kept in earlier/, and `dfc evaluate` adds them again."
     )
 

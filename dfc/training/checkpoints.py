@@ -108,7 +108,8 @@ class BestAndLast(Checkpoint):
         if self.best_score == -math.inf:
             rule = "the last epoch"
             log.info(
-                f"Nothing logged {self.monitor}, so the last epoch is tested. A ModelCheckpoint can name a monitor."
+                f"Nothing logged {self.monitor}, so the last epoch is tested. To choose by another metric, "
+                "add a ModelCheckpoint with a `monitor`."
             )
         self.run.record = replace(self.run.record, best_epoch=self.best_epoch, checkpoint_chosen_by=rule)
 

@@ -47,8 +47,8 @@ def check_processes(trainer: Trainer, environment: ClusterEnvironment | None) ->
         _compare(trainer, "srun", "--ntasks-per-node", _tasks_by_node())
     elif environment is not None and trainer.num_nodes > 1 and not _is_placed_by_hand():
         raise DfcError(
-            f"--trainer.num_nodes is {trainer.num_nodes}, but SLURM started one process, which would wait for the "
-            f"others in vain. Put `srun --nodes {trainer.num_nodes} --ntasks-per-node {trainer.num_devices}` first."
+            f"--trainer.num_nodes is {trainer.num_nodes}, but SLURM started one process, which would wait for ever. "
+            f"Start the command with `srun --nodes {trainer.num_nodes} --ntasks-per-node {trainer.num_devices}`."
         )
 
 
@@ -72,7 +72,9 @@ def _compare(trainer: Trainer, launcher: str, option: str, started: list[int]) -
     if started == [trainer.num_devices] * trainer.num_nodes:
         return
     if len(set(started)) > 1:
-        raise DfcError(f"{launcher} started {started} processes on its nodes, which need equal numbers. Set {option}.")
+        raise DfcError(
+            f"{launcher} started {started} processes on its nodes, but all need the same number. Set {option}."
+        )
     raise DfcError(
         f"{launcher} started {started[0]} process(es) on each of {len(started)} node(s), but the Trainer has "
         f"{trainer.num_devices} device(s) on each of {trainer.num_nodes}. Give --trainer.devices {started[0]} "

@@ -5,7 +5,6 @@ import warnings
 from argparse import ArgumentError
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import yaml
 from jsonargparse import Namespace
@@ -120,7 +119,7 @@ class Command(ParsingCLI):
         if options.seed_everything is True:
             options.seed_everything = seed_everything(verbose=False)  # the launcher's, on the ranks that it starts
         if options.seed_everything is False or not 0 <= options.seed_everything < 2**32:
-            raise DfcError("Splits follow from the seed, so --seed_everything must be a number from 0 to 2^32 - 1.")
+            raise DfcError("The seed chooses the splits, so --seed_everything must be a number from 0 to 2^32 - 1.")
         if str(options.trainer.precision or "32") not in _PRECISIONS:
             raise DfcError(f"--trainer.precision must be 32, bf16-mixed or 16-mixed, not {options.trainer.precision}.")
         limit = {"test": "limit_test_batches", "validate": "limit_val_batches"}.get(self.name)
@@ -152,12 +151,12 @@ class Command(ParsingCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--method", type=str, default="ce_resnet", help="The method's name in results.")
         parser.add_argument("--quick", type=bool, default=False, help="Shrink the run to minutes on two cores.")
-        parser.add_argument("--allow", type=str | list[str] | None, help="Code of yours that a checkpoint may import.")
+        parser.add_argument("--allow", type=str | list[str] | None, help="Your classes that a checkpoint may import.")
         parser.add_lightning_class_args(OODEvaluation, "ood")
         parser.add_lightning_class_args(WandbTracking, "wandb")
         if self.name == "fit":
             parser.add_argument("--resume", type=str | None, help="Continue the run in this folder.")
-            parser.add_argument("--run_name", type=str | None, help="The run's folder; the same command resumes it.")
+            parser.add_argument("--run_name", type=str | None, help="Name the run's folder; repeat to resume it.")
         if self.name == "predict":
             parser.add_argument("--images", type=str | None, help="A file or folder. By default the test split.")
             parser.add_argument("--out", type=str, default="predictions.csv", help="The CSV file to write.")
@@ -173,9 +172,3 @@ def _is_dfcs(chosen: Namespace) -> bool:
     """Whether a class is one of dfc's, or takes its arguments from ClassifierModule."""
     kind = pydoc.locate(chosen.class_path)
     return chosen.class_path.startswith("dfc.") or (isinstance(kind, type) and issubclass(kind, ClassifierModule))
-
-
-def root_of(command: Command) -> Path:
-    """The folder that holds its runs."""
-    root: Any = command.options.trainer.default_root_dir
-    return Path(root or "")

@@ -98,7 +98,7 @@ def _watch_peers(has_ended: threading.Event) -> None:
             if has_ended.wait(_POLL_SECONDS):
                 return
         if not has_ended.wait(_GRACE_SECONDS):
-            _leave(1, "Error: another rank has failed, so this one ends too.\n")
+            _leave(1, "Error: another rank has failed, so this one is stopping too.\n")
 
 
 def _tell_peers() -> None:

@@ -32,7 +32,7 @@ def split_flags(arguments: Sequence[str]) -> Flags:
         elif pairs and pairs[-1][1] is None:
             pairs[-1] = (pairs[-1][0], argument)
         else:
-            raise DfcError(f"{argument!r} follows no flag. Write a list as one value, like '[a, b]'.")
+            raise DfcError(f"{argument!r} does not follow a flag. Write a list as one value, like '[a, b]'.")
     return [_config_flag(value) if name == "--config" and value else _plain_flag(name, value) for name, value in pairs]
 
 

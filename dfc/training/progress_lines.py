@@ -14,10 +14,8 @@ from dfc.progress import LOG_FILE_INTERVAL
 class ProgressLines(ProgressBar):
     """A line for the first step, one every few seconds after it, and one with each epoch's metrics."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._enabled = True
-        self._last_line = -math.inf
+    _enabled = True
+    _last_line = -math.inf
 
     def enable(self) -> None:
         self._enabled = True

@@ -50,7 +50,7 @@ def use_trained_splits(start: Start, data: ImageDataModule) -> None:
         raise DfcError(
             f"The images or labels have changed since this checkpoint was trained. Restore them, or {way_out}."
         )
-    log.info("This dataset shares no image with the one that trained the checkpoint, and is split anew.")
+    log.info("This dataset shares no image with the one that trained the checkpoint, so it gets new splits.")
 
 
 def _restore_splits(data: ImageDataModule, run: RunFolder, fingerprint: str) -> None:
@@ -79,7 +79,7 @@ def _restore_splits(data: ImageDataModule, run: RunFolder, fingerprint: str) -> 
             collection = data.split(collection, record.held_out_classes).collection
         data.splits, data.has_near_duplicates = replace(splits, collection=collection), has_near_duplicates
         added = len(whole.sample(data.max_images).images) - len(collection.images)
-        log.info(f"{data.name}, as {run} split it: {splits.describe()}")
+        log.info(f"{data.name}, with the splits of {run}: {splits.describe()}")
         if added > 0:
             log.warning(f"{added:,} image(s) were added since {run} was split, and are left out.")
         return
@@ -91,7 +91,7 @@ class RestoredRun:
     def __init__(self, folder: RunFolder, moved: Mapping[str, str]) -> None:
         self._folder, self._record, settings = folder, folder.record(), folder.required_settings()
         if (path := folder.evaluated_checkpoint) is None:
-            raise DfcError(f"{folder} lacks features that are needed, and the checkpoint that would give them.")
+            raise DfcError(f"{folder} is missing some features, and also the checkpoint to compute them from.")
         checkpoint = read_checkpoint(path)
         flags = [f"--{key}={value}" for key, value in moved.items()]
         if "data.whole_images" in settings.values:  # as it was decided, so that the dataset need not be read for it

@@ -78,8 +78,8 @@ class RunKeeper(RunOwner):
             log.info(f"Finished. The run is in {self.folder}")
         else:
             log.warning(
-                "--trainer.max_time has cut this run short, so it is not finished and reports leave it out. "
-                f"To train on: lightning fit --resume {self.folder}"
+                "--trainer.max_time stopped this run before its end, so reports leave it out. "
+                f"To continue it: lightning fit --resume {self.folder}"
             )
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -13,7 +13,7 @@ from dfc.runs.imports import imports_in, refuse_foreign_imports
 from dfc.runs.record import Record
 from dfc.runs.settings import Settings, refuse_conflicts
 from dfc.training import layering
-from dfc.training.command import Command, root_of
+from dfc.training.command import Command
 
 log = logging.getLogger(__name__)
 
@@ -66,13 +66,14 @@ def find_start(name: str, flags: layering.Flags) -> Start:
 def _settle(start: Start) -> Start:
     command, options = start.command, start.command.options
     is_fit, run_name = command.name == "fit", options.get("run_name")
+    root = Path(options.trainer.default_root_dir or "")
     if is_fit and run_name and not options.resume:
-        start.folder = RunFolder(root_of(command) / run_name)
+        start.folder = RunFolder(root / run_name)
         start.folder.refuse_if_foreign()
     if start.checkpoint_path is None and options.ckpt_path not in (None, *_NICKNAMES):
         start.checkpoint_path = Path(options.ckpt_path)
     elif start.checkpoint_path is None and options.ckpt_path and start.folder is None:  # a named run finds its own
-        start.checkpoint_path = _latest(options.ckpt_path, root_of(command), None, start.settings, command.name)
+        start.checkpoint_path = _latest(options.ckpt_path, root, None, start.settings, command.name)
     if start.checkpoint_path is None and not is_fit:
         raise DfcError(f"`{command.name}` needs --ckpt_path, such as runs/<run>/checkpoints/best.ckpt.")
     if start.folder is None and start.checkpoint_path is not None:
@@ -99,7 +100,7 @@ def _read(path: Path) -> dict[str, Any]:
     if "dfc" not in checkpoint and (run := RunFolder.around(path)) is not None:
         checkpoint["dfc"] = asdict(run.record()) | {"config": run.required_settings().text}
     elif "dfc" not in checkpoint:
-        log.warning(f"{path} does not say which images trained it. Give the seed and the data settings that it had.")
+        log.warning(f"{path} does not record its training images. Give the same seed and data settings as in training.")
     return checkpoint
 
 
@@ -112,9 +113,9 @@ def _continue_run(start: Start, folder: RunFolder, saved: Settings) -> None:
         return
     if folder.last_checkpoint.exists():
         start.checkpoint_path, start.checkpoint = folder.last_checkpoint, None
-        log.info(f"{'Training on' if folder.finished else 'Resuming'} from {folder.last_checkpoint}")
+        log.info(f"{'Extending the finished run' if folder.finished else 'Resuming'} from {folder.last_checkpoint}")
     elif folder.is_trained:
-        raise DfcError(f"{folder} has finished and has no last checkpoint to train on from. Start a new run.")
+        raise DfcError(f"{folder} has finished, and has no last.ckpt to continue from. Start a new run.")
 
 
 def _continued_in(checkpoint: Path, name: str) -> RunFolder | None:
@@ -137,7 +138,7 @@ def _latest(nickname: str, root: Path, run_name: str | None, wanted: Settings | 
     if not files:
         which = "" if wanted is None else " of a run with these settings"
         raise DfcError(
-            f"There is no checkpoint{which} in {root} for --ckpt_path {nickname}. Leave it out to start anew."
+            f"There is no checkpoint{which} in {root} for --ckpt_path {nickname}. Omit it to start a new run."
         )
     latest = max(files, key=lambda file: file.stat().st_mtime_ns)
     log.info(f"--ckpt_path {nickname} is {latest}")

@@ -41,7 +41,7 @@ class Stopping(Callback):
         self.is_cut_short = trainer.strategy.broadcast(_is_out_of_time(trainer)) and not is_at_end
         self.is_mid_epoch = self.is_cut_short and not trainer.is_last_batch
         if self.is_mid_epoch and trainer.current_epoch == 0:
-            raise DfcError("--trainer.max_time ran out in the first epoch, and runs are saved by the epoch. Raise it.")
+            raise DfcError("--trainer.max_time ran out in the first epoch, before anything was saved. Increase it.")
 
 
 def _timers(trainer: Trainer) -> list[Timer]:

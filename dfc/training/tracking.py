@@ -16,7 +16,7 @@ class WandbTracking(Callback):
 
     Args:
         enabled: Set to false to log to metrics.csv alone.
-        project: Its name, or team/name. By default WANDB_PROJECT, or else dfc.
+        project: The project's name, or team/name. By default WANDB_PROJECT, or else dfc.
         entity: The team or user; by default your own.
     """
 

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -21,7 +22,7 @@ from dfc.training.batch_norm import SyncBatchNorm
 from dfc.training.checkpoints import AtomicCheckpointIO, BestAndLast
 from dfc.training.cluster import check_processes, choose_environment
 from dfc.training.interruption import Interruptible
-from dfc.training.optimizers import ChosenOptimizers
+from dfc.training.optimizers import configure_chosen
 from dfc.training.progress_lines import ProgressLines
 from dfc.training.restoring import use_trained_splits
 from dfc.training.run_keeper import RunKeeper
@@ -47,8 +48,10 @@ def run_trainer(start: Start, parts: Any) -> None:
         model.build_for(data)
         parts.ood.prepare(data, model)
     parts.ood.find_sets(data)
-    if name == "fit":
-        _choose_optimizers(model, start.settings.config)
+    optimizer, scheduler = map(start.settings.config.get, ("optimizer", "lr_scheduler"))
+    if name == "fit" and (optimizer or scheduler):
+        log.info(f"The model's own {'optimiser and schedule are' if optimizer else 'schedule is'} replaced, as asked.")
+        model.configure_optimizers = partial(configure_chosen, model, optimizer, scheduler)
     if name == "test":
         datamodule = _testable(model, datamodule, data)
 
@@ -66,26 +69,12 @@ def run_trainer(start: Start, parts: Any) -> None:
         raise DfcError(str(error).strip()) from error
 
 
-def _choose_optimizers(model: LightningModule, config: dict[str, Any]) -> None:
-    optimizer, scheduler = config.get("optimizer"), config.get("lr_scheduler")
-    if optimizer or scheduler:
-        replaced = (
-            "--optimizer replaces the model's optimiser and" if optimizer else "--lr_scheduler replaces the model's"
-        )
-        log.info(f"{replaced} schedule.")
-        model.configure_optimizers = ChosenOptimizers(model, optimizer, scheduler).configure  # type: ignore[method-assign]
-
-
 def _testable(model: LightningModule, datamodule: Any, data: ImageDataModule) -> Any:
     """Lightning tests only with a test step and a test loader, though the evaluation needs neither."""
     lacks_loader = isinstance(data, OwnData) and not data.has_test_loader
     if lacks_loader or not is_overridden("test_step", model):
-        model.test_step = _no_step  # type: ignore[method-assign]
+        model.test_step = lambda *_: None  # type: ignore[method-assign]
     return data if lacks_loader else datamodule
-
-
-def _no_step(*_: Any) -> None:
-    pass
 
 
 def _make_trainer(start: Start, parts: Any) -> Trainer:
@@ -102,8 +91,11 @@ def _make_trainer(start: Start, parts: Any) -> Trainer:
             callbacks.insert(0, BestAndLast(run, stopping))
     if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(TQDMProgressBar() if sys.stdout.isatty() else ProgressLines())
-    plugins = _plugins(settings)
-    environment = None if _has_own_environment(settings) else choose_environment()
+    plugins = [*_as_list(settings["plugins"]), AtomicCheckpointIO()]
+    if settings["sync_batchnorm"] and not any(isinstance(plugin, LayerSync) for plugin in plugins):
+        plugins.append(SyncBatchNorm())
+    given = [*plugins, getattr(settings["strategy"], "cluster_environment", None)]
+    environment = None if any(isinstance(plugin, ClusterEnvironment) for plugin in given) else choose_environment()
     plugins += [environment] if environment else []
     try:
         trainer = Trainer(**settings | {"callbacks": callbacks, "plugins": plugins, "sync_batchnorm": False})
@@ -111,18 +103,6 @@ def _make_trainer(start: Start, parts: Any) -> Trainer:
         raise DfcError(str(error)) from error
     check_processes(trainer, environment)
     return trainer
-
-
-def _has_own_environment(settings: dict[str, Any]) -> bool:
-    given = [*_as_list(settings["plugins"]), getattr(settings["strategy"], "cluster_environment", None)]
-    return any(isinstance(plugin, ClusterEnvironment) for plugin in given)
-
-
-def _plugins(settings: dict[str, Any]) -> list[Any]:
-    plugins = [*_as_list(settings["plugins"]), AtomicCheckpointIO()]
-    if settings["sync_batchnorm"] and not any(isinstance(plugin, LayerSync) for plugin in plugins):
-        plugins.append(SyncBatchNorm())
-    return plugins
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -29,9 +29,9 @@ def locate(project: str | None, entity: str | None) -> tuple[str, str | None]:
     team, _, given = (project or os.environ.get("WANDB_PROJECT") or "dfc").rstrip("/").rpartition("/")
     name = re.sub(r"[\\#?%:]", "-", given)[:_LONGEST_NAME] or "dfc"
     if name != given:
-        log.warning(f"W&B allows no project called {given!r}, so it is {name!r}.")
+        log.warning(f"W&B does not allow the project name {given!r}, so {name!r} is used.")
     if team and entity not in (None, team):
-        log.warning(f"The W&B project names the entity {team}, but {entity} is given too, and is used.")
+        log.warning(f"The W&B project names the entity {team}, but the given entity {entity} is used instead.")
     return name, entity or team or None
 
 
@@ -57,7 +57,7 @@ def waits_for_upload(folder: RunFolder) -> bool:
 def upload_command(roots: Iterable[Path]) -> str | None:
     """One command for all the runs in those folders, and their tests, if any is still to be uploaded."""
     patterns = [
-        f"{_quoted(root)}/{depth}/wandb/offline-run-*"
+        f"{shlex.quote(str(root))}/{depth}/wandb/offline-run-*"
         for root in sorted(roots)
         for depth in ("*", "*/*")
         if any(waits_for_upload(RunFolder(folder.parent)) for folder in root.glob(f"{depth}/wandb"))
@@ -102,9 +102,8 @@ class WandbSession:
                 "config": record.keys | about | sections | {"counted": self._is_first()},
             }
             # An upload of its offline part would later write over what went online now.
-            self.run = (None if waits_for_upload(folder) else self._start_online(options)) or self._start_offline(
-                options
-            )
+            self.run = None if waits_for_upload(folder) else _start_online(options)
+            self.run = self.run or _start_offline(options)
             self.run.define_metric("epoch")
             self.run.define_metric("*", step_metric="epoch")
             self.run.define_metric("train/loss_step", step_metric="trainer/global_step")
@@ -116,7 +115,9 @@ class WandbSession:
             yield self.run
         except Exception as error:  # its service, its settings and the network each have their own kinds
             if not self._has_warned:
-                log.warning(f"W&B has failed, and will lack some or all of this run, which goes on: {_reason(error)}")
+                log.warning(
+                    f"W&B has failed, so some of this run may be missing there. Training continues: {_reason(error)}"
+                )
             self._has_warned = True
 
     def finish(self, exit_code: int, earlier: Record | None) -> list[RunFolder]:
@@ -129,11 +130,11 @@ class WandbSession:
         with self.shielded():
             self.run.config.update({"counted": self.folder.finished and self._is_first()}, allow_val_change=True)
         run, self.run = self.run, None
-        upload, is_online = f"wandb sync --include-online {_quoted(Path(run.dir).parent)}", not run.offline
+        upload, is_online = f"wandb sync --include-online {shlex.quote(str(Path(run.dir).parent))}", not run.offline
         try:
             run.finish(exit_code=exit_code)
         except Exception as error:
-            log.warning(f"W&B may lack the end of this run: {_reason(error)}\nTo upload it: {upload}")
+            log.warning(f"The end of this run may be missing from W&B: {_reason(error)}\nTo upload it: {upload}")
             _forget_service()
             return []
         with self.shielded():
@@ -177,23 +178,25 @@ class WandbSession:
                 with suppress(Exception):  # it may be gone from W&B too
                     _init(options | {"resume": "must", "config": {"counted": False}}).finish()
 
-    def _start_online(self, options: dict[str, Any]) -> Any:
-        try:
-            if not _is_wanted_online():
-                return None
-            run = _init(options)
-        except Exception as error:
-            log.warning(f"W&B could not be reached: {error}")
-            _forget_service()
-            return None
-        log.info(f"W&B: {run.url}")
-        return run
 
-    def _start_offline(self, options: dict[str, Any]) -> Any:
-        run = _init(options | {"mode": "offline"})
-        folder = _quoted(Path(run.dir).parents[1])
-        log.info(f"W&B is offline. To upload this run: wandb login && wandb sync {folder}/offline-run-*")
-        return run
+def _start_online(options: dict[str, Any]) -> Any:
+    try:
+        if not _is_wanted_online():
+            return None
+        run = _init(options)
+    except Exception as error:
+        log.warning(f"W&B could not be reached: {error}")
+        _forget_service()
+        return None
+    log.info(f"W&B: {run.url}")
+    return run
+
+
+def _start_offline(options: dict[str, Any]) -> Any:
+    run = _init(options | {"mode": "offline"})
+    folder = shlex.quote(str(Path(run.dir).parents[1]))
+    log.info(f"W&B is offline. To upload this run: wandb login && wandb sync {folder}/offline-run-*")
+    return run
 
 
 def _project(folder: RunFolder) -> str | None:
@@ -226,7 +229,3 @@ def _forget_service() -> None:
 
 def _reason(error: Exception) -> str:
     return str(error) or type(error).__name__
-
-
-def _quoted(path: Path) -> str:
-    return shlex.quote(str(path))

@@ -68,7 +68,7 @@ def test_a_finished_run_trains_on(program, refused, again):
     after = table(RUN, "scores")
     dfc("evaluate", RUN)
     assert table(RUN, "scores").equals(after)
-    assert "max_epochs: 3 now, 4 there" in refused("fit", "--resume", RUN, "--trainer.max_epochs=3")
+    assert "max_epochs: 3 now, 4 before" in refused("fit", "--resume", RUN, "--trainer.max_epochs=3")
 
 
 def test_a_run_that_trained_on_is_not_averaged_with_straight_ones(program):

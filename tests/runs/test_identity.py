@@ -134,7 +134,7 @@ def test_a_sweep_notices_other_ood_images_and_other_images_of_the_dataset(progra
     dfc(*fit)
     assert "1 already finished" in planned() and set(table(Path("runs", name), "results")["n_ood"]) == {6}
     save(Path("own/class0/new.png"), picture(0, np.random.default_rng(9)))
-    assert "trained anew" in (plan := planned()) and plan.split()[-1] != name
+    assert "trained again" in (plan := planned()) and plan.split()[-1] != name
 
 
 def test_seeds_of_a_datamodule_that_splits_at_random_are_averaged(program, capsys):

@@ -103,7 +103,7 @@ def strongest_baseline(results: pd.DataFrame, custom: Collection[str]) -> Table:
         return replace(figure_cell("baseline_mean")(row), note=label("detector", row["baseline"]))
 
     caption = (
-        "In percent. The baseline is the detector with the lowest mean, dfc's own apart. It is picked on these test "
+        "In percent. The baseline is the detector with the lowest mean, other than dfc's own. It is picked on the test "
         f"images, which favours it. {PAIRED} {caveat(set(data['detector']) & ours, results['dataset'])}"
     ).strip()
     parts = {"FPR@95 ↓": figure_cell("own_mean"), "Baseline": baseline_cell, "Change": change_cell}

@@ -84,11 +84,8 @@ def seed_charts(rows: pd.DataFrame) -> Iterator[Chart]:
 def change_charts(changes: pd.DataFrame) -> Iterator[Chart]:
     """`changes` has the comparison's rows of FPR@95 for one method and dataset."""
     for baseline, rows in changes.groupby("baseline"):
-        title, height = (
-            f"Change from {label('method', baseline)}, paired by seed",
-            1.3 + 0.22 * rows["detector"].nunique(),
-        )
-        yield Chart("comparison", title, partial(_changes, rows=rows), height)
+        title = f"Change from {label('method', baseline)}, paired by seed"
+        yield Chart("comparison", title, partial(_changes, rows=rows), 1.3 + 0.22 * rows["detector"].nunique())
 
 
 def score_charts(path: Path, colours: dict[str, str], seed: int) -> Iterator[Chart]:

@@ -34,9 +34,7 @@ def _cell(cell: Cell, escape: Callable[[str], str], bold: str) -> str:
 
 
 def _legend(pane: Pane) -> str:
-    return ", ".join([*pane.choice, pane.seeds]) + (
-        "; published figures in parentheses." if pane.quotes_published else "."
-    )
+    return f"{', '.join([*pane.choice, pane.seeds])}{'; published figures in parentheses' * pane.quotes_published}."
 
 
 def to_markdown(table: Table) -> str:

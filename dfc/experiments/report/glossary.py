@@ -5,14 +5,8 @@ from collections.abc import Collection, Iterable
 from dfc.experiments.report.labels import FILTERED, label, rank
 
 OURS = ("fused", "layered", "layered_fused")
-_CHOSEN_ON = {
-    "eurosat",
-    "fashion",
-    "plant",
-    "pacs",
-    "pbc",
-    "trashnet",
-}  # the datasets that their recipes were chosen with
+# The datasets that were used in designing those detectors.
+_CHOSEN_ON = {"eurosat", "fashion", "plant", "pacs", "pbc", "trashnet"}
 
 _MEANINGS = {
     "pt_knn": "The distance to the K-th nearest training image in the features of a frozen, pretrained network "
@@ -24,8 +18,8 @@ _MEANINGS = {
     "nci": "How poorly the classifier's features line up with the predicted class's weights.",
     "knn": "The distance to the K-th nearest training image in the classifier's features.",
     "react": "Energy, after the classifier's largest activations are clipped.",
-    "vim": "The length of the features outside their leading directions, less the logits' log-sum-exp.",
-    "class_margin": "The Mahalanobis++ distance to the nearest class, less the mean over classes. Not in the paper.",
+    "vim": "The length of the features outside their leading directions, minus the logits' log-sum-exp.",
+    "class_margin": "The Mahalanobis++ distance to the nearest class minus the mean over classes. Not in the paper.",
     "kernel_ridge": "The largest output of a kernel regression onto the labels, negated. Not in the paper.",
     "disagreement": "How far a teacher-guided network's prediction of its teacher's features is from them.",
     "fused": "dfc's own, not in the paper. It adds up the evidence of four scores: Mahalanobis++ and the class margin "
@@ -50,7 +44,7 @@ def caveat(detectors: Collection[str], datasets: Iterable[str]) -> str:
     seen = ", ".join(label("dataset", name) for name in sorted(_CHOSEN_ON.intersection(datasets)))
     if not seen or not set(OURS) & set(detectors):
         return ""
-    return f"The recipes of dfc's own detectors were chosen with images of {seen}, so a lead there may overstate them."
+    return f"dfc's own detectors were designed using images of {seen}, so their results there may be optimistic."
 
 
 def base_of(detector: str) -> str:

@@ -27,19 +27,7 @@ KINDS = {"in_domain": "In-domain", "out_of_domain": "Out-of-domain"}
 ALL, ALL_BUT_ROCK, AVERAGE = "All datasets", "All but Rock", "Average"
 ALL_EACH_OWN, EIGHT, CHANGE = "All, each against its own strongest", "The eight published datasets", "Change"
 TEACHER_DATASETS = ("colon", "eurosat", "fashion", "food", "garbage", "rock", "tissue", "yoga")
-DOMAIN_BENCH = (
-    "butterfly",
-    "cards",
-    "colon",
-    "eurosat",
-    "fashion",
-    "food",
-    "garbage",
-    "plant",
-    "rock",
-    "tissue",
-    "yoga",
-)
+DOMAIN_BENCH = tuple(sorted([*TEACHER_DATASETS, "butterfly", "cards", "plant"]))
 FILTERED = re.compile(r"df(?P<percentile>\d+(?:\.\d+)?)?_(?P<inner>.+)")
 
 _LAST = (ALL, ALL_EACH_OWN, EIGHT, AVERAGE, CHANGE)

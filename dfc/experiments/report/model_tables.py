@@ -53,9 +53,8 @@ ABLATIONS = (
 
 def model_tables(study: Study) -> list[Table]:
     """Some may have no rows."""
-    plain, unseen = _by_protocol(
-        study.accuracy.assign(chosen=study.is_chosen(study.accuracy["task"], study.accuracy["method"]))
-    )
+    chosen = study.is_chosen(study.accuracy["task"], study.accuracy["method"])
+    plain, unseen = _by_protocol(study.accuracy.assign(chosen=chosen))
     tables = [_collapse(study.collapse), _effective_rank(study.collapse), _accuracy(plain)]
     if len(unseen):
         one_out = unseen[unseen["is_one_out"]]

@@ -48,28 +48,8 @@ def ood_tables(results: pd.DataFrame, held_out: pd.DataFrame) -> list[Table]:
     tables = [
         _summary("summary", "Summary", main[main["dataset"] != "rock"]),
         *([_summary("summary_with_rock", "Summary with Rock", main)] if "rock" in set(main["dataset"]) else []),
-        Table(
-            "per_dataset",
-            "By dataset",
-            _levels_caption(main),
-            _mark_best(with_published(across_seeds(main, ["dataset", *CELL])), ["dataset", "ood_kind"]),
-            rows=["ood_kind", "detector"],
-            columns=["dataset"],
-            pane_keys=["method", "metric"],
-            source=_papers(main),
-        ),
-        Table(
-            "per_ood_set",
-            "By OOD set",
-            _levels_caption(main),
-            _mark_best(
-                with_published(across_seeds(by_set(results), ["dataset", "ood_set", *CELL])), ["dataset", "ood_set"]
-            ),
-            rows=["detector"],
-            columns=["ood_set"],
-            pane_keys=["dataset", "method", "metric"],
-            source=f"{_PAPER}, Table 3.",
-        ),
+        _per_dataset(main),
+        _per_ood_set(by_set(results)),
         _per_held_out_class(held_out[held_out["detector"].isin(main["detector"])]),
         _per_percentile(family),
         _wilcoxon(main),
@@ -87,17 +67,25 @@ def _levels_caption(values: pd.DataFrame) -> str:
     return f"{SPREAD} The best of a column is bold{apart}."
 
 
+def _per_dataset(values: pd.DataFrame) -> Table:
+    data = _mark_best(with_published(across_seeds(values, ["dataset", *CELL])), ["dataset", "ood_kind"])
+    layout = (["ood_kind", "detector"], ["dataset"], ["method", "metric"])
+    return Table("per_dataset", "By dataset", _levels_caption(values), data, *layout, source=_papers(values))
+
+
+def _per_ood_set(values: pd.DataFrame) -> Table:
+    data = _mark_best(with_published(across_seeds(values, ["dataset", "ood_set", *CELL])), ["dataset", "ood_set"])
+    layout = (["detector"], ["ood_set"], ["dataset", "method", "metric"])
+    return Table("per_ood_set", "By OOD set", _levels_caption(values), data, *layout, source=f"{_PAPER}, Table 3.")
+
+
 def _per_held_out_class(rows: pd.DataFrame) -> Table:
     keys = ["dataset", "method", "label", "detector"]
     values = rows.assign(dataset=rows["task"]).melt(keys, FIGURES, "metric", "value")
     caption = f"Each class against the known ones, over the seeds that held it out. {SPREAD}"
-    layout = (
-        (["detector"], ["label"])
-        if rows["label"].nunique() <= rows["detector"].nunique()
-        else (["label"], ["detector"])
-    )
-    data = across_seeds(values, [*keys, "metric"])
-    return Table("per_held_out_class", "By held-out class", caption, data, *layout, ["dataset", "method", "metric"])
+    columns, lines = sorted(["label", "detector"], key=lambda key: rows[key].nunique())  # the shorter list goes across
+    layout = ([lines], [columns], ["dataset", "method", "metric"])
+    return Table("per_held_out_class", "By held-out class", caption, across_seeds(values, [*keys, "metric"]), *layout)
 
 
 def _over_datasets(values: pd.DataFrame) -> pd.DataFrame:
@@ -136,16 +124,8 @@ def _per_percentile(values: pd.DataFrame) -> Table:
     if rest["dataset"].nunique() > 1:
         data = pd.concat([_over_datasets(rest).assign(dataset=ALL_BUT_ROCK), data], ignore_index=True)
     caption = f"The number after DF is the percentile of the filter's threshold; DF alone has the run's own. {SPREAD}"
-    return Table(
-        "per_percentile",
-        "By filter percentile",
-        caption,
-        data,
-        ["detector"],
-        ["method", "ood_kind"],
-        ["dataset", "metric"],
-        source=f"{_PAPER}, Tables 10 and 11.",
-    )
+    layout, source = (["detector"], ["method", "ood_kind"], ["dataset", "metric"]), f"{_PAPER}, Tables 10 and 11."
+    return Table("per_percentile", "By filter percentile", caption, data, *layout, source=source)
 
 
 def _mark_best(summary: pd.DataFrame, within: list[str]) -> pd.DataFrame:
@@ -191,7 +171,7 @@ def _wilcoxon(values: pd.DataFrame) -> Table:
         "p": p_cell,
     }
     caption = (
-        f"Out-of-domain FPR@95 with the filter, less that without. {PAIRED} p is the one-sided Wilcoxon signed-rank "
+        f"Out-of-domain FPR@95 with the filter minus that without it. {PAIRED} p is the one-sided Wilcoxon signed-rank "
         "test, uncorrected. Fewer than five seeds cannot reach 0.05."
     )
     title, source = "Does the filter help?", f"{_PAPER}, Table 12."
@@ -206,5 +186,5 @@ def _fused(values: pd.DataFrame) -> Table:
     data = with_interval(across_seeds(pd.concat([changes, overall]), ["dataset", *keys]))
 
     cell = partial(change_cell, digits=2)
-    caption = f"FPR@95 ↓ of the fused detector, less the other's. {PAIRED}"
+    caption = f"FPR@95 ↓ of the fused detector minus that of the other detector. {PAIRED}"
     return Table("fused", "Does fusion help?", caption, data, ["dataset"], ["ood_kind", "baseline"], ["method"], cell)

@@ -45,7 +45,7 @@ _BUDGET = {
 _FINGERPRINTS = ["data_fingerprint", "splits_fingerprint", "ood_fingerprint"]
 _OF_EVERY_ROW = [*KEYS, "recipe", "variant", "task", "held_out_classes", "ood_sets", *_FINGERPRINTS]
 _CAUSES = {
-    "trained on": "it was trained on after it had finished",
+    "trained on": "its training was extended after it had finished",
     "other OOD images": "its tuning set or its OOD sets hold other images",
     "other data": "its images, their splits or their cropping differ",
 }
@@ -95,9 +95,9 @@ def read_study(folders: Found) -> Study:
     runs = pd.DataFrame(map(_describe, found))
     repeated = runs.duplicated(KEYS)
     remarks = {
-        "Left out as unfinished": folders.unfinished,
-        "Left out as repeating a seed that is already counted": list(runs["run"][repeated]),
-        "Taken to have the weights and code of the newer seeds, since their release recorded no digests": assumed,
+        "Left out because they are unfinished": folders.unfinished,
+        "Left out because they repeat a seed that is already counted": list(runs["run"][repeated]),
+        "Assumed to have the weights and code of the newer seeds, because their release did not record them": assumed,
     }
     notes = [f"{remark}: {some(names)}." for remark, names in remarks.items() if names]
     runs = runs[~repeated].reset_index(drop=True)
@@ -121,10 +121,7 @@ def read_study(folders: Found) -> Study:
 def _open(folder: RunFolder, name: str) -> _Run:
     if not folder.table("accuracy").exists() and not folder.table("results").exists():
         raise DfcError(f"{folder} is marked finished, but holds no results. `dfc evaluate {folder}` writes them again.")
-    config = folder.settings()
-    return _Run(
-        folder, name, config.identified(folder.record()) if config else folder.record(), config or Settings("{}")
-    )
+    return _Run(folder, name, folder.current_record(), folder.settings() or Settings("{}"))
 
 
 def _with_older_runs_joined(runs: list[_Run]) -> tuple[list[_Run], list[str]]:
@@ -235,9 +232,11 @@ def _unlike_published(runs: pd.DataFrame) -> list[str]:
     groups = runs.groupby(["dataset", "method"])
     quick = [f"{method} on {dataset}" for (dataset, method), members in groups if _is_quick(members)]
     if quick:
-        notes.append(f"Made with the quick preset, so not comparable with published figures: {some(quick)}.")
+        notes.append(
+            f"These runs used the quick preset, so they are not comparable with published figures: {some(quick)}."
+        )
     if departures := _departures(runs):
-        notes.append(f"Published figures are of another recipe than these runs: {some(departures, '; ', 12)}.")
+        notes.append(f"These runs differ from the recipe behind the published figures: {some(departures, '; ', 12)}.")
     if fewer := sorted(set(runs["dataset"][(runs["target_domain"] != "") & (runs["held_out_classes"] != "")])):
         notes.append(f"Runs on {some(fewer)} hold out classes, so their accuracy is not comparable with DomainBed's.")
     sets = ", ".join(sorted(set(published.domain_bench()["ood_set"]) - {""}))

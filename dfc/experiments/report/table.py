@@ -59,14 +59,9 @@ def mean_cell(row: Row, digits: int = 1, spread: str = "sd") -> Cell:
     )
 
 
-def figure_cell(column: str, published: str = "") -> Callable[[Row], Cell]:
-    """Prints one column of a row, with the published figure from another."""
-
-    def cell(row: Row) -> Cell:
-        quoted = f"{row[published]:.1f}" if pd.notna(row.get(published)) else ""
-        return Cell(f"{row[column]:.1f}", published=quoted) if pd.notna(row[column]) else Cell(published=quoted)
-
-    return cell
+def figure_cell(column: str) -> Callable[[Row], Cell]:
+    """Prints one column of a row."""
+    return lambda row: Cell(f"{row[column]:.1f}") if pd.notna(row[column]) else Cell()
 
 
 def change_cell(row: Row, digits: int = 1) -> Cell:

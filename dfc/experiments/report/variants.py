@@ -1,6 +1,7 @@
 """Naming the runs of one method that may not be averaged together, by what sets them apart."""
 
 import inspect
+import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,9 +11,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from dfc.configs import plain_settings, read_yaml
-from dfc.locations import find_config
-from dfc.runs.settings import ADDED, Settings
+from dfc.runs.settings import ADDED, Settings, shipped_values
 
 _MOST_CHANGES, _LONGEST_VALUE = 4, 32  # in a name
 
@@ -132,7 +131,7 @@ def _changes(groups: Sequence[_Group]) -> dict[_Group, dict[str, str]]:
 
 
 def _usual(key: str, groups: Sequence[_Group]) -> dict[_Group, str | None]:
-    """For each group, the value that goes unsaid: the recipe's if any run has it, or else the one that most share."""
+    """For each group, the value that its name leaves out: the recipe's if any run has it, or else the commonest."""
     defaults: dict[_Group, str | None] = {group: _as_text(_default(key, group)) for group in groups}
     if any(group.text(key) == default for group, default in defaults.items()):
         return defaults
@@ -142,9 +141,8 @@ def _usual(key: str, groups: Sequence[_Group]) -> dict[_Group, str | None]:
 
 def _default(key: str, group: _Group) -> Any:
     """As the method's file sets it, or else the dataset's, or else the model's class."""
-    for name in (f"configs/method/{group.recipe}.yaml", f"configs/{group.first['dataset']}.yaml"):
-        if (file := find_config(name)).is_file() and key in (values := plain_settings(read_yaml(file))):
-            return values[key]
+    if key in (values := shipped_values(group.first["dataset"]) | shipped_values(f"method/{group.recipe}")):
+        return values[key]
     section, _, argument = key.partition(".")
     package, _, name = str(group.values.get("model.class_path")).rpartition(".")
     if section == "model" and package.startswith("dfc.models"):  # a user's own class is not imported
@@ -187,7 +185,7 @@ def _as_text(value: Any) -> str:
     if isinstance(value, list):
         return "+".join(map(_as_text, value)) or "none"
     if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
+        return json.dumps(value)
     return f"{value:.12g}" if isinstance(value, int | float) else str(value)
 
 

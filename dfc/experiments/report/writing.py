@@ -98,7 +98,8 @@ def _methods(study: Study) -> list[str]:
     versions, rules = (sorted(set(study.runs[key])) for key in ("version", "checkpoint_chosen_by"))
     trainings = study.runs[study.runs["training"] != ""].groupby("training")["method"].unique()
     metrics = (
-        "FPR@95 is the share of known images flagged when 95% of the OOD images are: OOD is the positive class. "
+        "FPR@95 is the share of known images flagged at the threshold that catches 95% of the OOD images: "
+        "OOD is the positive class. "
         + "OSCR is like AUROC, but counts a known image only if it is also classified correctly. "
         * bool(study.results["oscr"].notna().any())
     )

@@ -124,13 +124,14 @@ class Grid:
             for items in value.values() if key == "targets" and isinstance(value, dict) else [value]:
                 if not isinstance(items, list) or any(type(item) is not kind for item in items):
                     raise DfcError(f"In {path}, {key} must be a list of {noun}, not {items!r}.")
-        if isinstance(targets := content.get("targets"), dict) and content.get("datasets"):
-            datasets = [Path(name).stem for name in content["datasets"]]
-            if stray := [str(name) for name in targets if name not in datasets]:
+        grid = cls(**content)
+        datasets = [Path(name).stem for name in grid.datasets]
+        for key in grid.targets if isinstance(grid.targets, dict) and datasets else ():
+            if key not in datasets:
                 raise DfcError(
-                    f"In {path}, targets has {stray[0]!r}, which is no dataset.{suggestion(stray[0], datasets)}"
+                    f"In {path}, targets has {key!r}, which is not a dataset.{suggestion(str(key), datasets)}"
                 )
-        return cls(**content)
+        return grid
 
     def jobs(self, root: Path | None = None) -> list[Job]:
         """Seed by seed, so that a sweep stopped early has covered the whole grid with fewer seeds."""
@@ -196,7 +197,9 @@ class Grid:
             if not self.targets.keys() & set(datasets):
                 raise DfcError(f"The grid has targets for {list(self.targets)}, but its datasets are {datasets}.")
         if self.flags and not self.flags[0].startswith("-"):
-            raise DfcError(f"{self.flags[0]!r} belongs to no flag. A grid goes after --grid, a config after --config.")
+            raise DfcError(
+                f"{self.flags[0]!r} does not follow a flag. A grid goes after --grid, a config after --config."
+            )
         owned = {"--seed_everything": "Use --seeds.", "--run_name": "Each job gets a name of its own."}
         owned |= dict.fromkeys(["--resume", "--ckpt_path"], "Each job resumes its own run.")
         if self.targets:

@@ -6,15 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from dfc.configs import plain_settings, read_yaml
-from dfc.locations import find_config
+from dfc.runs.settings import shipped_values
 
-_PROTOCOL = {
-    **dict.fromkeys(
-        ["data.max_images", "trainer.limit_train_batches", "optimizer.class_path", "lr_scheduler.class_path"]
-    ),
-    **{"ood.filter_model": "facebook/dinov2-small", "ood.filter_image_size": 224, "ood.p": 0.99},
-}
+_UNSET = ("data.max_images", "trainer.limit_train_batches", "optimizer.class_path", "lr_scheduler.class_path")
+_FILTER = {"ood.filter_model": "facebook/dinov2-small", "ood.filter_image_size": 224, "ood.p": 0.99}
 
 
 def _read(name: str) -> pd.DataFrame:
@@ -24,17 +19,9 @@ def _read(name: str) -> pd.DataFrame:
 
 def domain_bench() -> pd.DataFrame:
     """The figures of the first paper and of its follow-up, a row for each metric."""
-    return pd.concat([_by_metric("domain_bench.csv"), teacher_guided()], ignore_index=True)
-
-
-def teacher_guided() -> pd.DataFrame:
-    """The follow-up's alone."""
-    return _by_metric("teacher_guided.csv")
-
-
-def _by_metric(name: str) -> pd.DataFrame:
+    rows = pd.concat(map(_read, ["domain_bench.csv", "teacher_guided.csv"]))
     keys = ["dataset", "recipe", "detector", "ood_kind", "ood_set"]
-    return _read(name).melt(keys, ["fpr95", "auroc"], "metric", "published").dropna()
+    return rows.melt(keys, ["fpr95", "auroc"], "metric", "published").dropna()
 
 
 def domainbed() -> pd.DataFrame:
@@ -44,8 +31,6 @@ def domainbed() -> pd.DataFrame:
 
 def departures(settings: Mapping[str, Any], method: str) -> list[str]:
     """A run's settings, by plain key, that are not those of its method's file or of the published protocol."""
-    file = find_config(f"configs/method/{method}.yaml")
-    if not file.is_file():
-        return []
-    recipe = plain_settings(read_yaml(file)) | _PROTOCOL
+    if recipe := shipped_values(f"method/{method}"):
+        recipe |= dict.fromkeys(_UNSET) | _FILTER
     return [f"{key} {settings[key]}, not {value}" for key, value in recipe.items() if settings.get(key, value) != value]
