@@ -106,3 +106,11 @@ def cell(table, **where):
 def far_fpr(folders, detector):
     results = [pd.read_csv(folder / "results.csv") for folder in folders]
     return np.array([rows.fpr95[(rows.detector == detector) & (rows.ood_set != "adjacent")].mean() for rows in results])
+
+
+# The number of runs in each grid of configs/sweep.
+SHIPPED_GRIDS = {
+    **{"domain_bench": 165, "percentiles": 165, "teacher": 80, "domainbed": 198, "mask_kinds": 24, "seed_spread": 90},
+    **{"single_source": 24, "single_source_domain_net": 36, "purification": 24, "loss_terms": 96},
+    "lora": 165,
+}

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from dfc.data.pixels.mapping import PixelMapping
+if TYPE_CHECKING:
+    from dfc.data.pixels.mapping import PixelMapping
 
 KEYS = ("dataset", "method", "target_domain", "seed", "settings")
 IN_CHECKPOINTS = (
@@ -74,8 +75,10 @@ class Record:
         return {key: getattr(self, key) for key in KEYS}
 
     @property
-    def mapping(self) -> PixelMapping | None:
+    def mapping(self) -> "PixelMapping | None":
         """How its deep or multi-band images become RGB."""
+        from dfc.data.pixels.mapping import PixelMapping  # it brings NumPy, which a mistyped command must not wait for
+
         return PixelMapping(**self.pixel_mapping) if self.pixel_mapping else None
 
     @property

@@ -60,7 +60,7 @@ def test_a_name_means_the_same_on_every_dataset(add_run, runs, lengths, suffixes
     assert names(runs) == ["ce_resnet" + (f" (max_epochs={length})" if length else "") for length in suffixes]
 
 
-def test_what_one_methods_name_says_anothers_does_too(add_run, runs):
+def test_a_setting_in_one_methods_name_is_in_the_others_too(add_run, runs):
     for method, length in [("ce_resnet", 300), ("ce_resnet", 510), ("tgt", 510), ("supcon", 510)]:
         add_run(method=method, config={"trainer": {"max_epochs": length}})
     assert names(runs) == ["ce_resnet", "ce_resnet (max_epochs=510)", "tgt (max_epochs=510)", "supcon"]  # its recipe
@@ -123,7 +123,7 @@ def test_single_sources_are_rows_of_one_method(add_pacs, runs):
     assert dict(zip(averages["source"], averages["mean"], strict=True)) == pytest.approx(means)
 
 
-def test_ours_against_the_strongest_baseline(add_run, runs):
+def test_dfcs_detectors_are_compared_with_the_strongest_baseline(add_run, runs):
     levels = {"colon": {"knn": 10, "vim": 30}, "mine": {"knn": 70, "vim": 20}}
     ours = {"layered_fused": (9, 9), "fused": (1, 1), "df_fused": (1, 1)}  # no one of these is a baseline
     folders = {

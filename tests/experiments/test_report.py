@@ -219,7 +219,7 @@ def test_roc_weighs_sets_equally():
     assert [*flagged, *caught] == pytest.approx([0, 0, 100, 100, 0, 50, 50, 100])
 
 
-def test_bad_input(add_run, runs):
+def test_a_report_refuses_bad_input(add_run, runs):
     with pytest.raises(DfcError, match="is not a folder"):
         write(runs)
     (add_run() / "scores.parquet").write_text("cut short")

@@ -10,15 +10,15 @@ from dfc.experiments.sweep.grid import Grid
 from dfc.locations import find_config
 from dfc.training.command import Command
 from dfc.training.layering import split_flags
-from tests.experiments.test_sweep import SHIPPED
+from tests.studies import SHIPPED_GRIDS
 from tests.support import dfc, table
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:LightningCLI.s args parameter")]
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", SHIPPED_GRIDS)
 def test_fit_accepts_every_variant(name):
-    assert {path.stem for path in find_config("configs/sweep").iterdir()} == SHIPPED.keys()
+    assert {path.stem for path in find_config("configs/sweep").iterdir()} == SHIPPED_GRIDS.keys()
     grid = Grid.read(name)
     grid.datasets, grid.seeds, grid.targets = grid.datasets[:1], [0], []
     resolved = [Command("fit", split_flags(job.arguments)).settings().text for job in grid.jobs()]

@@ -77,7 +77,7 @@ def gone(pid):
         ("--datasets a configs/b.yaml a --methods x --config overlay", ["a x overlay", "b x overlay"]),
     ],
 )
-def test_layers(line, layers, capsys):
+def test_a_job_layers_its_dataset_method_configs_and_flags(line, layers, capsys):
     commands = listed(f"{line} --seeds 3 3", capsys)
     assert [" ".join(Path(name).stem for name in values(command, "--config")) for command in commands] == layers
     assert not Path("runs").exists()
@@ -109,15 +109,8 @@ def test_a_job_is_named_by_what_it_is_given():
     assert folder().name != plain.name and folder().parent == Path("elsewhere")
 
 
-SHIPPED = {
-    **{"domain_bench": 165, "percentiles": 165, "teacher": 80, "domainbed": 198, "mask_kinds": 24, "seed_spread": 90},
-    **{"single_source": 24, "single_source_domain_net": 36, "purification": 24, "loss_terms": 96},
-    "lora": 165,
-}
-
-
-@pytest.mark.parametrize(("name", "count"), SHIPPED.items())
-def test_shipped_grids(name, count):
+@pytest.mark.parametrize(("name", "count"), SHIPPED_GRIDS.items())
+def test_each_shipped_grid_has_its_number_of_runs(name, count):
     shipped = Grid.read(name)
     for stem in [*shipped.datasets, *(f"method/{method}" for method in shipped.methods)]:
         Path(f"configs/{stem}.yaml").write_text("{}")
@@ -183,7 +176,7 @@ def test_an_axis_on_the_command_line_replaces_the_grids(capsys):
         ("--datasets a --out bad.yaml", "Cannot start a job"),
     ],
 )
-def test_bad_input(line, message):
+def test_a_sweep_refuses_bad_input(line, message):
     Path("resuming.yaml").write_text("resume: runs/x")
     Path("bad.yaml").write_text("seeds: 5")
     Path("variants.yaml").write_text("variants: [--model.lr]")
@@ -235,7 +228,7 @@ def test_jobs_run_together_on_the_visible_gpus(monkeypatch):
         ("01", 1, 1, ["0"]),
     ],
 )
-def test_slots(gpus, each, at_once, shares):
+def test_gpus_and_cores_are_shared_among_the_jobs(gpus, each, at_once, shares):
     assert [slot["CUDA_VISIBLE_DEVICES"] for slot in launch.plan_slots(list(gpus), each, at_once)] == shares
 
 
@@ -283,7 +276,7 @@ def test_a_preempted_job_is_requeued_and_resumes():
     assert len(calls()[0]) == 2 and all(map(gone, pids))
 
 
-def test_the_sbatch_script(monkeypatch, tmp_path, capsys):
+def test_the_sbatch_script_has_the_given_options(monkeypatch, tmp_path, capsys):
     for name in ("sbatch", "srun"):
         (tmp_path / name).write_text('#!/bin/sh\ncp "$1" script; echo Submitted batch job 42\n')
         (tmp_path / name).chmod(0o755)

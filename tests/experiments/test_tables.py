@@ -174,7 +174,7 @@ def test_runs_outside_domainbeds_protocol_are_not_set_beside_it_in_silence(add_r
         ("accuracy.csv", "domain,split,accuracy\na,val,1\na,val,2\n", "several rows"),
     ],
 )
-def test_damaged_runs(add_run, runs, name, content, message):
+def test_damaged_runs_are_refused(add_run, runs, name, content, message):
     (add_run() / name).write_text(content)
     with pytest.raises(DfcError, match=message):
         load_study([runs])

@@ -88,7 +88,7 @@ def test_a_distilled_transformer():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("classes", [1, 3])
-def test_other_precisions(dtype, classes):
+def test_a_module_in_another_precision_gives_float32_features(dtype, classes):
     module = Network(classes).to(dtype)
     classifier = ForeignClassifier(module)
     features, logits, _ = classifier(IMAGES)
@@ -105,7 +105,7 @@ def test_one_logit_that_hardly_moves_is_no_softmax_of_another_layer(level):
 
 
 @pytest.mark.parametrize(("mean", "std"), [([0.5], [0.25]), ([0.5] * 3, [0.25] * 3), ([0.4, 0.5, 0.6], [0.25] * 3)])
-def test_one_channel(mean, std):
+def test_a_module_with_one_channel_gets_grey_images(mean, std):
     from torchvision.transforms.functional import rgb_to_grayscale
 
     class Flat(nn.Linear):

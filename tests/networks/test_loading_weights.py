@@ -98,12 +98,12 @@ def test_a_vit_loads_at_another_size():
         ("test_resnet", "test_vit", "tensors missing"),
     ],
 )
-def test_another_models_weights(saved, name, message):
+def test_another_models_weights_are_refused(saved, name, message):
     with pytest.raises(DfcError, match=message):
         load(prefixed(trained(saved).state_dict(), "module."), name)
 
 
-def test_another_patch_size():
+def test_another_patch_size_is_refused():
     with pytest.raises(DfcError, match=r"another shape.*patch_embed"):
         load(trained("test_vit", patch_size=8).state_dict(), "test_vit")
 
@@ -116,13 +116,13 @@ def test_another_patch_size():
         (lambda tensor: tensor.to(torch.int8), "1 tensor of another shape or type"),
     ],
 )
-def test_one_bad_tensor(change, message):
+def test_one_bad_tensor_is_refused(change, message):
     state = trained("test_resnet").state_dict()
     with pytest.raises(DfcError, match=f"{message}.*bn1.bias"):
         load(state | {"bn1.bias": change(state["bn1.bias"])})
 
 
-def test_two_networks_in_one_file():
+def test_two_networks_in_one_file_are_refused():
     with pytest.raises(DfcError, match=r"'student\.' and 'teacher\.'"):
         load({role: trained("test_resnet").state_dict() for role in ("student", "teacher")})
 
@@ -145,7 +145,7 @@ def test_no_code_is_run():
 
 
 @pytest.mark.parametrize("kept", [0, 5, 100, -100])
-def test_files_that_were_cut_short(kept):
+def test_files_that_were_cut_short_are_refused(kept):
     state = trained("test_resnet").state_dict()
     torch.save(state, "weights.pth")
     save_file(state, "weights.safetensors")
@@ -158,7 +158,7 @@ def test_files_that_were_cut_short(kept):
 @pytest.mark.parametrize(
     ("name", "message"), [("resnet51x", "timm does not know"), ("./gone", "neither a model's folder"), ("", "timm")]
 )
-def test_names_of_nothing(name, message):
+def test_unknown_model_names_are_refused(name, message):
     for use in (lambda: find_weights(name), lambda: Backbone(name, 32)):
         with pytest.raises(DfcError, match=message):
             use()

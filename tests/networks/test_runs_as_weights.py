@@ -51,12 +51,12 @@ def test_the_runs_backbone_is_used(network, name, weights, named):
 
 @pytest.mark.parametrize("weights", [None, "plain.pt", "absent.pt", "run/run.json"])
 @pytest.mark.parametrize("name", ["resnet18", "microsoft/resnet-50"])
-def test_anything_else_passes_through(network, name, weights):
+def test_names_and_files_that_are_no_runs_pass_through(network, name, weights):
     torch.save(network.state_dict(), "plain.pt")
     assert resolve_network(name, weights, named=True) == (name, weights)
 
 
-def test_refusals():
+def test_a_run_that_cannot_give_weights_is_refused():
     with pytest.raises(DfcError, match=f"holds a {NAME}, not a resnet18"):
         resolve_network("resnet18", "run", named=True)
     with pytest.raises(DfcError, match="brings its own weights"):

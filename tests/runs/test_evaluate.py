@@ -27,7 +27,9 @@ def assert_same_tables(run, other, names=TABLES):
         pd.testing.assert_frame_equal(table(run, name), table(other, name), check_exact=True)
 
 
-def test_it_gives_what_test_gives_with_no_network_and_keeps_the_earlier_result(program, finished_run, run, passes):
+def test_evaluate_gives_what_test_gives_with_no_network_and_keeps_the_earlier_result(
+    program, finished_run, run, passes
+):
     flags = ["--ood.detectors+=class_margin", "--ood.k", "7", "--ood.percentiles=[90]"]
     guard = (run / "guard/guard.json").read_bytes()
     dfc("evaluate", run, *flags)
@@ -41,7 +43,7 @@ def test_it_gives_what_test_gives_with_no_network_and_keeps_the_earlier_result(p
 
 
 @pytest.mark.slow
-def test_it_needs_no_images_no_checkpoint_and_no_lightning(program):
+def test_evaluate_needs_no_images_no_checkpoint_and_no_lightning(program):
     own = [f"--data.path={shutil.copytree(program.shared / 'shapes', 'shapes')}", "--ood.tuning_set=null"]
     run = program.fit(*own, f"--ood.folders={{noise: {write_noise(Path('noise'), 9)}}}")
     for folder in ("shapes", "noise", "cache", run / "checkpoints"):
@@ -55,7 +57,7 @@ assert "lightning" not in sys.modules"""
 
 
 @pytest.mark.parametrize("method", ["supcon", "insure"])
-def test_models_without_logits_or_with_variants(program, method, passes):
+def test_evaluate_takes_models_without_logits_or_with_variants(program, method, passes):
     run = program.fit(method=method)
     before = Path(shutil.copytree(run, "before"))
     passes.clear()
@@ -157,7 +159,7 @@ def test_a_failed_or_killed_evaluation_loses_nothing(finished_run, run, refused,
 @pytest.mark.parametrize(
     ("flag", "words"), [("--ood.percentile=[9]", "--ood.percentiles?"), ("--model.lr=1", "--ood.*")]
 )
-def test_flags_that_it_does_not_take(run, capsys, flag, words):
+def test_evaluate_refuses_flags_that_need_training(run, capsys, flag, words):
     with pytest.raises(SystemExit):
         dfc("evaluate", run, flag)
     (line,) = capsys.readouterr().err.splitlines()

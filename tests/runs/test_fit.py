@@ -34,7 +34,7 @@ def weights(run, name="last"):
     return torch.load(run / "checkpoints" / f"{name}.ckpt", weights_only=True)["state_dict"]
 
 
-def test_the_run_folder(finished_run):
+def test_a_run_folder_holds_every_documented_file(finished_run):
     splits, scores, results = (table(finished_run, name) for name in ("splits", "scores", "results"))
     assert list(results) == [
         *(*KEYS, "detector", "ood_set", "ood_kind", "n_id", "n_ood"),
@@ -219,7 +219,7 @@ def test_too_few_images_for_a_guard_still_predicts_labels(program, capsys):
         (["--config=configs/none.yaml"], "no config file"),
     ],
 )
-def test_expected_errors(program, refused, flags, message):
+def test_fit_refuses_bad_settings_with_a_message(program, refused, flags, message):
     assert message in refused("fit", *program.flags(*flags))
 
 

@@ -24,7 +24,8 @@ from tests.studies import load_study
 from tests.support import dfc, record, table, write_classes
 
 RUN, BRIEF = Path("runs/r"), ["--ood.enabled=false", "--trainer.limit_train_batches=2"]
-ALLOW = "--allow=tests.runs.own"
+OWN = ["tests.runs.own"]
+ALLOW = f"--allow={OWN[0]}"
 
 
 def checkpoint(run, name="last"):
@@ -39,14 +40,14 @@ def fit_own(program, *flags, model=None, data=None):
 
 
 @pytest.mark.parametrize("method", ["ce_resnet", "insure"])
-def test_optimizer_and_lr_scheduler(program, method):
+def test_optimizer_and_lr_scheduler_flags_replace_the_recipes(program, method):
     flags = ["--optimizer=RMSprop", "--optimizer.lr=0.004", "--lr_scheduler=StepLR", "--lr_scheduler.step_size=1"]
     run = program.fit(*BRIEF, *flags, "--trainer.max_epochs=2", method=method)
     assert list(table(run, "metrics")["train/lr"]) == pytest.approx([4e-3, 4e-4])
     assert "square_avg" in checkpoint(run)["optimizer_states"][0]["state"][0]
 
 
-def test_each_of_them_alone(program, refused):
+def test_an_optimizer_or_a_scheduler_may_be_given_alone(program, refused):
     plateau = ["--lr_scheduler=ReduceLROnPlateau", "--lr_scheduler.monitor=val/loss", "--lr_scheduler.patience=0"]
     run = program.fit(*BRIEF, *plateau, "--lr_scheduler.threshold=0.99", "--trainer.max_epochs=3")
     assert list(table(run, "metrics")["train/lr"]) == pytest.approx([0.01, 0.01, 0.001])
@@ -57,7 +58,7 @@ def test_each_of_them_alone(program, refused):
 
 @pytest.mark.parametrize("again", [["--resume", RUN], ["--ckpt_path=last"], None])
 @pytest.mark.slow
-def test_a_finished_run_trains_on(program, refused, again):
+def test_a_finished_run_can_be_extended(program, refused, again):
     flags = program.flags("--run_name=r", "--trainer.max_epochs=2", "--ood.detectors=[knn]")
     dfc("fit", *flags)
     before = table(RUN, "scores")
@@ -71,7 +72,7 @@ def test_a_finished_run_trains_on(program, refused, again):
     assert "max_epochs: 3 now, 4 before" in refused("fit", "--resume", RUN, "--trainer.max_epochs=3")
 
 
-def test_a_run_that_trained_on_is_not_averaged_with_straight_ones(program):
+def test_an_extended_run_is_not_averaged_with_unbroken_ones(program):
     flags = ["--ood.enabled=false", "--trainer.max_epochs=-1", "--trainer.max_steps=7"]
     dfc("fit", *program.flags(*flags, "--trainer.max_steps=3", "--run_name=r"))
     dfc("fit", "--resume", RUN, "--trainer.max_steps=7")
@@ -139,7 +140,7 @@ def test_a_mistyped_flag_gets_one_line_and_a_suggestion(capsys, flag, meant):
     assert line.endswith(f"Did you mean {meant}?")
 
 
-def test_so_does_one_of_the_other_commands(capsys):
+def test_a_mistyped_flag_of_a_command_without_a_trainer_gets_a_suggestion(capsys):
     with pytest.raises(SystemExit, match="2"):
         dfc("guard", "score", "guard", "images", "--false-alarm-rat3=0.1")
     assert capsys.readouterr().err == "Error: There is no option --false-alarm-rat3. Did you mean --false-alarm-rate?\n"
@@ -152,12 +153,12 @@ def test_own_classes_through_to_test_and_a_guard_that_scores(program, model, dat
     fit_own(program, *flags, model=model and f"tests.runs.own.{model}", data=data and f"tests.runs.own.{data}")
     assert table(RUN, "accuracy")["accuracy"].min() > 80
     assert table(program.test(RUN, ALLOW), "scores").equals(table(RUN, "scores"))
-    dfc("guard", "score", RUN, shapes, program.shared / "noise")
+    dfc("guard", "score", RUN, shapes, program.shared / "noise", ALLOW)
     verdicts = pd.read_csv("verdicts.csv")
     assert (verdicts["label"][:305] == [f"class{row // 61}" for row in range(305)]).mean() > 0.8
     assert (verdicts["verdict"][305:] != "known").all()
     tested = table(RUN, "scores").query("set == 'test'")
-    scores = [verdict.score for verdict in Guard.load(RUN)([shapes / name for name in tested["sample"]])]
+    scores = [verdict.score for verdict in Guard.load(RUN, allow=OWN)([shapes / name for name in tested["sample"]])]
     np.testing.assert_allclose(scores, tested["layered_fused"], rtol=1e-2, atol=1e-2)
     shutil.rmtree(RUN / "features")
     dfc("evaluate", RUN)
@@ -190,7 +191,7 @@ def test_grey_tensors_with_numbered_classes_and_no_test_loader(program, refused,
     assert "a third each" in capsys.readouterr().err and record(RUN)["classes"] == list(map(str, range(12)))
     assert table(program.test(RUN, ALLOW), "accuracy").equals(table(RUN, "accuracy"))
     images = (255 * own.GreyTensors().images[:12, 0]).round().byte().numpy()
-    assert [verdict.label for verdict in Guard.load(RUN)(list(images))] == record(RUN)["classes"]
+    assert [verdict.label for verdict in Guard.load(RUN, allow=OWN)(list(images))] == record(RUN)["classes"]
     dfc("predict", "--ckpt_path", RUN / "checkpoints/last.ckpt", ALLOW)
     assert len(pd.read_csv("predictions.csv")) == (table(RUN, "splits")["split"] == "test").sum()
     flags = [f"--{key}={value}" for key, value in classes.items()]
@@ -210,7 +211,7 @@ def test_own_classes_in_an_own_trainer_spare_the_users_files(program):
     Path("results.csv").rename("kept.csv")
     fit()
     fit()
-    assert Guard.load("guard")(program.shared / "shapes/class3/000.png").label == "class3"
+    assert Guard.load("guard", allow=OWN)(program.shared / "shapes/class3/000.png").label == "class3"
 
 
 def test_a_finished_run_as_the_start_of_training_and_as_the_filter(program, finished_run, refused):

@@ -187,5 +187,5 @@ def test_the_dashboard_is_saved(wandb_server, capsys):
     ("given", "used"),
     [(("a/b", None), ("b", "a")), (("a/b", "c"), ("b", "c")), (("x: y?", None), ("x- y-", None))],
 )
-def test_project_names(given, used):
+def test_project_names_are_split_and_made_valid(given, used):
     assert wandb_session.locate(*given) == used
