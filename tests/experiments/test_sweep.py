@@ -15,6 +15,7 @@ from dfc.cli import sweep
 from dfc.errors import DfcError
 from dfc.experiments.sweep import grid, launch, slurm
 from dfc.experiments.sweep.grid import Grid
+from tests.studies import SHIPPED_GRIDS
 
 STAND_IN = (sys.executable, str(Path(__file__).with_name("stand_in.py")))
 
