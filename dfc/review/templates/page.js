@@ -78,7 +78,7 @@ function showHint(hint, name, names) {
   if (!name || classes.includes(name)) return;
   const distance = (other) => editDistance(plain(name), plain(other));
   const [nearest] = names.filter((other) => other !== name).sort((one, other) => distance(one) - distance(other));
-  hint.append("This is not a known class. ");
+  hint.append("This will be a new class. ");
   if (nearest && distance(nearest) <= Math.min(2, Math.floor(plain(name).length / 3))) {
     const button = Object.assign(document.createElement("button"), { type: "button", value: nearest });
     button.textContent = `Did you mean “${nearest}”?`;
