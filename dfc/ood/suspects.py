@@ -56,7 +56,7 @@ def find_suspects(features: Tensor, outputs: Tensor, labels: Tensor, scenes: Ten
     (to_neighbours,) = kth_distances(outputs[fitted], outputs, [min(_NEIGHBOUR, len(fitted) // 4)])
     remoteness = _over_typical(to_classes * to_neighbours, labels, firsts).sqrt()
 
-    votes = held_out_outputs(_fitted(features, labels, ordinary), features, labels, fitted, _RIDGE)[firsts[scene_of]]
+    votes = held_out_outputs(_fitted(features, labels, ordinary), features, labels, fitted, _RIDGE, scene_of)
     best_other, likelier = votes.scatter(1, labels[:, None], -1).max(dim=1)
     margins = best_other - votes.gather(1, labels[:, None])[:, 0]
     is_judged = labels[firsts].bincount(minlength=votes.shape[1])[labels] >= FEWEST_OF_A_CLASS

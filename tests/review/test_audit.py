@@ -5,9 +5,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
 import dfc as package
+from dfc.ood.suspects import find_suspects
 from tests.support import dfc, picture, save, write_classes, write_noise
 
 BLACK = np.zeros((32, 32, 3), np.uint8)
@@ -74,6 +76,14 @@ def test_related_images_that_are_no_copies_are_counted_and_not_listed(program):
     found = package.audit("images", **program.filter)
     assert found.empty and re.search("The images show 4[0-5] scenes", found.attrs["summary"])
     assert "scenes" not in package.audit("images", group_near_duplicates=False, **program.filter).attrs["summary"]
+
+
+def test_an_image_is_judged_on_its_own_features_and_without_its_scene():
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(120) % 3
+    features = torch.randn(120, 32, generator=generator) + 3 * torch.randn(3, 32, generator=generator)[labels]
+    scenes = torch.arange(120) // 2 * 2  # each links two classes, as a generous scene may
+    features[91], labels[90:92] = features[90], 1  # copies of a class 0 image, which must not vouch for each other
+    assert sorted(find_suspects(features, features, labels, scenes).mislabelled.tolist()) == [90, 91]
 
 
 def test_a_flat_folder_with_many_foreign_images_casts_doubt_on_the_majority(program):
