@@ -109,6 +109,14 @@ def wandb_server(monkeypatch, tmp_path):
         yield server
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from tests.browser import chromium
+
+    with chromium() as opened:
+        yield opened
+
+
 @pytest.fixture
 def passes(monkeypatch):
     """Counts the images that each backbone is given, by its name."""

@@ -7,12 +7,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tests.review import test_page
 from tests.studies import FPR, INSURE, PACS, write_run
 from tests.support import dfc, wait_for
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow]
-browser = test_page.browser
 LONG = "my_own_dataset_with_a_name_that_has_no_place_to_break"
 SMALLEST_TEXT, PAPER_WIDTH = 11, 700  # px; A4 less its margins is 718
 
