@@ -80,6 +80,9 @@ class Monitor:
 
         Returns:
             A `Verdict` for one image, and a list of them for a folder or a batch.
+
+        Raises:
+            DfcError: If `images` is of a type that the guard cannot judge.
         """
         verdicts = list(self.stream(images))
         return verdicts[0] if is_one_input(self.state, images) else verdicts
