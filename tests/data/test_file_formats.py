@@ -145,6 +145,14 @@ def test_dicom_is_rescaled_and_never_a_negative():
     assert np.array_equal(read_image(dicom(RGB, "RGB", 8)), RGB)
 
 
+def test_an_enhanced_dicom_file_is_rescaled_by_its_nested_tags():
+    rescale, group = pydicom.Dataset(), pydicom.Dataset()
+    rescale.update({"RescaleSlope": 1, "RescaleIntercept": -1000})
+    group.PixelValueTransformationSequence = [rescale]
+    scan = decode(dicom(BANDS[..., 0], SharedFunctionalGroupsSequence=[group]))
+    assert np.array_equal(scan.values[..., 0], BANDS[..., 0].astype(int) - 1000)
+
+
 @pytest.mark.parametrize("name", ["MR_small_bigendian", "MR_small_implicit", "MR_small_RLE", "MR_small_jp2klossless"])
 def test_pydicoms_sample_in_each_transfer_syntax(name):
     expected = np.frombuffer(pydicom.dcmread(SAMPLES / "MR_small.dcm").PixelData, "<i2").reshape(64, 64, 1)

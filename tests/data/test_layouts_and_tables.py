@@ -138,6 +138,12 @@ def test_a_hugging_face_folder_is_labelled_by_its_metadata(suffix, is_in_splits)
     assert set(found.skipped) == {"test/3.png", "train/unlisted.png"}
 
 
+def test_minus_one_is_a_class_where_the_other_is_one():
+    write("x/0.png", "x/1.png")
+    Path("x/metadata.csv").write_text("file_name,label\n0.png,-1\n1.png,1\n")
+    assert read_user_data("x").classes == ["-1", "1"]
+
+
 def test_metadata_that_holds_captions_leaves_the_classes_to_the_folders(caplog):
     write("x/cat/0.png", "x/dog/0.png")
     Path("x/metadata.csv").write_text("file_name,text\ncat/0.png,asleep\n")

@@ -68,6 +68,9 @@ def test_a_dark_image_is_read_where_its_depth_is_known():
         (lambda: read_image(save(Path("a.tif"), Image.fromarray(RGB).convert("RGBX"), big_tiff=True)), "4 bands"),
         (lambda: read_image(write_planes(np.zeros((4, 6, 8), np.uint16), "separated")), "separate planes"),
         (lambda: to_rgb(np.dstack([RGB, GREY])), "4 bands"),
+        (lambda: to_rgb(np.dstack([RGB, 0 * GREY])), "4 bands"),
+        (lambda: to_rgb(np.dstack([GREY / 255, GREY > 99])), "2 bands"),
+        (lambda: to_rgb(np.zeros((40, 50, 200), np.uint8)), "200 bands"),
         (lambda: os.mkfifo("a.png") or read_image(Path("a.png")), "pipe"),
     ],
 )

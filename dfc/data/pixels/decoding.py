@@ -143,13 +143,13 @@ def _upright(image: Image.Image | np.ndarray | Raster) -> Image.Image | Raster:
         values = formats.negative(values)  # Pillow does this only up to 8 bits
     if has_16_bits and "transparency" in image.info:
         values = np.dstack([values, (values != image.info["transparency"]) * np.uint16(65535)])
-    return Raster(values, 65535 if has_16_bits else None)
+    return Raster(values, 65535 if has_16_bits else None, is_tagged_alpha=True)
 
 
 def _as_raster(image: Image.Image | Raster) -> Raster:
     if isinstance(image, Raster):
         return image
-    return Raster(np.asarray(image if image.mode == "RGBA" else _over_white(image)))
+    return Raster(np.asarray(image if image.mode == "RGBA" else _over_white(image)), is_tagged_alpha=True)
 
 
 def _over_white(image: Image.Image) -> Image.Image:

@@ -98,7 +98,8 @@ def read_dicom(file: BinaryIO) -> Raster:
     if scan.PhotometricInterpretation == "MONOCHROME1":
         values = white - values if white else negative(values)
     # Enhanced CT and MR keep their rescale tags in nested sequences.
-    holder = next((one.value[0] for one in scan.iterall() if one.keyword == "PixelValueTransformationSequence"), scan)
+    groups = [*scan.get("PerFrameFunctionalGroupsSequence", ()), *scan.get("SharedFunctionalGroupsSequence", ())]
+    holder = next((one for group in groups for one in group.get("PixelValueTransformationSequence", ())), scan)
     slope, intercept = float(holder.get("RescaleSlope") or 1), float(holder.get("RescaleIntercept") or 0)
     if (slope, intercept) != (1, 0) or holder.get("ModalityLUTSequence"):
         values, white = pydicom.pixels.apply_modality_lut(values, holder), None
@@ -128,7 +129,7 @@ def read_deep_colour(image: Any, file: BinaryIO) -> Raster | None:
     codecs = _library("imagecodecs", f"A 16-bit colour {image.format}")
     file.seek(0)
     values = (codecs.jpeg2k_decode if codec == "jpeg2k" else codecs.png_decode)(file.read())
-    return Raster(values, 65535) if values.itemsize == 2 else None
+    return Raster(values, 65535, is_tagged_alpha=True) if values.itemsize == 2 else None
 
 
 def read_video(path: Path) -> Iterator[np.ndarray]:

@@ -11,6 +11,7 @@ MAX_PIXELS = 80_000_000
 MAX_BYTES = 1_000_000_000  # of all bands together
 TOO_LARGE = f"past the limit of {MAX_PIXELS:,} pixels or {MAX_BYTES:,} bytes; cut it into tiles or scale it down"
 _TAIL = 0.001  # of a band's pixels at each end, such as hot ones, which do not count towards its range
+_FEW_BANDS = 32  # an array's first axis is taken for its channels only below this length
 _SAMPLED_SIDE = 256
 _LOW_FILL, _HIGH_FILL = -999, 65535  # an extreme value beyond these marks missing data, as -9999 does
 
@@ -46,7 +47,7 @@ class Raster:
 
     values: np.ndarray  # [H, W, bands]
     white: int | None = None  # the top of the full range, where the format gives one
-    may_have_alpha: bool = True
+    is_tagged_alpha: bool | None = None  # whether its file calls the last band transparency; an array says nothing
     is_stack: bool = False
     no_data: float | None = None
 
@@ -59,9 +60,10 @@ class Raster:
     def type(self) -> PixelType:
         dtype, count = self.values.dtype, self.values.shape[2]
         kind = "8-bit" if dtype == np.uint8 else "float" if dtype.kind == "f" else "integer"
-        # Writers tag any fourth band as transparency, even near infrared, so it must also be mostly opaque or clear.
-        last = self.values[..., -1]
-        has_alpha = self.may_have_alpha and count in (2, 4) and 2 * (last == self.opaque).sum() >= (last != 0).sum()
+        has_alpha = count == 4 if self.is_tagged_alpha is None else self.is_tagged_alpha and count in (2, 4)
+        if has_alpha:  # writers tag any fourth band so, even near infrared; a real one is mostly opaque or clear
+            last = self.values[..., -1]
+            has_alpha = 2 * (last == self.opaque).sum() >= max((last != 0).sum(), not self.is_tagged_alpha)
         return PixelType(kind, count, bool(has_alpha), self.is_stack)
 
     def ranges(self) -> list[list[float]]:
@@ -88,7 +90,7 @@ def bands_last(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise UnreadableImage(f"{array.dtype} values are not pixels; convert them to integers or floats")
     values = np.asarray(array[..., None] if array.ndim == 2 else array)
-    if values.ndim != 3 or 4 < values.shape[2] > len(values) < values.shape[1]:
+    if values.ndim != 3 or (values.shape[2] > 4 and len(values) < min(*values.shape[1:], _FEW_BANDS)):
         fault = "has its channels first" if values.ndim == 3 else "is no image"
         raise UnreadableImage(f"shape {array.shape} {fault}; give height × width, with any channels last")
     check_size(values.shape[1], len(values), values.shape[2] * values.itemsize)

@@ -81,7 +81,9 @@ def read_metadata(root: Path, tables: Sequence[Path], group_column: str | None =
         folder = table.parent.relative_to(root)
         for row in _read_rows(table, group_column):
             file = row.file and (folder / row.file.replace("\\", "/")).as_posix()
-            rows.append(row._replace(file=file, label="" if row.label == "-1" else row.label))  # -1 is a hidden label
+            rows.append(row._replace(file=file))
+    if {row.label for row in rows} != {"-1", "1"}:  # otherwise -1 marks a label that is withheld
+        rows = [row._replace(label="") if row.label == "-1" else row for row in rows]
     splits = [next((name for name in row.file.split("/")[:-1] if name.lower() in SPLIT_NAMES), "") for row in rows]
     if all(splits) and len(set(splits)) > 1 and not any(row.split for row in rows):
         rows = [row._replace(split=split) for row, split in zip(rows, splits, strict=True)]
