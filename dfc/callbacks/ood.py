@@ -112,11 +112,16 @@ class OODEvaluation(EvaluationSettings, Callback):
     _data: ImageDataModule | None = None
     _checked: tuple[ImageDataModule, LightningModule] | None = None
     _filter: DomainEncoder | None = None  # None for accuracy alone
+    _lent: DomainEncoder | None = None  # it has found the data's scenes, and becomes the filter
     _control: meter.Bounds = {}  # noqa: RUF012 - replaced, never changed
 
     def lend_filter(self, data: ImageDataModule, device: torch.device) -> None:
         """Let the data find related images with the frozen network. Call it before the data is split."""
-        data.scene_encoder = (lambda whole: self.make_filter(whole=whole).to(device)) if self.enabled else None
+        data.scene_encoder = partial(self._filter_to_lend, device) if self.enabled else None
+
+    def _filter_to_lend(self, device: torch.device, whole: bool) -> DomainEncoder:
+        self._lent = self.make_filter(whole=whole).to(device)
+        return self._lent
 
     def find_sets(self, data: ImageDataModule) -> None:
         """Fetch the weights and the sets, so that nothing fails after training."""
@@ -127,7 +132,7 @@ class OODEvaluation(EvaluationSettings, Callback):
         self.dataset_digests = set((data.load() if is_sampled else data.splits.collection).images.digests)
         self._filter, self._found = None, {}
         if self.enabled and "test" in self.sets.parts:
-            self._filter = self.make_filter(whole=data.shows_whole)
+            self._filter, self._lent = self._lent or self.make_filter(whole=data.shows_whole), None
             self._found = find_outside(self, partial(self._decoded_set, data))
             self.sets = self.sets.with_outside(self, self._found)
         self._data = data

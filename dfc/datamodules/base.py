@@ -18,18 +18,18 @@ from dfc.data.images import Images
 from dfc.data.pixels.ahead import for_sending
 from dfc.data.pixels.augmentation import AUGMENTATIONS, AugmentationName, to_float
 from dfc.data.pixels.mapping import PixelMapping, check_settings
-from dfc.data.pixels.preprocessing import Preprocessing
+from dfc.data.pixels.preprocessing import Preprocessing, shows_whole
 from dfc.data.pixels.store import Pixels, StoredPixels, open_pixels
 from dfc.data.pixels.threads import CORES
 from dfc.data.readers.loaders import Normalisation
 from dfc.data.sources.catalogue import DATASETS
-from dfc.data.splits.scenes import group_near_duplicates
 from dfc.data.splits.stratified import Splits, choose_held_out
 from dfc.datamodules.sampling import GlobalBatches, RepeatedBatches, ShuffledBatches
 from dfc.devices import sent_to
 from dfc.errors import DfcError
 from dfc.features import ranks
 from dfc.features.encoder import Encoder
+from dfc.features.scenes import group_scenes
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +71,9 @@ class ImageDataModule(LightningDataModule):
 
     name: str  # the dataset's, in the catalogue and in results
     normalisation: Normalisation | None = None  # of a user's own loaders; dfc's give floats in [0, 1]
+    whole_images: bool | None = False  # None squashes the images if any is not square
     has_near_duplicates = False  # found and grouped, once the splits are made
-    scene_encoder: Callable[[bool], Encoder] | None = None  # given whether images are shown whole
+    scene_encoder: Callable[[bool], Encoder] | None = None  # makes the frozen network, given `shows_whole`
 
     def __init__(
         self,
@@ -109,7 +110,11 @@ class ImageDataModule(LightningDataModule):
     @cached_property
     def shows_whole(self) -> bool:
         """Whether every network sees whole images, squashed, whatever its own way is."""
-        return False
+        if self.whole_images is not None:
+            return self.whole_images
+        if is_whole := shows_whole(self.splits.collection.images.sizes, None):
+            log.info("Some images are not square, so all are squashed; --data.whole_images false crops the centre.")
+        return is_whole
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
@@ -137,12 +142,13 @@ class ImageDataModule(LightningDataModule):
         return whole.mapped(None if is_unmapped else whole.choose_mapping(self.bands, self.value_range))
 
     def split(self, collection: Collection, held_out: list[str]) -> Splits:
-        """Deal the images into parts."""
+        """Assign each image to a split."""
         raise NotImplementedError
 
     def grouped(self, collection: Collection) -> Collection:
-        """With related images in one group, for `split`."""
-        scenes = group_near_duplicates(collection)
+        """With related images in one group, for `split`. Without a frozen network, only pixels are compared."""
+        is_whole = shows_whole(collection.images.sizes, self.whole_images)
+        scenes = group_scenes(collection, self.scene_encoder(is_whole) if self.scene_encoder else None)
         self.has_near_duplicates = scenes is not collection
         return scenes
 
@@ -208,6 +214,9 @@ class ImageDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         """Downloads, checks and decodes. File locks make this safe on every rank and in concurrent runs."""
+        for callback in getattr(self.trainer, "callbacks", ()):  # Lightning sets them up after the data
+            if hasattr(callback, "lend_filter"):
+                callback.lend_filter(self, self.trainer.strategy.root_device)  # type: ignore[union-attr]
         _ = self.evaluation_pixels
         if stage == "fit":
             _ = self.training_pixels

@@ -54,7 +54,7 @@ class OwnData(ImageDataModule):
         super().__init__(self._loaded.preprocessing.size, loaders["train"].batch_size, "none", seed=seed)
         self.name = re.sub("_?data_?module$", "", type(own).__name__.lower()) or "own"
         self.preprocessing, self.normalisation = self._loaded.preprocessing, self._loaded.normalisation
-        self.shows_whole = self.preprocessing.fit == "squash"
+        self.whole_images = self.preprocessing.fit == "squash"
         self.own, self.has_test_loader = own, "test" in loaders
         self._held_back = loaders["val" if "val" in loaders else "test"]
         self._groups_near_duplicates = getattr(own, "group_near_duplicates", True)

@@ -1,19 +1,14 @@
 """Datasets of one domain, split by the seed."""
 
-import logging
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from dfc.data.collection import Collection
-from dfc.data.pixels.preprocessing import shows_whole
 from dfc.data.readers.listing import as_text
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.sources.demo import read_sample
 from dfc.data.splits.stratified import Splits, split_collection
 from dfc.datamodules.base import ImageDataModule
-
-log = logging.getLogger(__name__)
 
 
 class SingleDomainDataModule(ImageDataModule):
@@ -61,17 +56,6 @@ class FolderDataModule(SingleDomainDataModule):
         self.path, self.image_root, self.name = path, image_root, name or name_of(path)
         self.group_column, self.group_pattern = group_column, group_pattern
         self.group_near_duplicates, self.whole_images = group_near_duplicates, whole_images
-
-    @cached_property
-    def shows_whole(self) -> bool:
-        if self.whole_images is not None:
-            return self.whole_images
-        is_whole = shows_whole(self.splits.collection.images.sizes, None)
-        if is_whole:
-            log.info(
-                "Some images are not square, so all are squashed whole; --data.whole_images false crops the centre."
-            )
-        return is_whole
 
     def split(self, collection: Collection, held_out: list[str]) -> Splits:
         return super().split(self.grouped(collection) if self.group_near_duplicates else collection, held_out)

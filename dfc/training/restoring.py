@@ -37,10 +37,14 @@ def use_trained_splits(start: Start, data: ImageDataModule) -> None:
         return
     data.mapping = start.origin.mapping
     run, is_fit = RunFolder.around(start.checkpoint_path), start.command.name == "fit"
+    lent, data.scene_encoder = data.scene_encoder, None  # stored splits need no network, and older runs used none
     # A user's own loaders would train on whatever they hold by now.
     may_restore = run and not (is_fit and isinstance(data, OwnData) and not has_data_of(run, data))
     if run and may_restore:
         _restore_splits(data, run, start.origin.splits_fingerprint)
+    if lent and data.splits.fingerprint != start.origin.splits_fingerprint:
+        data.scene_encoder = lent
+        del data.splits
     if data.splits.fingerprint == start.origin.splits_fingerprint:
         return
     saved, known = settings_in(start.checkpoint), run.dataset_digests() if run else set()
@@ -75,7 +79,6 @@ def _restore_splits(data: ImageDataModule, run: RunFolder, fingerprint: str) -> 
         if "scene" in stored:
             collection = replace(collection, groups=texts(stored["scene"]))
         elif has_near_duplicates and not isinstance(data, OwnData):  # an older run, which grouped them by thumbnails
-            data.scene_encoder = None
             collection = data.split(collection, record.held_out_classes).collection
         data.splits, data.has_near_duplicates = replace(splits, collection=collection), has_near_duplicates
         added = len(whole.sample(data.max_images).images) - len(collection.images)

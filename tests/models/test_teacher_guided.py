@@ -44,6 +44,7 @@ def taught(program, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         isolate(patch, tmp_path_factory.mktemp("taught"))
         flags = ["--trainer.max_epochs=6", "--ood.every_n_epochs=6", "--ood.detectors=[knn, disagreement]"]
+        flags.append("--data.group_near_duplicates=false")  # or finding scenes would fill the cache first
         return program.fit(*flags, "--model.teacher_weight=3", "--data.augmentation=none", method="tgt")
 
 
