@@ -14,25 +14,24 @@ from dfc.files import check_exists
 
 def main(argv: list[str]) -> int:
     """Run the command, and return its exit status."""
-    parser = Parser(prog="dfc data", description="Datasets live under DFC_DATA (default: data/).")
+    parser = Parser(prog="dfc data", description="Datasets are stored under DFC_DATA (default: data/).")
     commands = parser.add_subparsers(required=True)
     commands.add_parser("list", help="show which datasets are present").set_defaults(run=_list)
-    fetch = commands.add_parser("fetch", help="download datasets, or unpack archives put in place by hand")
+    fetch = commands.add_parser("fetch", help="download datasets, or unpack archives that you copied there")
     fetch.add_argument("names", nargs="+", metavar="NAME", help="a name from `list`, or `ood` for all OOD sets")
     fetch.set_defaults(run=_fetch)
     check = commands.add_parser("check", help="report how your own images would be read and split, without training")
-    check.add_argument("path", type=Path, help="class folders, a CSV, an image list or a MedMNIST .npz")
+    check.add_argument("path", type=Path, help="class folders, a label table, an image list or a MedMNIST .npz")
     add_reading_options(check)
     add_mapping_options(check)
-    check.add_argument("--held-out-classes", nargs="+", metavar="CLASS")
-    check.add_argument("--seed", type=int, default=0, help="default: 0")
-    check.add_argument("--k", type=int, default=50, help="the domain filter's K (default: 50)")
-    switch = argparse.BooleanOptionalAction
-    check.add_argument("--whole-images", action=switch, help="squash, not crop (default: if any image is not square)")
+    check.add_argument("--held-out-classes", nargs="+", metavar="CLASS", help="classes to treat as unknown")
+    check.add_argument("--seed", type=int, default=0, help="chooses the splits (default: 0)")
+    check.add_argument("--k", type=int, default=50, help="the domain filter's number of neighbours (default: 50)")
+    _add_whole_images_option(check)
     add_scenes_option(check)
-    check.set_defaults(run=_check, group_near_duplicates=True)
+    check.set_defaults(run=_check)
     audit = commands.add_parser("audit", help="find wrong labels, foreign images, copies and unreadable files")
-    audit.add_argument("path", type=Path, help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
+    audit.add_argument("path", type=Path, help="as for `check`, or a folder of images with no classes")
     audit.add_argument("--out", type=Path, default=Path("audit"), help="a folder for the findings (default: audit)")
     add_reading_options(audit)
     add_mapping_options(audit)
@@ -48,9 +47,9 @@ def main(argv: list[str]) -> int:
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
     """The flags that say how a user's images are read."""
-    parser.add_argument("--image-root", help="where the paths in a CSV or list start (default: its folder)")
-    parser.add_argument("--group-column", help="the CSV column of the patient, slide or scene")
-    parser.add_argument("--group-pattern", help="the same, as a regular expression on the path")
+    parser.add_argument("--image-root", help="the folder that a table's paths start from (default: the table's)")
+    parser.add_argument("--group-column", help="the table's column that names each image's patient, slide or scene")
+    parser.add_argument("--group-pattern", help="a regular expression that finds that name in each image's path")
 
 
 def add_scenes_option(parser: argparse.ArgumentParser, default: str = "yes") -> None:
@@ -62,18 +61,23 @@ def add_scenes_option(parser: argparse.ArgumentParser, default: str = "yes") -> 
 def add_mapping_options(parser: argparse.ArgumentParser) -> None:
     """The flags that say how deep and multi-band images become RGB."""
     add = parser.add_argument
-    add("--bands", type=int, nargs="+", metavar="N", help="red, green and blue, counted from 1; or one band for grey")
-    add("--value-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="default: the images' own, unless 8-bit")
+    add("--bands", type=int, nargs="+", metavar="N", help="the red, green and blue bands, counted from 1; or one band")
+    about = "the pixel values that become black and white (default: the training images' range, or 0 255 if 8-bit)"
+    add("--value-range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help=about)
 
 
 def add_filter_options(parser: argparse.ArgumentParser, usual_size: str = "224") -> None:
     """The flags that choose the frozen network, and what it sees."""
     add = parser.add_argument
     add("--filter-model", help="any timm or Hugging Face model, or a run (default: facebook/dinov2-small)")
-    add("--filter-weights", help="a local weights file")
-    add("--filter-image-size", type=int, help=f"default: {usual_size}")
-    either = argparse.BooleanOptionalAction
-    add("--whole-images", action=either, help="squash rather than crop (default: unless all are square)")
+    add("--filter-weights", help="a local weights file for that model")
+    add("--filter-image-size", type=int, help=f"the side of its input, in pixels (default: {usual_size})")
+    _add_whole_images_option(parser)
+
+
+def _add_whole_images_option(parser: argparse.ArgumentParser) -> None:
+    about = "squash each image to a square instead of cropping its centre (default: yes, if any image is not square)"
+    parser.add_argument("--whole-images", action=argparse.BooleanOptionalAction, help=about)
 
 
 def check_inputs(arguments: argparse.Namespace) -> None:
@@ -95,29 +99,25 @@ def _audit(arguments: argparse.Namespace) -> None:
 
 
 def _list(_: argparse.Namespace) -> None:
-    from dfc.data.sources.catalogue import DATASETS, Dataset
+    from dfc.data.sources.catalogue import DATASETS
     from dfc.data.sources.download import archives_in
-    from dfc.data.sources.ood_sets import OOD_SETS, OODSet
+    from dfc.data.sources.ood_sets import OOD_SETS
     from dfc.locations import data_root
 
     print(f"Data root: {data_root().absolute()}")
-    sections: dict[str, list[Dataset | OODSet]] = {
-        "Training datasets": list(DATASETS.values()),
-        "Out-of-domain sets (in ood/)": list(OOD_SETS.values()),
-    }
-    for heading, entries in sections.items():
+    for heading, entries in (("Training datasets", DATASETS), ("Out-of-domain sets (in ood/)", OOD_SETS)):
         print(f"\n{heading}")
-        for entry in entries:
+        for entry in entries.values():
             absent = "packed" if archives_in(entry.folder) else "missing"
             state = "present" if entry.source.is_present(entry.folder) else absent
             print(f"  {entry.name:<16} {state:<8} {entry.citation}; licence: {entry.licence}")
 
 
 def _fetch(arguments: argparse.Namespace) -> None:
-    from dfc.data.sources.catalogue import DATASETS, Dataset
-    from dfc.data.sources.ood_sets import OOD_SETS, OODSet
+    from dfc.data.sources.catalogue import DATASETS
+    from dfc.data.sources.ood_sets import OOD_SETS
 
-    known: dict[str, Dataset | OODSet] = {**DATASETS, **OOD_SETS}
+    known = DATASETS | OOD_SETS
     names = [name for asked in arguments.names for name in (OOD_SETS if asked == "ood" else [asked])]
     if unknown := [name for name in names if name not in known]:
         raise DfcError(f"There is no dataset {unknown[0]!r}. The names are {', '.join(known)}, and ood.")
@@ -141,22 +141,16 @@ def _check(arguments: argparse.Namespace) -> None:
 
     if arguments.k < 1:
         raise DfcError(f"--k must be at least 1, not {arguments.k}.")
-    reading = {name: getattr(arguments, name) for name in ("image_root", "group_column", "group_pattern")}
-    found = read_user_data(arguments.path, **reading)
-    text, splits = check_collection(
-        found.mapped(found.choose_mapping(arguments.bands, arguments.value_range)),
-        seed=arguments.seed,
-        held_out_classes=arguments.held_out_classes,
-        whole_images=arguments.whole_images,
-        group_near_duplicates=arguments.group_near_duplicates,
-    )
+    found = read_user_data(**given_to(read_user_data, arguments))
+    found = found.mapped(found.choose_mapping(arguments.bands, arguments.value_range))
+    text, splits = check_collection(found, **given_to(check_collection, arguments))
     print(text)
     splits.require(["train", "val", "test"])
     check_enough_for_k(arguments.k, len(splits.indices("train")))
     calibration_scenes = set(scene_numbers(splits.collection)[splits.indices("calibration")])
     if len(calibration_scenes) < images_needed(0.05):
         print(
-            f"A run would save no guard: a 5% false-alarm rate needs {images_needed(0.05)} calibration images, each of "
-            f"another scene or group, and there are {len(calibration_scenes)}."
+            f"A run would save no guard: a 5% false-alarm rate needs {images_needed(0.05)} calibration images, each "
+            f"from a different scene or group, but there are only {len(calibration_scenes)}."
         )
     print("Ready to train.")

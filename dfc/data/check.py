@@ -2,19 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from dfc.data.collection import Collection, describe_skipped
 from dfc.data.pixels.preprocessing import shows_whole
 from dfc.data.splits import scenes
 from dfc.data.splits.stratified import PARTS, Splits, choose_held_out, split_collection
 
-
-class Findings(NamedTuple):
-    """The report's text, and the splits that training would use."""
-
-    text: str
-    splits: Splits
+_WITH_A_NETWORK = "Training also finds related images with a network, so its splits may differ from these."
 
 
 def check_collection(
@@ -24,19 +18,20 @@ def check_collection(
     held_out_classes: Sequence[str] | None = None,
     whole_images: bool | None = None,
     group_near_duplicates: bool = True,
-) -> Findings:
-    """Group and split `collection` as training would, and describe the outcome."""
+) -> tuple[str, Splits]:
+    """The report's text, and the splits that training would use if it found no more related images with its network."""
     held_out = choose_held_out(collection.classes, seed, 0, held_out_classes)
     grouped = scenes.group_near_duplicates(collection) if group_near_duplicates else collection
     splits = split_collection(grouped, seed, held_out)
     lines = [
         f"{len(collection.images):,} images in {len(collection.classes)} classes.",
         *_describe_pixels(collection, whole_images),
-        *([describe_skipped(collection.skipped, most=None)] if collection.skipped else []),
+        describe_skipped(collection.skipped, most=None),
         *_describe_scenes(collection, grouped),
+        _WITH_A_NETWORK if group_near_duplicates else "",
         *_describe_splits(splits),
     ]
-    return Findings("\n".join(lines), splits)
+    return "\n".join(filter(None, lines)), splits
 
 
 def _describe_pixels(collection: Collection, whole_images: bool | None) -> Iterator[str]:
@@ -58,7 +53,7 @@ def _describe_scenes(given: Collection, grouped: Collection) -> Iterator[str]:
     if copies := len(images) - len(set(images.digests)):
         labelled = Counter(digest for digest, _ in set(zip(images.digests, given.labels, strict=True)))
         conflicts = sum(count > 1 for count in labelled.values())
-        yield f"{copies:,} images are exact copies, kept with their originals; {conflicts:,} have two labels."
+        yield f"{copies:,} images are exact copies and stay with their originals; {conflicts:,} have two labels."
     if given.groups is not None:
         yield f"{len(set(given.groups) - {''}):,} groups, each kept within one split."
     if grouped is not given:

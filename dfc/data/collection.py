@@ -32,10 +32,14 @@ class Collection:
         columns = {name: value[indices] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         return replace(self, images=self.images.take(indices), **columns)
 
+    def skipping(self, reasons: dict[str, str]) -> Self:
+        """With more files noted as skipped. A file that is noted already keeps its reason."""
+        return replace(self, skipped=self.skipped | reasons | self.skipped)
+
     def choose_mapping(
         self, bands: Sequence[int] | None = None, value_range: Sequence[float] | None = None
     ) -> PixelMapping | None:
-        """The pixel mapping for these images, in which any given validation and test images have no say."""
+        """The pixel mapping for these images, chosen without any given validation and test images."""
         is_split = self.given_splits is not None and "train" in self.given_splits
         training = self.images.take(np.flatnonzero(self.given_splits == "train")) if is_split else self.images
         return training.choose_mapping(bands, value_range)
@@ -55,8 +59,8 @@ class Collection:
         columns = [column for column in (self.labels, self.given_splits, self.domains) if column is not None]
         share = limit / len(self.images)
         kept = [
-            members[fixed_sample(len(members), max(1, round(share * len(members))))]
-            for members in positions_by_key(zip(*columns, strict=True)).values()
+            rows[fixed_sample(len(rows), max(1, round(share * len(rows))))]
+            for rows in positions_by_key(zip(*columns, strict=True)).values()
         ]
         return self.take(np.sort(np.concatenate(kept)))
 
@@ -71,12 +75,12 @@ def positions_by_key(keys: Iterable[object]) -> dict[object, np.ndarray]:
     positions: dict[object, list[int]] = {}
     for position, key in enumerate(keys):
         positions.setdefault(key, []).append(position)
-    return {key: np.array(members) for key, members in positions.items()}
+    return {key: np.array(rows) for key, rows in positions.items()}
 
 
 def describe_skipped(skipped: dict[str, str], most: int | None = 10) -> str:
-    """A heading, and the first files with their reasons."""
+    """A heading, and the first files with their reasons; or nothing, if there are none."""
     lines = [f"  {name}: {reason}" for name, reason in list(skipped.items())[:most]]
     if len(skipped) > len(lines):
         lines.append(f"  and {len(skipped) - len(lines):,} more")
-    return "\n".join([f"Skipped {len(skipped):,} file(s):", *lines])
+    return "\n".join([f"Skipped {len(skipped):,} file(s):", *lines]) if skipped else ""

@@ -98,7 +98,7 @@ class ImageDataModule(LightningDataModule):
         self.max_images, self.max_store_gb, self.num_workers = max_images, max_store_gb, num_workers
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         if not 0 <= self.seed < 2**32 or (num_workers or 0) < 0:
-            raise DfcError("--data.seed must be from 0 to 2^32 - 1, and --data.num_workers not negative.")
+            raise DfcError("--data.seed must be from 0 to 2^32 - 1, and --data.num_workers must not be negative.")
         check_settings(bands, value_range)
         self.bands, self.value_range = bands, value_range
 

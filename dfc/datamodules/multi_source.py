@@ -39,13 +39,7 @@ class MultiSourceDataModule(ImageDataModule):
         held_out_fraction: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            image_size=image_size,
-            batch_size=batch_size,
-            augmentation=augmentation,
-            held_out_fraction=held_out_fraction,
-            **kwargs,
-        )
+        super().__init__(image_size, batch_size, augmentation, held_out_fraction, **kwargs)
         if steps_per_epoch < 1:
             raise DfcError(f"--data.steps_per_epoch must be at least 1, not {steps_per_epoch}.")
         self.target_domain, self.steps_per_epoch = target_domain, steps_per_epoch
@@ -67,8 +61,8 @@ class MultiSourceDataModule(ImageDataModule):
 
     def training_batches(self) -> DomainBatches:
         train = self.splits.indices("train")
-        members = [train[self.domains[train] == name] for name in self.source_domains]
-        return DomainBatches(members, self.batch_size, self.steps_per_epoch, self.seed)
+        by_domain = [train[self.domains[train] == name] for name in self.source_domains]
+        return DomainBatches(by_domain, self.batch_size, self.steps_per_epoch, self.seed)
 
 
 class DomainFolderDataModule(MultiSourceDataModule):

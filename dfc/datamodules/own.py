@@ -67,8 +67,8 @@ class OwnData(ImageDataModule):
         splits = _LabelledSplits(collection, _parts(collection, self.seed), [], names=self._loaded.classes)
         if not all(len(splits.indices(part)) for part in ("val", "test")):
             raise DfcError(
-                "Your DataModule's validation and test loaders hold too few scenes that it does not train on. If its "
-                "images only look alike, give it the attribute `group_near_duplicates = False`."
+                "Your DataModule's validation and test loaders hold too few scenes that are not also in training. If "
+                "the images are unrelated and only look alike, give it the attribute `group_near_duplicates = False`."
             )
         log.info(f"{self.name}: {splits.describe()}")
         return splits
@@ -95,8 +95,8 @@ class OwnData(ImageDataModule):
         if not isinstance(self._loaded.collection.images, FileImages):
             log.warning(
                 "dfc cannot repeat how your loaders make these images, so it evaluates on their tensors. The guard's "
-                f"rate holds for images that come as those do, {view.size} px square and in the same order of "
-                "channels; for others, `guard calibrate`."
+                f"false-alarm rate holds for images prepared in the same way: {view.size} px square, with the same "
+                "channel order. For other images, run `dfc guard calibrate`."
             )
 
 
@@ -171,12 +171,12 @@ def _parts(collection: Collection, seed: int) -> np.ndarray:
     for earlier, later in (("train", "val"), ("train", "test"), ("test", "val")):
         parts[(parts == later) & np.isin(scenes, scenes[parts == earlier])] = "unused"
     if unused := (parts == "unused").sum():
-        log.warning(f"{unused:,} held-back images show a scene that another loader has too, and are not evaluated.")
+        log.warning(f"{unused:,} validation or test images are related to another loader's, and are not evaluated.")
     pool, shares = np.flatnonzero(parts == "val"), {"val": 1 / 2, "calibration": 1 / 2}
     if not (parts == "val").any() or not (parts == "test").any():
         pool = np.flatnonzero((parts == "val") | (parts == "test"))
         shares = dict.fromkeys(["val", "calibration", "test"], 1 / 3)
-        log.warning("Your DataModule holds back one set of images, so a third each validate, calibrate and test.")
+        log.warning("Your DataModule has one held-out set, so it is split equally into val, calibration and test.")
     if len(pool):
         held_back = replace(collection.take(pool), given_splits=None)
         parts[pool] = split_collection(held_back, seed, shares=shares).parts

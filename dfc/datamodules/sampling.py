@@ -71,4 +71,4 @@ class DomainBatches(ShuffledBatches):
 
     def order(self) -> np.ndarray:
         random = np.random.RandomState([self.seed, self.epoch])
-        return np.hstack([random.choice(members, (self.steps, self.per_domain)) for members in self.domains]).ravel()
+        return np.hstack([random.choice(rows, (self.steps, self.per_domain)) for rows in self.domains]).ravel()

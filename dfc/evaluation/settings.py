@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dfc.data.images import Images
-from dfc.data.readers.ood_lists import read_ood_list
+from dfc.data.readers.tables import read_ood_list
 from dfc.data.sources.ood_sets import OOD_SETS, TUNING_SET, load_ood_folder, load_ood_set
 from dfc.data.splits.stratified import PARTS
 from dfc.errors import DfcError

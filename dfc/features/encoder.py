@@ -94,7 +94,7 @@ class DomainEncoder(Encoder):
         architecture = json.dumps(network.architecture, sort_keys=True)
         identity = f"{name} {architecture} {digest} {encoder.preprocessing} {precision}"
         if "layers" not in encoder.offers:
-            log.info(f"{name} is read at its output alone. A timm ViT is read at several depths, and catches more.")
+            log.info(f"{name} gives only its final features. A timm ViT also gives inner layers, which detect more.")
         identity += f" {sorted(encoder.offers)}"
         encoder.cache = FeatureCache(content_hash(identity.encode()).hexdigest())
         return encoder

@@ -33,70 +33,72 @@ class _Encoded(NamedTuple):
     spaces: Spaces
 
 
-def read_features(encoders: Encoders, members: ImageSet, device: torch.device) -> Features:
+def read_features(encoders: Encoders, image_set: ImageSet, device: torch.device) -> Features:
     """Every encoder's view of the set, on the CPU."""
     spaces: Spaces = {}
     for encoder in encoders.roles.values():
-        spaces |= encode(encoder, members, device)
-    return Features.of(spaces, labels=members.labels, head=encoders.head, samples=members.samples).to("cpu")
+        spaces |= encode(encoder, image_set, device)
+    return Features.of(spaces, labels=image_set.labels, head=encoders.head, samples=image_set.samples).to("cpu")
 
 
-def encode(encoder: Encoder, members: ImageSet, device: torch.device) -> Spaces:
+def encode(encoder: Encoder, image_set: ImageSet, device: torch.device) -> Spaces:
     """One encoder's view of the set, on the CPU."""
     if encoder.cache is None:
-        batches = ranks.of_every_rank(_own_batches(encoder, members, device))
+        batches = ranks.of_every_rank(_own_batches(encoder, image_set, device))
     else:
         cache = encoder.cache
-        if mapping_key := members.source.mapping_key:
+        if mapping_key := image_set.source.mapping_key:
             cache = FeatureCache(content_hash(f"{cache.key}{mapping_key}".encode()).hexdigest())
-        batches = _through_cache(encoder, cache, members, device)
+        batches = _through_cache(encoder, cache, image_set, device)
     spaces: Spaces = {}
     for batch in batches:  # placed as they come, so that a large set is never held twice
         for name, values in batch.spaces.items():
             if name not in spaces:
-                spaces[name] = values.new_empty(len(members), values.shape[1])
+                spaces[name] = values.new_empty(len(image_set), values.shape[1])
             spaces[name][batch.rows] = values
-    return _finite(spaces, members)
+    return _finite(spaces, image_set)
 
 
 def _through_cache(
-    encoder: Encoder, cache: FeatureCache, members: ImageSet, device: torch.device
+    encoder: Encoder, cache: FeatureCache, image_set: ImageSet, device: torch.device
 ) -> Iterator[_Encoded]:
-    rows_of = positions_by_key(members.digests)
+    rows_of = positions_by_key(image_set.digests)
 
     def placed(shard: Shard) -> _Encoded:
         rows = [rows_of[digest] for digest in shard.digests]
         copies = np.repeat(np.arange(len(rows)), list(map(len, rows)))
         return _Encoded(np.concatenate(rows), {name: values[copies] for name, values in shard.spaces.items()})
 
-    lacking = set(members.digests)
-    for shard in cache.read(members.digests):
+    lacking = set(image_set.digests)
+    for shard in cache.read(image_set.digests):
         lacking.difference_update(shard.digests)
         yield placed(shard)
     # Ranks may see different caches (other nodes, concurrent runs), so they agree on what is missing.
     if missing := set().union(*ranks.gather(lacking)):
-        todo = members.take(np.array(sorted(rows_of[digest][0] for digest in missing)))
+        todo = image_set.take(np.array(sorted(rows_of[digest][0] for digest in missing)))
         yield from map(placed, ranks.of_every_rank(_fill(cache, encoder, todo, device)))
 
 
-def _fill(cache: FeatureCache, encoder: Encoder, members: ImageSet, device: torch.device) -> Iterator[Shard]:
-    batches = _own_batches(encoder, members, device)
+def _fill(cache: FeatureCache, encoder: Encoder, image_set: ImageSet, device: torch.device) -> Iterator[Shard]:
+    batches = _own_batches(encoder, image_set, device)
     per_shard = _SHARD_IMAGES // batch_size_for(encoder.preprocessing.size, device)
     while shard := list(islice(batches, per_shard)):
-        digests = list(members.digests[np.concatenate([batch.rows for batch in shard])])
+        digests = list(image_set.digests[np.concatenate([batch.rows for batch in shard])])
         spaces = {name: torch.cat([batch.spaces[name] for batch in shard]) for name in shard[0].spaces}
         if Features.of(spaces).finite_rows().all():
             cache.write(digests, spaces)
         yield Shard(digests, spaces)
 
 
-def _own_batches(encoder: Encoder, members: ImageSet, device: torch.device) -> Iterator[_Encoded]:
-    """Batches are cut before they are dealt, so an image has the same batch on any number of ranks."""
-    size, pixels = batch_size_for(encoder.preprocessing.size, device), members.pixels(encoder.preprocessing)
-    batches: Sequence[np.ndarray] = ranks.own_share(np.split(np.arange(len(members)), range(size, len(members), size)))
-    loaded = read_ahead(pixels, [members.indices[rows] for rows in batches], device)
-    encoder.to(device).images_forwarded += len(members)
-    description = f"{'Domain filter' if 'domain' in encoder.offers else 'Classifier'} on {members.name}"
+def _own_batches(encoder: Encoder, image_set: ImageSet, device: torch.device) -> Iterator[_Encoded]:
+    """Batches are cut before they are shared out, so an image has the same batch on any number of ranks."""
+    size, pixels = batch_size_for(encoder.preprocessing.size, device), image_set.pixels(encoder.preprocessing)
+    batches: Sequence[np.ndarray] = ranks.own_share(
+        np.split(np.arange(len(image_set)), range(size, len(image_set), size))
+    )
+    loaded = read_ahead(pixels, [image_set.indices[rows] for rows in batches], device)
+    encoder.to(device).images_forwarded += len(image_set)
+    description = f"{'Domain filter' if 'domain' in encoder.offers else 'Classifier'} on {image_set.name}"
     with evaluating(encoder), progress_bar(description, sum(map(len, batches)), visible=ranks.rank() == 0) as bar:
         for rows, images in zip(batches, loaded, strict=True):
             with full_precision(device):
@@ -106,13 +108,13 @@ def _own_batches(encoder: Encoder, members: ImageSet, device: torch.device) -> I
             bar.update(len(rows))
 
 
-def _finite(spaces: Spaces, members: ImageSet) -> Spaces:
-    spoilt = members.samples[~Features.of(spaces).finite_rows().numpy()]
-    if len(spoilt) == len(members):
-        raise DfcError("The network's features are not finite for any image. If training has diverged, lower its rate.")
-    if len(spoilt):
+def _finite(spaces: Spaces, image_set: ImageSet) -> Spaces:
+    not_finite = image_set.samples[~Features.of(spaces).finite_rows().numpy()]
+    if len(not_finite) == len(image_set):
+        raise DfcError("The network's features are not finite for any image. If it diverged, lower the learning rate.")
+    if len(not_finite):
         raise DfcError(
-            f"The network's features are not finite (NaN) for {len(spoilt):,} image(s) of {members.name}: "
-            f"{', '.join(spoilt[:5])}. Remove those images, or mend the network."
+            f"The network's features are not finite (NaN) for {len(not_finite):,} image(s) of {image_set.name}: "
+            f"{', '.join(not_finite[:5])}. Remove those images, or fix the network."
         )
     return spaces

@@ -82,7 +82,7 @@ def open_image(image: Source, draft_side: int | None = None, mapping: PixelMappi
             raise UnreadableImage(image.fault)
         image = image.pixels
     if image is None:
-        raise UnreadableImage("it is None, as a failed read of a camera or a file gives")
+        raise UnreadableImage("it is None, which usually means a failed read of a camera or a file")
     if isinstance(image, Path | bytes):
         return read_image(image, draft_side, mapping)
     return to_rgb(image, draft_side, mapping)

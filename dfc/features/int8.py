@@ -83,7 +83,7 @@ class Int8Encoder(Encoder):
     def of(cls, exact: DomainEncoder, depth: float, preprocessing: Preprocessing) -> Self:
         """From the first blocks of that encoder; `depth` is their share."""
         if "layers" not in exact.offers:
-            raise DfcError(f"{exact.network.name} runs at the speed 'exact' alone; the others need a timm ViT.")
+            raise DfcError(f"{exact.network.name} can only run at the speed 'exact'; the others need a timm ViT.")
         blocks = math.ceil(depth * len(exact.network.model.blocks))  # type: ignore[arg-type]
         graph = _graph_of(exact, blocks)
         encoder = cls(Int8Network(graph, exact.network.name, blocks), preprocessing)

@@ -23,7 +23,7 @@ def world_size() -> int:
 
 
 def own_share(items: Sequence[Item]) -> Sequence[Item]:
-    """This rank's items, dealt in turn."""
+    """This rank's items, taken in turn."""
     return items[rank() :: world_size()]
 
 

@@ -34,6 +34,6 @@ def group_scenes(collection: Collection, encoder: Encoder | None) -> Collection:
         return group_near_duplicates(collection)
     # Ranks that have not met yet take turns, so that one computes the features and all find the very same scenes.
     with turn_at(cache_root() / encoder.fingerprint()) if ranks.world_size() == 1 else nullcontext():
-        members = ImageSet.of("the images", collection.images)
-        features = read_features(Encoders(domain=encoder), members, choose_device(None, encoder))
+        image_set = ImageSet.of("the images", collection.images)
+        features = read_features(Encoders(domain=encoder), image_set, choose_device(None, encoder))
     return with_scenes(collection, ranks.gather(scenes_of(collection, features))[0])

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from dfc.data.pixels.decoding import UnreadableImage
 from dfc.data.pixels.preprocessing import Preprocessing
+from dfc.data.pixels.raster import UnreadableImage
 from dfc.data.pixels.threads import CORES, map_in_threads
 from dfc.errors import DfcError
 from dfc.features import inputs

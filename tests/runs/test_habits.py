@@ -188,7 +188,7 @@ def test_evaluation_sees_the_loaders_own_tensors_and_none_that_trained(program, 
 def test_grey_tensors_with_numbered_classes_and_no_test_loader(program, refused, capsys):
     classes = {"model": "tests.runs.own.Plain", "data": "tests.runs.own.GreyTensors"}
     fit_own(program, "--model.classes=12", "--model.channels=1", **classes)
-    assert "a third each" in capsys.readouterr().err and record(RUN)["classes"] == list(map(str, range(12)))
+    assert "split equally" in capsys.readouterr().err and record(RUN)["classes"] == list(map(str, range(12)))
     assert table(program.test(RUN, ALLOW), "accuracy").equals(table(RUN, "accuracy"))
     images = (255 * own.GreyTensors().images[:12, 0]).round().byte().numpy()
     assert [verdict.label for verdict in Guard.load(RUN, allow=OWN)(list(images))] == record(RUN)["classes"]

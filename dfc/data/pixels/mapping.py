@@ -13,8 +13,8 @@ from dfc.errors import DfcError
 
 _TAIL = 0.02  # of the images at each end, such as overexposed ones, which do not count towards the range
 _ASK_FOR_BANDS = (
-    "Say which are red, green and blue, counting from 1, with `bands`: `--bands 4 3 2`, or `--data.bands=[4,3,2]` "
-    "for a run. One band gives grey."
+    "Use `bands` to say which are red, green and blue, counting from 1: `--bands 4 3 2`, or `--data.bands=[4,3,2]` "
+    "in `lightning fit`. A single band gives a grey image."
 )
 
 
@@ -81,16 +81,16 @@ def by_full_range(raster: Raster) -> np.ndarray:
     """The same result without a mapping: 16-bit values run from 0 to 65,535, and floats from 0 to 1."""
     values = raster.values
     if not raster.type.is_picture:
-        raise UnreadableImage(f"{raster.type}; only a model that was fitted with `bands` reads one")
+        raise UnreadableImage(f"{raster.type}; to read it, fit the model with `bands`")
     if values.dtype == np.uint8:
         return values
-    white = raster.white or white_level(values)
+    white = raster.white or _white_level(values)
     if not 0 <= values.min() <= values.max() <= white:
-        raise UnreadableImage(f"{values.dtype} pixels lie outside 0 to {white}, and the model was not fitted on such")
+        raise UnreadableImage(f"{values.dtype} pixels lie outside 0 to {white}; fit the model on images of this type")
     return np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
 
 
-def white_level(pixels: np.ndarray) -> int:
+def _white_level(pixels: np.ndarray) -> int:
     """The top of the full range in an array of one image or of many. One that leaves it in doubt is refused."""
     if pixels.dtype.kind == "f":
         return 1
@@ -134,7 +134,7 @@ def check_settings(bands: Any, value_range: Any) -> None:
     if value_range is None:
         return
     if not (_are_numbers(value_range, "iuf") and len(value_range) == 2 and 0 < np.diff(value_range)[0] < math.inf):
-        raise DfcError(f"`value_range` must be the value of black and then a higher one of white, not {value_range!r}.")
+        raise DfcError(f"`value_range` must be two rising numbers, the values of black and white, not {value_range!r}.")
 
 
 def _are_numbers(given: Any, kinds: str) -> bool:
@@ -151,9 +151,8 @@ def _usual_range(profiles: list[Profile], bands: Sequence[int] | None) -> tuple[
     lows, highs = np.transpose(spans or [(0, 0)])
     low, high = np.quantile(lows, _TAIL, method="higher"), np.quantile(highs, 1 - _TAIL, method="lower")
     unit = int(profiles[0].type.kind == "integer")
-    if (
-        0 <= low <= high / 2 or low >= high
-    ):  # zero stays black unless that wastes most grey levels, as on thermal images
+    # Zero stays black unless that wastes most grey levels, as on thermal images.
+    if 0 <= low <= high / 2 or low >= high:
         low = min(low, 0)
     high = high + unit if high > low else low + 1 + unit
     step = max(unit, 2.0 ** math.floor(math.log2(high - low)) / 4)
@@ -166,7 +165,7 @@ def _refuse_dark_minority(profiles: dict[str, Profile], example: str) -> None:
     if deep and (white := _usual_range(list(deep.values()), None)[1]) < 2**14:
         raise DfcError(
             f"Most images are 8-bit, such as {example}, but {len(deep):,} hold 16-bit values up to {white:.0f}, such "
-            f"as {next(iter(deep))}. No one pixel mapping fits both: convert or remove one kind."
+            f"as {next(iter(deep))}. No single pixel mapping fits both: convert or remove one kind."
         )
 
 

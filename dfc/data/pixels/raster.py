@@ -91,7 +91,7 @@ def bands_last(array: np.ndarray) -> np.ndarray:
         raise UnreadableImage(f"{array.dtype} values are not pixels; convert them to integers or floats")
     values = np.asarray(array[..., None] if array.ndim == 2 else array)
     if values.ndim != 3 or (values.shape[2] > 4 and len(values) < min(*values.shape[1:], _FEW_BANDS)):
-        fault = "has its channels first" if values.ndim == 3 else "is no image"
+        fault = "has its channels first" if values.ndim == 3 else "is not an image"
         raise UnreadableImage(f"shape {array.shape} {fault}; give height × width, with any channels last")
     check_size(values.shape[1], len(values), values.shape[2] * values.itemsize)
     return values * np.uint8(255) if values.dtype == bool else values.astype(values.dtype.newbyteorder("="), copy=False)

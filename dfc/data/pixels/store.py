@@ -114,9 +114,5 @@ class StoredPixels(Pixels):
 
 def open_pixels(images: Images, preprocessing: Preprocessing, max_store_gb: float) -> Pixels:
     """Stored pixels if they fit in `max_store_gb` and in the cache, or else streamed ones."""
-    fits = _bytes_needed(images, preprocessing) <= min(max_store_gb * 1e9, size_limit())
+    fits = len(images) * 3 * preprocessing.size**2 <= min(max_store_gb * 1e9, size_limit())
     return StoredPixels(images, preprocessing) if fits else Pixels(images, preprocessing)
-
-
-def _bytes_needed(images: Images, preprocessing: Preprocessing) -> int:
-    return len(images) * 3 * preprocessing.size**2

@@ -3,7 +3,7 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 log = logging.getLogger(__name__)
 
@@ -24,22 +24,19 @@ def first_multi_label(classes: Sequence[str]) -> str | None:
 
 def warn_of_odd_classes(classes: Sequence[str]) -> None:
     """Say what is doubtful and go on, since each of these can be meant."""
-    for doubt in _doubts(classes):
-        log.warning(doubt)
-
-
-def _doubts(classes: Sequence[str]) -> Iterator[str]:
     spellings: dict[str, list[str]] = {}
     for name in classes:
         plain = re.sub(r"[\s_]+|\.0*$", "", unicodedata.normalize("NFKC", name)).casefold()
         spellings.setdefault(plain, []).append(name)
     if respelled := [names for names in spellings.values() if len(names) > 1]:
-        yield f"These are read as different classes: {respelled[:5]}. If they are not, spell them alike."
+        log.warning(
+            f"These are read as different classes: {respelled[:5]}. If they are not, give them the same spelling."
+        )
     if blanks := [name for plain, names in spellings.items() if plain in _NO_LABEL for name in names]:
-        yield f"{blanks} is read as a class. If it marks images with no label, take those images out."
+        log.warning(f"{blanks} is read as a class. If it marks images with no label, remove those images.")
     known = set(classes)
     if joined := [name for name in classes if ";" in name or _joins_classes(name, r"[\s,+&/]", known)]:
-        yield f"Each of {joined[:5]} is read as one class. Several labels for one image are not supported."
+        log.warning(f"Each of {joined[:5]} is read as one class. Several labels for one image are not supported.")
 
 
 def _joins_classes(name: str, separator: str, known: set[str]) -> bool:

@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _ANNOTATIONS = {"masks", "labels", "annotations"}
 _CVAT_UNTAGGED = "no_label"
+_STRAY = "not in {}, or in a second copy of the dataset"
 
 Tree = dict[str, tuple[str, ...]]  # file -> its folders below the level now looked at
 
@@ -47,10 +47,11 @@ def read_class_folders(root: Path, *, flat_label: str | None = None, nested: boo
         labels, splits = {file: flat_label for file in listed if not labels or file not in untagged}, None
     if not labels:
         raise DfcError(f"{root} has images but no class folders. Put each class in a folder of its own.")
-    collection = read_files(root, list(labels), list(labels.values()), splits and [splits[file] for file in labels])
+    given = [splits[file] for file in labels] if splits else None
+    collection = read_files(root, list(labels), list(labels.values()), given)
     unlabelled = {as_text(file): "it has no label" for file in sorted(untagged - labels.keys())}
-    collection = replace(collection, skipped=broken_links | empty | collection.skipped | unlabelled)
-    return _noting_strays(collection, [file for file in listed if file not in labels], "a class folder")
+    strays = {as_text(file): _STRAY.format("a class folder") for file in listed if file not in labels}
+    return collection.skipping(broken_links | empty | strays | unlabelled)
 
 
 def read_domain_folders(root: Path, *, without: frozenset[str] = frozenset()) -> Collection:
@@ -64,17 +65,16 @@ def read_domain_folders(root: Path, *, without: frozenset[str] = frozenset()) ->
         for file, folders in tree.items()
         if "/".join(file.split("/")[-3:]) not in without
     ]
-    collection = read_domain_rows(root, rows)
-    collection = replace(collection, skipped=broken_links | collection.skipped)
-    return _noting_strays(collection, [file for file in listed if file not in tree], "<domain>/<class>/")
+    strays = {as_text(file): _STRAY.format("<domain>/<class>/") for file in listed if file not in tree}
+    return read_domain_rows(root, rows).skipping(broken_links | strays)
 
 
 def read_domain_rows(root: Path, rows: Sequence[tuple[str, str, str]]) -> Collection:
     """Rows are (domain, class, file), in DomainBed's order."""
     domains, labels, files = zip(*rows, strict=True)
     places = np.empty((len(rows), 2), dtype=np.int64)
-    for members in positions_by_key(domains).values():
-        places[members] = np.column_stack([np.arange(len(members)), np.full(len(members), len(members))])
+    for positions in positions_by_key(domains).values():
+        places[positions] = [(place, len(positions)) for place in range(len(positions))]
     images, kept, skipped = scan_files(root, files)
     return Collection(
         images, texts(labels)[kept], domains=texts(domains)[kept], domain_places=places[kept], skipped=skipped
@@ -85,7 +85,7 @@ def read_files(
     root: Path,
     files: Sequence[str],
     labels: Sequence[str],
-    splits: Sequence[str] | dict[str, str] | None = None,
+    splits: Sequence[str] | None = None,
     groups: Sequence[str] | None = None,
 ) -> Collection:
     """The readable ones among `files`, sorted by name."""
@@ -110,8 +110,8 @@ def _list_tree(root: Path) -> tuple[Tree, dict[str, str]]:
     if ignored:
         log.info(describe_ignored(root, ignored))
     if not tree:
-        links = f" {describe_skipped(broken_links)}" if broken_links else ""
-        raise DfcError(f"{root} holds no images. Check the path, and unpack any archive first.{links}")
+        links = describe_skipped(broken_links)
+        raise DfcError(f"{root} holds no images. Check the path, and unpack any archive first. {links}".strip())
     return tree, broken_links
 
 
@@ -128,9 +128,9 @@ def _unwrap(tree: Tree, depth: int = 1) -> Tree:
 def _without_nested_copy(tree: Tree) -> Tree:
     """Drop a folder that only repeats everything beside it, as an archive unpacked twice leaves."""
     files = [file for file, folders in tree.items() if folders]
-    for members in positions_by_key(tree[file][0] for file in files).values():
-        if 2 * len(members) == len(files):
-            inside = {files[member] for member in members}
+    for positions in positions_by_key(tree[file][0] for file in files).values():
+        if 2 * len(positions) == len(files):
+            inside = {files[position] for position in positions}
             beside = {(tree[file], Path(file).name) for file in files if file not in inside}
             if {(tree[file][1:], Path(file).name) for file in inside} == beside:
                 return {file: folders for file, folders in tree.items() if file not in inside}
@@ -177,7 +177,7 @@ def _refuse_flat_splits(root: Path, splits: dict[str, str], *, may_pool: bool) -
 def _refuse_annotations(root: Path, classes: set[str]) -> None:
     names = {name.lower() for name in classes}
     if "images" in names and names - {"images"} and names - {"images"} <= _ANNOTATIONS:
-        raise DfcError(f"{root} holds images and their annotations, {sorted(classes)}, not classes. Give the images.")
+        raise DfcError(f"{root} holds images and annotations, {sorted(classes)}, not classes. Give the images' folder.")
 
 
 def _folders_without_images(root: Path, listed: Tree, labelled: Tree) -> dict[str, str]:
@@ -189,13 +189,5 @@ def _folders_without_images(root: Path, listed: Tree, labelled: Tree) -> dict[st
         for entry in sorted(root.joinpath(*level).iterdir()):
             folders = tuple(map(as_text, (*level, entry.name)))
             if folders not in filled and not is_hidden(entry.name) and entry.is_dir():
-                empty["/".join(folders)] = "a folder with no images, so no class"
+                empty["/".join(folders)] = "this folder has no images, so it is not a class"
     return empty
-
-
-def _noting_strays(collection: Collection, strays: list[str], place: str) -> Collection:
-    reason = f"not in {place}, or in a second copy of the dataset"
-    names = map(as_text, strays)
-    return replace(
-        collection, skipped=collection.skipped | {name: reason for name in names if name not in collection.skipped}
-    )

@@ -9,7 +9,7 @@ import numpy as np
 
 from dfc.data.collection import Collection
 from dfc.data.images import ArrayImages, texts
-from dfc.data.readers.arrays import read_idx, read_medmnist
+from dfc.data.readers.arrays import read_idx
 from dfc.data.readers.folders import read_class_folders, read_domain_folders, read_domain_rows
 from dfc.data.readers.tables import read_csv
 from dfc.errors import DfcError
@@ -33,25 +33,10 @@ def read_butterfly(folder: Path) -> Collection:
     return replace(collection, images=replace(collection.images, names=f"{prefix}/" + collection.images.names))
 
 
-def read_rock(folder: Path) -> Collection:
-    """The class is the kind of rock, which lies below its family."""
-    return read_class_folders(folder, nested=True)
-
-
 def read_plant(folder: Path) -> Collection:
     """Without the class of backgrounds."""
     collection = read_class_folders(folder)
     return collection.take(np.flatnonzero(collection.labels != "Background_without_leaves"))
-
-
-def read_colon(files: Sequence[Path]) -> Collection:
-    """The official test part comes from another clinical centre, so it is not in-distribution."""
-    return read_medmnist(files[0], splits=("train", "val"))
-
-
-def read_tissue(files: Sequence[Path]) -> Collection:
-    """All three of its parts."""
-    return read_medmnist(files[0])
 
 
 def read_fashion(files: Sequence[Path]) -> Collection:
@@ -63,9 +48,8 @@ def read_fashion(files: Sequence[Path]) -> Collection:
 def read_domain_net(folder: Path) -> Collection:
     """Without the duplicates that DomainBed lists."""
     listing = folder / DOMAIN_NET_DUPLICATES
-    return read_domain_folders(
-        folder, without=frozenset(listing.read_text("utf-8").split() if listing.exists() else ())
-    )
+    duplicates = listing.read_text("utf-8").split() if listing.exists() else ()
+    return read_domain_folders(folder, without=frozenset(duplicates))
 
 
 def read_terra_incognita(folder: Path) -> Collection:

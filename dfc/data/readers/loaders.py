@@ -58,9 +58,7 @@ def plain_pair(batch: Any) -> tuple[Tensor, Tensor]:
         raise DfcError(f"Your DataModule's batches must be (images, labels) tensors, not {type(batch).__name__}.")
     images, labels = batch[0], batch[1].squeeze(1) if batch[1].shape[1:] == (1,) else batch[1]
     if images.ndim != 4 or images.shape[1] not in (1, 3) or images.shape[2] != images.shape[3]:
-        raise DfcError(
-            f"Your DataModule's images must be square, [batch, 1 or 3, side, side], not {list(images.shape)}."
-        )
+        raise DfcError(f"Your loaders' images must be square, [batch, 1 or 3, side, side], not {list(images.shape)}.")
     if labels.ndim != 1 or (labels.long() != labels).any() or (labels < 0).any():
         raise DfcError("Your DataModule's labels must be one class number for each image, counted from 0.")
     return images, labels.long()
@@ -97,14 +95,9 @@ def read_loaders(loaders: Mapping[str, data.DataLoader], owner: object) -> Loade
 
 def _rows_of(loader: data.DataLoader) -> np.ndarray:
     """The dataset's rows that a loader draws from, each once and in order."""
-    if (
-        not isinstance(loader, data.DataLoader)
-        or isinstance(loader.dataset, data.IterableDataset)
-        or not loader.batch_size
-    ):
-        raise DfcError(
-            "Each of your DataModule's loaders must be one DataLoader, of an indexed dataset, with a batch_size."
-        )
+    is_indexed = isinstance(loader, data.DataLoader) and not isinstance(loader.dataset, data.IterableDataset)
+    if not is_indexed or not loader.batch_size:
+        raise DfcError("Each of your loaders must be one DataLoader, of an indexed dataset, with a batch_size.")
     rows = range(len(loader.dataset)) if isinstance(loader.sampler, _SEES_EVERY_IMAGE) else loader.sampler  # type: ignore[arg-type]
     found = np.unique([int(row) for row in rows])
     if not len(found):
@@ -156,7 +149,7 @@ def _find_normalisation(images: Tensor, dataset: Any, owner: Any) -> Normalisati
             return Normalisation(mean, std)
     raise DfcError(
         f"Your DataModule's images range from {images.min():.3g} to {images.max():.3g}, and dfc cannot tell how they "
-        "were normalised, which a guard must repeat. Give the DataModule the attributes `mean` and `std`."
+        "were normalised, which the guard needs to know. Give the DataModule the attributes `mean` and `std`."
     )
 
 

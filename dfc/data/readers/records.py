@@ -59,7 +59,6 @@ def read_records(table: Path, rate: Rating) -> tuple[list[str], list[Record]]:
 
 def _read_delimited(table: Path, rate: Rating) -> list[Record]:
     lines = list(io.StringIO(read_text(table)))
-    records: list[Record] = []
     line = 1
 
     def cells_of(start: int, delimiter: str) -> list[str]:
@@ -69,9 +68,8 @@ def _read_delimited(table: Path, rate: Rating) -> list[Record]:
         tops = [start for start, text in enumerate(lines) if text.strip(f' "\n{_DELIMITERS}')][:_MOST_TITLE_ROWS]
         start = max(tops, key=lambda at: max(rate(cells_of(at, one)) for one in _DELIMITERS), default=0)
         delimiter = max(_DELIMITERS, key=lambda one: (rate(cells := cells_of(start, one)), len(cells)))
-        records += [
-            Record(at + 1, cells_of(at, delimiter)) for at in tops if at < start
-        ]  # a title's quotes end with it
+        # Each line of a title is read alone, so that its quotes end with it.
+        records = [Record(at + 1, cells_of(at, delimiter)) for at in tops if at < start]
         reader, line = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True), start + 1
         for cells in reader:
             records.append(Record(line, cells))

@@ -26,14 +26,6 @@ from dfc.progress import progress_bar
 log = logging.getLogger(__name__)
 
 
-class Scan(NamedTuple):
-    """The readable files, and why the others are not."""
-
-    images: FileImages
-    kept: np.ndarray  # the readable files' positions in the list that was given
-    skipped: dict[str, str]
-
-
 class _Record(NamedTuple):
     stamp: str
     digest: str
@@ -43,8 +35,8 @@ class _Record(NamedTuple):
     profile: Sequence | None  # a Profile's fields, unless it is the ordinary one
 
 
-def scan_files(root: Path, files: Sequence[str]) -> Scan:
-    """The readable images among `files`, which are relative to `root`, and why each other file is left out."""
+def scan_files(root: Path, files: Sequence[str]) -> tuple[FileImages, np.ndarray, dict[str, str]]:
+    """The readable images among `files` in `root`, their positions in `files`, and why each other file is left out."""
     root = root.resolve()
     index_file = cache_folder("scans-3") / f"{content_hash(os.fsencode(root)).hexdigest()}.index"
     skipped: dict[str, str] = {}
@@ -59,11 +51,12 @@ def scan_files(root: Path, files: Sequence[str]) -> Scan:
                     index[file] = outcome
                 bar.update()
         if len(stale) > len(skipped):
-            _write_index(index_file, index)
+            content = json.dumps(index).encode()
+            write_file(index_file, _checksum(content) + b"\n" + content)
     kept = [position for position, file in enumerate(files) if file not in skipped]
     reasons = {as_text(file): reason for file, reason in skipped.items()}
     if not kept:
-        raise DfcError(f"{root} holds no readable image." + (f" {describe_skipped(reasons)}" if reasons else ""))
+        raise DfcError(f"{root} holds no readable image. {describe_skipped(reasons)}".strip())
     readable = [files[position] for position in kept]
     if clips := [as_text(file) for file in readable if index[file].is_clip]:
         log.warning(f"{len(clips):,} file(s) in {root} are animated, such as {clips[0]}; their first frames are used.")
@@ -76,12 +69,7 @@ def scan_files(root: Path, files: Sequence[str]) -> Scan:
         root=root,
         profiles={file: Profile(PixelType(*found), *rest) for file, (found, *rest) in unusual.items()},
     )
-    return Scan(images, np.array(kept), reasons)
-
-
-def _write_index(index_file: Path, index: dict[str, _Record]) -> None:
-    content = json.dumps(index).encode()
-    write_file(index_file, _checksum(content) + b"\n" + content)
+    return images, np.array(kept), reasons
 
 
 def _read_index(index_file: Path) -> dict[str, _Record]:

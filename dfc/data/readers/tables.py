@@ -3,7 +3,7 @@
 import logging
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from dfc.data.readers.records import Record, read_records, read_text
 from dfc.data.readers.split_names import SPLIT_NAMES
 from dfc.data.readers.table_files import FOLDER_ID, locate_files, remembered_folder
 from dfc.errors import DfcError
+from dfc.files import check_exists
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ _OWN_OUTPUTS = ({"verdict", "pvalue"}, {"issue", "score", "detail"})  # columns 
 _TICKS = {"0": False, "0.0": False, "1": True, "1.0": True}
 _NAMES_BOTH = 2  # the rating of a header with a file column and a label column
 _DITTO_MARKS = {'"', "''", "〃", "”", "″"}
-_MULTI_LABEL = "Multi-label data is not supported; keep one."
+_MULTI_LABEL = "Multi-label data is not supported; keep one label for each image."
 
 
 class _Row(NamedTuple):
@@ -80,17 +81,15 @@ def read_metadata(root: Path, tables: Sequence[Path], group_column: str | None =
     for table in tables:
         folder = table.parent.relative_to(root)
         for row in _read_rows(table, group_column):
-            file = row.file and (folder / row.file.replace("\\", "/")).as_posix()
-            rows.append(row._replace(file=file))
+            rows.append(row._replace(file=row.file and (folder / row.file.replace("\\", "/")).as_posix()))
     if {row.label for row in rows} != {"-1", "1"}:  # otherwise -1 marks a label that is withheld
         rows = [row._replace(label="") if row.label == "-1" else row for row in rows]
     splits = [next((name for name in row.file.split("/")[:-1] if name.lower() in SPLIT_NAMES), "") for row in rows]
     if all(splits) and len(set(splits)) > 1 and not any(row.split for row in rows):
         rows = [row._replace(split=split) for row, split in zip(rows, splits, strict=True)]
     collection = _collect(tables[0], rows, root)
-    known = {*collection.images.names, *collection.skipped}
-    unlisted = {name: f"not in {tables[0].name}" for name in map(as_text, list_images(root)) if name not in known}
-    return replace(collection, skipped=collection.skipped | unlisted)
+    unlisted = sorted(set(map(as_text, list_images(root))) - set(collection.images.names))
+    return collection.skipping(dict.fromkeys(unlisted, f"not in {tables[0].name}"))
 
 
 def _read_rows(table: Path, group_column: str | None) -> list[_Row]:
@@ -106,7 +105,7 @@ def _read_rows(table: Path, group_column: str | None) -> list[_Row]:
     class_columns = _class_columns(header, records, besides=(file, split, group)) if label is None else {}
     if file is None or (label is None and not class_columns):
         raise DfcError(
-            f"{table} needs a header that names a `file` and a `label` column, but the likeliest row is "
+            f"{table} needs a header that names a `file` and a `label` column, but the best candidate is "
             f"{textwrap.shorten(str(header), 300)}. Rename the columns."
         )
     if group_column and group is None:
@@ -135,24 +134,39 @@ def read_image_list(listing: Path, image_root: Path | None = None) -> Collection
     """Lines are `path label`. OpenOOD's train_X.txt brings val_X.txt and test_X.txt with it, where they exist."""
     lists = {"": listing}
     if listing.name.startswith("train_"):
-        named = {split: listing.with_name(split + listing.name[5:]) for split in ("train", "val", "test")}
-        lists = {split: path for split, path in named.items() if path.exists()}
-    rows = []
-    for split, path in lists.items():
-        for number, line in enumerate(read_text(path).splitlines(), start=1):
-            if line.strip():
-                rows.append(list_row(f"{path}, line {number}", line, split))
+        lists = {split: listing.with_name(split + listing.name[5:]) for split in ("train", "val", "test")}
+    rows = [row for split, path in lists.items() if path.exists() for row in _list_rows(path, split)]
     return _collect(listing, rows, image_root)
 
 
-def list_row(place: str, line: str, split: str) -> _Row:
-    """One line of an OpenOOD list."""
-    *files, number = line.strip().rsplit(maxsplit=1)
-    if not files or not re.fullmatch(r"-?\d{1,30}", number):
-        raise DfcError(f"{place}: expected a path, a space and a class number, not {textwrap.shorten(line, 200)!r}.")
-    if not is_image_name(files[0]) and is_image_name(files[0].rstrip("0123456789 \t")) and files[0][-1].isdigit():
-        raise DfcError(f"{place}: the image has several labels. {_MULTI_LABEL}")
-    return _Row(place, files[0], "" if int(number) < 0 else str(int(number)), split)  # -1 marks an OOD image
+def read_ood_list(listing: Path) -> tuple[Path, list[str]]:
+    """The folder and the paths of OpenOOD's list of an out-of-domain set, whose labels mean nothing.
+
+    That folder is the list's own or, as OpenOOD lays them out, one of its image folders beside `benchmark_imglist`.
+    """
+    check_exists(listing)
+    files = list(dict.fromkeys(row.file for row in _list_rows(listing)))
+    if not files:
+        raise DfcError(f"{listing} lists no image.")
+    own = listing.absolute().parent
+    roots = [own, *(own.parent.parent / f"images_{name}" for name in ("classic", "largescale", "medical"))]
+    for root in roots:
+        if any((root / file).is_file() for file in files):
+            return root, files
+    raise DfcError(f"No image of {listing}, such as {files[0]}, is in any of {', '.join(map(str, roots))}.")
+
+
+def _list_rows(listing: Path, split: str = "") -> Iterator[_Row]:
+    for count, line in enumerate(read_text(listing).splitlines(), start=1):
+        if not line.strip():
+            continue
+        place, (*files, number) = f"{listing}, line {count}", line.strip().rsplit(maxsplit=1)
+        if not files or not re.fullmatch(r"-?\d{1,30}", number):
+            found = textwrap.shorten(line, 200)
+            raise DfcError(f"{place}: expected a path, a space and a class number, not {found!r}.")
+        if not is_image_name(files[0]) and is_image_name(files[0].rstrip("0123456789 \t")) and files[0][-1].isdigit():
+            raise DfcError(f"{place}: the image has several labels. {_MULTI_LABEL}")
+        yield _Row(place, files[0], "" if int(number) < 0 else str(int(number)), split)  # -1 marks an OOD image
 
 
 def _rate_as_header(cells: list[str]) -> int:
@@ -225,4 +239,4 @@ def _collect(source: Path, rows: list[_Row], image_root: Path | None) -> Collect
             f"{row.place}: every image of the classes {sorted(lost)[:10]} is missing or unreadable, such as "
             f"{root / file} ({collection.skipped[as_text(file)]}). Correct those rows, or delete them."
         )
-    return replace(collection, skipped=collection.skipped | unlabelled)
+    return collection.skipping(unlabelled)

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from dfc.data.collection import Collection
 from dfc.data.readers import layouts
+from dfc.data.readers.arrays import read_medmnist
 from dfc.data.readers.folders import read_class_folders, read_domain_folders
 from dfc.data.sources.download import Download, Source
 from dfc.locations import data_root
@@ -15,17 +17,27 @@ log = logging.getLogger(__name__)
 
 MEDMNIST = "https://zenodo.org/record/6496656/files"
 IDX_FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
-_SEE_SOURCE = "see the source"
 
 
 @dataclass(frozen=True)
-class Dataset:
-    """A published training dataset."""
+class Publication:
+    """A published set of images: where it comes from, and whom to credit."""
 
     name: str
     source: Source
-    licence: str
     citation: str
+    licence: str = field(default="see the source", kw_only=True)
+
+    @property
+    def folder(self) -> Path:
+        """Where its files are kept."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Dataset(Publication):
+    """A published training dataset."""
+
     expected_images: int | None = None
     read_folder: Callable[[Path], Collection] = read_class_folders
     read_data_files: Callable[[Sequence[Path]], Collection] | None = None
@@ -93,121 +105,82 @@ _DOMAIN_NET = [
         "sha256:a52b4ab70203f4f3df381077694dba3e33ff44c26407e1c5faca76919c702770",
     ),
 ]
+_PACS = _drive("1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd", "PACS.zip")
+_VLCS = _drive("1skwblH1_okBwxWxmRsp9_qi15hyPpxg8", "VLCS.tar.gz")
+_OFFICE_HOME = _drive("1uY0pj7oFsjMxRwaD3Sxy0jgel0fsYXLC", "office_home.zip")
+_BUTTERFLY = Source(kaggle="phucthaiv02/butterfly-image-classification")
+_FOOD = Download("http://data.vision.ee.ethz.ch/cvl/food-101.tar.gz", "md5:85eeb15f3717b99a5da872d97d918f87")
+_REAL_WASTE = Download("https://archive.ics.uci.edu/static/public/908/realwaste.zip")
+_FASHION_ADDRESS = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
 
 _DATASETS = [
-    Dataset(
-        "butterfly",
-        Source(kaggle="phucthaiv02/butterfly-image-classification"),
-        _SEE_SOURCE,
-        "AI Planet, Data Sprint 107",
-        6_499,
-        layouts.read_butterfly,
-    ),
-    Dataset(
-        "cards", Source(kaggle="gpiosenka/cards-image-datasetclassification"), _SEE_SOURCE, "gpiosenka, Kaggle", 8_154
-    ),
+    Dataset("butterfly", _BUTTERFLY, "AI Planet, Data Sprint 107", 6_499, layouts.read_butterfly),
+    Dataset("cards", Source(kaggle="gpiosenka/cards-image-datasetclassification"), "gpiosenka, Kaggle", 8_154),
     Dataset(
         "colon",
         medmnist_source("pathmnist.npz", "a8b06965200029087d5bd730944a56c1"),
-        "CC BY 4.0",
         "Yang et al. 2023, MedMNIST v2 (PathMNIST)",
         100_000,
-        read_data_files=layouts.read_colon,
+        # The official test part comes from another clinical centre, so it is not in-distribution.
+        read_data_files=lambda files: read_medmnist(files[0], splits=("train", "val")),
+        licence="CC BY 4.0",
     ),
     Dataset(
         "eurosat",
         Source([_EUROSAT], page="https://github.com/phelber/eurosat"),
-        "MIT",
         "Helber et al. 2019, EuroSAT",
         27_000,
+        licence="MIT",
     ),
     Dataset(
         "fashion",
-        idx_source(
-            "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
-            _FASHION_MD5S,
-            "https://github.com/zalandoresearch/fashion-mnist",
-        ),
-        "MIT",
+        idx_source(_FASHION_ADDRESS, _FASHION_MD5S, "https://github.com/zalandoresearch/fashion-mnist"),
         "Xiao et al. 2017, Fashion-MNIST",
         70_000,
         read_data_files=layouts.read_fashion,
+        licence="MIT",
     ),
     Dataset(
         "food",
-        Source(
-            [Download("http://data.vision.ee.ethz.ch/cvl/food-101.tar.gz", "md5:85eeb15f3717b99a5da872d97d918f87")],
-            page="https://data.vision.ee.ethz.ch/cvl/datasets_extra/food-101/",
-        ),
-        _SEE_SOURCE,
+        Source([_FOOD], page="https://data.vision.ee.ethz.ch/cvl/datasets_extra/food-101/"),
         "Bossard et al. 2014, Food-101",
         101_000,
     ),
     Dataset(
         "garbage",
-        Source(
-            [Download("https://archive.ics.uci.edu/static/public/908/realwaste.zip")],
-            page="https://archive.ics.uci.edu/dataset/908/realwaste",
-        ),
-        "CC BY-NC-SA 4.0",
+        Source([_REAL_WASTE], page="https://archive.ics.uci.edu/dataset/908/realwaste"),
         "Single et al. 2023, RealWaste",
         4_752,
+        licence="CC BY-NC-SA 4.0",
     ),
     Dataset(
         "plant",
         Source([_PLANT], page="https://data.mendeley.com/datasets/tywbtsjrjv/1"),
-        _SEE_SOURCE,
         "Hughes and Salathé 2015, PlantVillage",
-        None,
-        layouts.read_plant,
+        read_folder=layouts.read_plant,
     ),
     Dataset(
         "rock",
         Source(kaggle="salmaneunus/rock-classification"),
-        "none stated",
         "salmaneunus, Kaggle",
-        None,
-        layouts.read_rock,
+        read_folder=partial(read_class_folders, nested=True),  # the kind of rock lies below its family
+        licence="none stated",
     ),
     Dataset(
         "tissue",
         medmnist_source("tissuemnist.npz", "ebe78ee8b05294063de985d821c1c34b"),
-        "CC BY 4.0",
         "Yang et al. 2023, MedMNIST v2 (TissueMNIST)",
         236_386,
-        read_data_files=layouts.read_tissue,
+        read_data_files=lambda files: read_medmnist(files[0]),
+        licence="CC BY 4.0",
     ),
-    Dataset("yoga", Source(kaggle="sumanthvrao/yoga-poses/versions/6"), _SEE_SOURCE, "sumanthvrao, Kaggle", 2_964),
-    Dataset(
-        "pacs",
-        _drive("1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd", "PACS.zip"),
-        _SEE_SOURCE,
-        "Li et al. 2017, PACS",
-        9_991,
-        read_domain_folders,
-        aliases=["PACS"],
-    ),
-    Dataset(
-        "vlcs",
-        _drive("1skwblH1_okBwxWxmRsp9_qi15hyPpxg8", "VLCS.tar.gz"),
-        _SEE_SOURCE,
-        "Fang et al. 2013, VLCS",
-        10_729,
-        read_domain_folders,
-        aliases=["VLCS"],
-    ),
-    Dataset(
-        "office_home",
-        _drive("1uY0pj7oFsjMxRwaD3Sxy0jgel0fsYXLC", "office_home.zip"),
-        _SEE_SOURCE,
-        "Venkateswara et al. 2017, Office-Home",
-        15_588,
-        read_domain_folders,
-    ),
+    Dataset("yoga", Source(kaggle="sumanthvrao/yoga-poses/versions/6"), "sumanthvrao, Kaggle", 2_964),
+    Dataset("pacs", _PACS, "Li et al. 2017, PACS", 9_991, read_domain_folders, aliases=["PACS"]),
+    Dataset("vlcs", _VLCS, "Fang et al. 2013, VLCS", 10_729, read_domain_folders, aliases=["VLCS"]),
+    Dataset("office_home", _OFFICE_HOME, "Venkateswara et al. 2017, Office-Home", 15_588, read_domain_folders),
     Dataset(
         "terra_incognita",
         Source(_TERRA, page="https://lila.science/datasets/caltech-camera-traps"),
-        _SEE_SOURCE,
         "Beery et al. 2018, Recognition in Terra Incognita",
         24_330,  # DomainBed's paper counts 24,788, in an earlier edition
         layouts.read_terra_incognita,
@@ -215,7 +188,6 @@ _DATASETS = [
     Dataset(
         "domain_net",
         Source(_DOMAIN_NET, page="http://ai.bu.edu/M3SDA/"),
-        _SEE_SOURCE,
         "Peng et al. 2019, DomainNet",
         586_575,
         layouts.read_domain_net,

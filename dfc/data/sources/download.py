@@ -163,7 +163,7 @@ def _plan_moves(unpacked: Path, folder: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def _in_the_way(path: Path) -> DfcError:
-    return DfcError(f"{path} is in the way of a file of the dataset. It is untouched; move it and try again.")
+    return DfcError(f"{path} is in the way of a file of the dataset. It was not changed; move it and try again.")
 
 
 def _is_copy_of(path: Path, folder: Path, name: str) -> bool:
@@ -184,7 +184,7 @@ def _download(download: Download, folder: Path) -> None:
         transfer(download.url, partial)
         if download.checksum and (found := _checksum(partial, download.checksum)) != download.checksum:
             partial.unlink()
-            raise DfcError(f"what arrived as {download.name} has the wrong checksum, {found}.")
+            raise DfcError(f"the downloaded {download.name} has the wrong checksum, {found}.")
         partial.replace(folder / download.name)
     finally:
         if not partial.exists() or not partial.stat().st_size:
@@ -207,9 +207,7 @@ def _download_from_kaggle(handle: str, staging: Path) -> None:
         raise DfcError(f"Kaggle: {error}") from error
     if not found.resolve().is_relative_to(staging.resolve()):  # on Kaggle and Colab it mounts the dataset instead
         log.info("Copying %s", found)
-        for file in filter(
-            Path.is_file, found.rglob("*")
-        ):  # not copytree, which would keep the mount's read-only modes
+        for file in filter(Path.is_file, found.rglob("*")):  # copytree would keep the mount's read-only modes
             copy = staging / file.relative_to(found)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)

@@ -13,7 +13,7 @@ from dfc.data.readers import arrays
 from dfc.data.readers.listing import list_images
 from dfc.data.readers.scan import scan_files
 from dfc.data.sources import demo
-from dfc.data.sources.catalogue import idx_source, medmnist_source
+from dfc.data.sources.catalogue import Publication, idx_source, medmnist_source
 from dfc.data.sources.download import Download, Source
 from dfc.errors import DfcError
 from dfc.locations import data_root
@@ -25,13 +25,9 @@ _TIN_TUNING_SHARE = 0.1  # 1,000 of the 10,000, as in OpenOOD
 
 
 @dataclass(frozen=True)
-class OODSet:
+class OODSet(Publication):
     """A published out-of-domain set."""
 
-    name: str
-    source: Source
-    citation: str
-    licence: str = "see the source"
     read_data_files: Callable[[Sequence[Path]], np.ndarray] | None = None
 
     @property
@@ -54,8 +50,8 @@ _SETS = [
         "chest",
         medmnist_source("chestmnist.npz", "02c8a6516a18b556561a56cbdd36c4a8"),
         "Yang et al. 2023, MedMNIST v2 (ChestMNIST)",
-        "CC BY 4.0",
         lambda files: arrays.read_npz_images(files[0], "test_images"),
+        licence="CC BY 4.0",
     ),
     OODSet(
         "cifar10",
@@ -63,19 +59,19 @@ _SETS = [
             f"{_CIFAR}/cifar-10-binary.tar.gz", "c32a1d4ab5d03f1284b67883e8d87530", "test_batch.bin", page=_CIFAR_PAGE
         ),
         "Krizhevsky 2009, CIFAR-10",
-        read_data_files=lambda files: arrays.read_cifar(files[0], label_bytes=1),
+        lambda files: arrays.read_cifar(files[0], label_bytes=1),
     ),
     OODSet(
         "cifar100",
         _archive(f"{_CIFAR}/cifar-100-binary.tar.gz", "03b5dce01913d631647c71ecec9e9cb8", "test.bin", page=_CIFAR_PAGE),
         "Krizhevsky 2009, CIFAR-100",
-        read_data_files=lambda files: arrays.read_cifar(files[0], label_bytes=2),
+        lambda files: arrays.read_cifar(files[0], label_bytes=2),
     ),
     OODSet(
         "mnist",
         idx_source("https://ossci-datasets.s3.amazonaws.com/mnist", _MNIST_MD5S, "http://yann.lecun.com/exdb/mnist/"),
         "LeCun et al. 1998, MNIST",
-        read_data_files=lambda files: np.concatenate([arrays.read_idx(file) for file in files[::2]]),
+        lambda files: np.concatenate([arrays.read_idx(file) for file in files[::2]]),
     ),
     OODSet(
         "places365",
@@ -95,7 +91,7 @@ _SETS = [
             page="http://ufldl.stanford.edu/housenumbers/",
         ),
         "Netzer et al. 2011, SVHN",
-        read_data_files=lambda files: arrays.read_svhn(files[0]),
+        lambda files: arrays.read_svhn(files[0]),
     ),
     OODSet(
         "texture",

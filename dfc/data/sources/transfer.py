@@ -23,7 +23,7 @@ _BREAKS = (requests.ConnectionError, requests.Timeout, urllib3.exceptions.HTTPEr
 
 
 def transfer(url: str, partial: Path) -> None:
-    """Make `partial` the whole file, going on from what it holds. Its folder must be the download's own."""
+    """Make `partial` the whole file, resuming from what it holds. Its folder must be the download's own."""
     partial.touch()
     most, fruitless, has_answered = partial.stat().st_size, 0, False
     with requests.Session() as session:
@@ -51,7 +51,7 @@ def transfer(url: str, partial: Path) -> None:
                 most, fruitless = max(most, size), 1 if size > most else fruitless + 1
                 if fruitless > _TRIES:
                     raise DfcError(
-                        f"the download broke off ({_cause(error)}). The same command goes on from {size / 1e6:,.1f} MB."
+                        f"the download broke off ({_cause(error)}). Run it again to resume from {size / 1e6:,.1f} MB."
                     ) from error
                 time.sleep(_PAUSE_SECONDS * 2 ** (fruitless - 1))
 

@@ -31,13 +31,13 @@ def split_domains(
     sources, targets = _resolve(names, target, sources)
     parts = np.full(len(collection.images), "unused", dtype=object)
     for number, name in enumerate(names):
-        members = np.flatnonzero(collection.domains == name)
-        places, listed = collection.domain_places[members].T
+        rows = np.flatnonzero(collection.domains == name)
+        places, listed = collection.domain_places[rows].T
         is_out = np.isin(places, _out_places(seed, number, listed[0]))
         if name in sources:
-            parts[members[is_out]], parts[members[~is_out]] = "val", "train"
+            parts[rows[is_out]], parts[rows[~is_out]] = "val", "train"
         elif name in targets:
-            parts[members[~is_out]] = "test"
+            parts[rows[~is_out]] = "test"
 
     unknown = np.isin(collection.labels, texts(held_out))
     renamed = {"train": "adjacent", "val": "adjacent_val"}

@@ -49,7 +49,7 @@ class _Groups:
         self.thumbnails = thumbnails
         self.steps = np.concatenate([_steps(chunk) for chunk in _chunks(thumbnails)])
         self.leaders = np.arange(len(thumbnails))
-        self._members: dict[int, list[int]] = {}  # by leader, for groups of more than one
+        self._images: dict[int, list[int]] = {}  # by leader, for groups of more than one
         self._longest_chain = max(_CHAIN_IMAGES, _CHAIN_SHARE * len(thumbnails))
 
     def join_within(self, block: np.ndarray) -> None:
@@ -71,13 +71,13 @@ class _Groups:
         leaders = [int(self.leaders[one]), int(self.leaders[other])]
         if leaders[0] == leaders[1]:
             return False
-        smaller, larger = sorted((self._members.get(leader, [leader]) for leader in leaders), key=len)
+        smaller, larger = sorted((self._images.get(leader, [leader]) for leader in leaders), key=len)
         if len(smaller) + len(larger) > self._longest_chain and not self._are_alike(*leaders):
             return False
         self.leaders[smaller] = larger[0]
-        self._members.pop(smaller[0], None)
+        self._images.pop(smaller[0], None)
         larger.extend(smaller)
-        self._members[larger[0]] = larger
+        self._images[larger[0]] = larger
         return True
 
     def _are_alike(self, one: int, other: int) -> bool:

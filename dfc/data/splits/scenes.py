@@ -9,7 +9,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from dfc.data.collection import Collection
-from dfc.data.images import Images, texts
+from dfc.data.images import texts
 from dfc.data.splits.near_duplicates import THUMBNAIL, near_duplicate_groups
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,10 @@ def scene_numbers(collection: Collection) -> np.ndarray:
 
 def near_duplicate_scenes(collection: Collection) -> np.ndarray:
     """The same, with each burst of almost equal images linked too."""
-    bursts = near_duplicate_groups(thumbnails_of(collection.images))
+    from dfc.data.pixels.store import StoredPixels  # it imports torch, which splitting alone does not need
+
+    thumbnails = StoredPixels(collection.images, THUMBNAIL)[np.arange(len(collection.images))]
+    bursts = near_duplicate_groups(thumbnails.numpy())
     return _first_linked(len(bursts), [scene_numbers(collection).tolist(), bursts.tolist()])
 
 
@@ -48,13 +51,6 @@ def with_scenes(collection: Collection, scenes: np.ndarray) -> Collection:
 def group_near_duplicates(collection: Collection) -> Collection:
     """The scenes that the pixels show, which is all that can be found without a network."""
     return with_scenes(collection, near_duplicate_scenes(collection))
-
-
-def thumbnails_of(images: Images) -> np.ndarray:
-    """The input of `near_duplicate_groups`, decoded once into the cache."""
-    from dfc.data.pixels.store import StoredPixels  # it imports torch, which splitting alone does not need
-
-    return StoredPixels(images, THUMBNAIL)[np.arange(len(images))].numpy()
 
 
 def _first_linked(count: int, columns: Iterable[Iterable[Hashable]]) -> np.ndarray:

@@ -67,8 +67,8 @@ class Splits:
             if not len(self.indices(part)):
                 raise DfcError(
                     f"Too few images for the splits: `{part}` would be empty ({len(self.parts)} images in all). Give "
-                    "each class ten distinct images or more or, if images are grouped, ten groups or more. "
-                    "Near-duplicates count as one group, unless --data.group_near_duplicates is false."
+                    "each class at least ten distinct images, or ten groups if images are grouped. "
+                    "Related images count as one group, unless --data.group_near_duplicates is false."
                 )
         trained = set(self.collection.labels[self.indices("train")])
         if untrained := [name for name in self.classes if name not in trained]:
@@ -105,7 +105,7 @@ def split_collection(
         parts[np.isin(units, units[given == part])] = "unused"
         parts[given == part] = part
     free = np.flatnonzero(parts == "train")
-    parts[free] = _deal(units[free], collection.labels[free], {p: s for p, s in shares.items() if p not in kept}, seed)
+    parts[free] = _split(units[free], collection.labels[free], {p: s for p, s in shares.items() if p not in kept}, seed)
 
     unknown = np.isin(collection.labels, texts(held_out))
     digests = collection.images.digests
@@ -127,23 +127,23 @@ def _check_seed(seed: int) -> None:
         raise DfcError(f"The seed must be a whole number from 0 to {2**32 - 1}, not {seed}.")
 
 
-def _deal(units: np.ndarray, labels: np.ndarray, shares: dict[str, float], seed: int) -> np.ndarray:
+def _split(units: np.ndarray, labels: np.ndarray, shares: dict[str, float], seed: int) -> np.ndarray:
     """Give each unit in random order to the part that lags most in its classes (Sainte-Laguë apportionment)."""
-    members = list(positions_by_key(units.tolist()).values())
+    unit_rows = list(positions_by_key(units.tolist()).values())
     parts = np.empty(len(units), dtype=object)
-    dealt: dict[str, Counter[str]] = {part: Counter() for part in shares}
+    assigned: dict[str, Counter[str]] = {part: Counter() for part in shares}
     totals = Counter(labels)
-    for label, positions in sorted(positions_by_key(labels[unit[0]] for unit in members).items(), key=str):
+    for label, positions in sorted(positions_by_key(labels[unit[0]] for unit in unit_rows).items(), key=str):
         # A stream per class: more images in one class leave the others' splits alone.
         random = np.random.RandomState([seed, zlib.crc32(str(label).encode())])
         for position in random.permutation(positions):
-            sizes = Counter(labels[members[position]])
+            sizes = Counter(labels[unit_rows[position]])
             lag = {
-                part: sum(size * (dealt[part][name] + size / 2) / totals[name] ** 2 for name, size in sizes.items())
+                part: sum(size * (assigned[part][name] + size / 2) / totals[name] ** 2 for name, size in sizes.items())
                 / share
                 for part, share in shares.items()
             }
             chosen = min(lag, key=lag.__getitem__)
-            dealt[chosen].update(sizes)
-            parts[members[position]] = chosen
+            assigned[chosen].update(sizes)
+            parts[unit_rows[position]] = chosen
     return parts
