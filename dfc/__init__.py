@@ -1,6 +1,7 @@
 """Train single-domain image classifiers, measure what they wrongly accept, and guard them."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from dfc.errors import DfcError
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["DfcError", "ExportedGuard", "Guard", "Run", "Verdict", "audit", "ood"]
+
+# Otherwise ONNX Runtime reports its use to Microsoft, from a thread that makes forked processes hang when they exit.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `dfc --help` need not wait for torch.
 _LAZY = {

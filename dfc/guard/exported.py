@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -30,21 +31,38 @@ _SEAL_BYTES = 78  # the last metadata entry: `sha256`, with its 64 digits in quo
 
 
 class ExportedGuard:
-    """Gives the verdicts of the guard that `dfc guard export` wrote to `path`, at the rate it was exported with.
+    """Scores images with the ONNX file that `dfc guard export` wrote, without PyTorch.
 
-    For example:
+    It gives the verdicts of the guard that was exported, at the rate that it was exported with. Several threads may
+    call it at once. It also works after a fork, and can be pickled, in which case the file is opened again.
 
+    Attributes:
+        classes: The labels that it can give. A domain filter has none.
+        false_alarm_rate: The share of known images that may raise an alarm.
+
+    Example:
         guard = ExportedGuard("guard.onnx")
-        is_accepted = not guard("frame.jpg").is_alarm
+        if guard("frame.jpg").is_alarm:
+            print("Have a look at this one.")
     """
 
     def __init__(self, path: str | Path, *, threads: int = CORES) -> None:
+        """Open an exported guard.
+
+        Args:
+            path: The ONNX file.
+            threads: How many CPU threads to use. By default one for each core, up to eight.
+
+        Raises:
+            DfcError: If the file is missing, damaged, of a newer format or not a guard, or if `threads` is below 1.
+        """
         if threads < 1:
             raise DfcError(f"`threads` must be at least 1, not {threads}.")
         self._path = Path(path).expanduser().absolute()
+        self._sessions: dict[int, Any] = {}  # by process
         try:
             content = self._path.read_bytes()
-            self._session, self._threads = open_session(content + _VIEWS_AS_INPUT, threads), threads
+            self._graph, self._threads = content + _VIEWS_AS_INPUT, threads
             described = _described(self._session.get_modelmeta().custom_metadata_map, content)
         except (OSError, DfcError) as error:
             reason = f"{error.strerror}." if isinstance(error, OSError) else error
@@ -62,23 +80,59 @@ class ExportedGuard:
         return partial(type(self), threads=self._threads), (self._path,)
 
     def __call__(self, images: Any) -> Any:
-        """A Verdict for one path, PIL image or array; a list of them for a folder or a batch."""
+        """Score one image or several.
+
+        Args:
+            images: An image file, a folder, a video file, encoded bytes, a binary file object, a PIL image, an array
+                of height × width × channels, or an iterable of those. Colour arrays must be RGB, not OpenCV's BGR.
+
+        Returns:
+            A `Verdict` for one image, and a list of them for a folder, a video or a batch. An image that cannot be
+            read gets the verdict `unreadable`, with the reason.
+
+        Raises:
+            DfcError: If an input is of another type, or a folder cannot be listed.
+
+        Example:
+            alarms = [verdict.path for verdict in guard("new_images") if verdict.is_alarm]
+        """
         verdicts = list(self.stream(images))
         return verdicts[0] if inputs.is_single(images) else verdicts
 
     def stream(self, images: Any) -> Iterator[Verdict]:
-        """Verdicts in order, for any number of images, in bounded memory."""
+        """Score any number of images in bounded memory.
+
+        Args:
+            images: Anything that the guard can be called on, including an endless iterator of frames.
+
+        Returns:
+            An iterator of verdicts, in the order of the images.
+
+        Raises:
+            DfcError: During iteration, if an input is of another type, or a folder cannot be listed.
+
+        Example:
+            for verdict in guard.stream("shift.mp4"):
+                print(verdict.path, verdict.verdict)
+        """
         each = inputs.each_image(images)
         if self._threads == 1 or inputs.is_single(images):
-            return map(self._judge, each)
-        return map_in_threads(self._judge, each, chunk=1, threads=self._threads)
+            return map(self._score, each)
+        return map_in_threads(self._score, each, chunk=1, threads=self._threads)
+
+    @property
+    def _session(self) -> Any:
+        """A forked process opens its own, since the inherited one has lost its threads."""
+        if os.getpid() not in self._sessions:
+            self._sessions[os.getpid()] = open_session(self._graph, self._threads)
+        return self._sessions[os.getpid()]
 
     def _feed(self, image: Image.Image) -> dict[str, np.ndarray]:
         if not self._views:  # one of the first exports
             return {"images": np.asarray(image)[None], VIEWS: _BLACK}
         return {"images": _BLACK, VIEWS: np.concatenate([view(image).ravel() for view in self._views])}
 
-    def _judge(self, image: Any) -> Verdict:
+    def _score(self, image: Any) -> Verdict:
         path = inputs.path_of(image)
         try:
             opened = inputs.open_image(image, self._draft_side, self._mapping)
@@ -96,7 +150,7 @@ class ExportedGuard:
 
 def _described(metadata: dict[str, str], content: bytes) -> dict[str, Any]:
     if "false_alarm_rate" not in metadata:
-        raise DfcError("It is some other ONNX model; `dfc guard export` writes a guard.")
+        raise DfcError("It is some other ONNX model. Make one with `dfc guard export`.")
     digest = hashlib.sha256(memoryview(content)[:-_SEAL_BYTES]).hexdigest()
     if "format_version" in metadata and metadata.get("sha256") != json.dumps(digest):  # the first exports have neither
         raise DfcError("It is damaged, or was changed after its export. Copy it again.")
