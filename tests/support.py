@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import tifffile
 from PIL import Image
 
 from dfc.cli.main import main
@@ -36,6 +37,20 @@ def write_classes(root, classes=3, each=12, seed=0, tint=0, names=None, suffix="
         for number in range(each):
             save(Path(root) / name / f"{number:03}.{suffix}", picture(label, random, tint))
     return Path(root)
+
+
+def deepened(file):
+    """An 8-bit picture as five 12-bit bands, of which 4, 3 and 2 are its red, green and blue."""
+    rgb = np.rint(np.asarray(Image.open(file)) * (4095 / 255)).astype(np.uint16)
+    return np.dstack([rgb[::-1, :, 0], rgb[..., ::-1], rgb[:, ::-1, 1]])
+
+
+def write_deep(source, target, scale=1):
+    for file in source.rglob("*.png"):
+        path = (target / file.relative_to(source)).with_suffix(".tif")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(path, deepened(file) // scale, photometric="minisblack", planarconfig="contig")
+    return target
 
 
 def write_noise(root, count, seed=0):

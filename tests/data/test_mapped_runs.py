@@ -3,33 +3,17 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
-import tifffile
 import torch
-from PIL import Image
 
 from dfc import Guard
 from dfc.datamodules import FolderDataModule
 from dfc.guard.exported import ExportedGuard
 from tests.conftest import isolate
-from tests.support import dfc, record, table
+from tests.support import deepened, dfc, record, table, write_deep
 
 MAPPING = {"kind": "integer", "black": 0, "white": 4095, "bands": [4, 3, 2], "band_count": 5}
-
-
-def deepened(file):
-    rgb = np.rint(np.asarray(Image.open(file)) * (4095 / 255)).astype(np.uint16)
-    return np.dstack([rgb[::-1, :, 0], rgb[..., ::-1], rgb[:, ::-1, 1]])
-
-
-def write_deep(source, target, scale=1):
-    for file in source.rglob("*.png"):
-        path = (target / file.relative_to(source)).with_suffix(".tif")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tifffile.imwrite(path, deepened(file) // scale, photometric="minisblack", planarconfig="contig")
-    return target
 
 
 @pytest.fixture(scope="module")
