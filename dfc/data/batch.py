@@ -9,24 +9,37 @@ from torch import Tensor
 
 @dataclass
 class Batch:
-    """It unpacks as `images, labels = batch`, as plain Lightning modules expect."""
+    """The images of one step, with what is known of them.
 
-    # uint8 [B, 3, S, S] from the loader; floats in [0, 1] after the transfer to the device.
-    # With two views, the second B images repeat the first, and so do the fields below.
+    With an augmentation that gives two views, the second half of the batch repeats the first in every field.
+
+    Attributes:
+        images: [B, 3, S, S]. They are uint8 in the loader, and floats from 0 to 1 once they are on the device.
+        labels: [B] class numbers.
+        domains: [B] positions among the source domains.
+        indices: [B] positions in the dataset, or -1 where that is not known.
+        aspects: [B] each original's width over its height, which random crops need.
+
+    Example:
+        images, labels = batch  # it unpacks as plain Lightning modules expect
+    """
+
     images: Tensor
-    labels: Tensor  # [B]
-    domains: Tensor  # [B] position among the source domains
-    indices: Tensor  # [B] position in the dataset, or -1 if that is not known
-    aspects: Tensor  # [B] the original's width over its height, which random crops need
+    labels: Tensor
+    domains: Tensor
+    indices: Tensor
+    aspects: Tensor
 
     def __iter__(self) -> Iterator[Tensor]:
+        """The images, and then the labels."""
         return iter((self.images, self.labels))
 
     def __getitem__(self, position: int | slice) -> Tensor | tuple[Tensor, ...]:
+        """Index it as the pair of images and labels."""
         return (self.images, self.labels)[position]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        """With `function` applied to every field."""
+        """A copy with `function` applied to every field."""
         return replace(self, **{name: function(value) for name, value in vars(self).items()})
 
     def pin_memory(self) -> Self:

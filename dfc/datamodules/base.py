@@ -53,21 +53,7 @@ class _Loader(DataLoader[Batch]):
 
 
 class ImageDataModule(LightningDataModule):
-    """The base of all DataModules.
-
-    Args:
-        image_size: The classifier's input side, in pixels.
-        batch_size: Over all devices together; with several source domains, for each domain.
-        augmentation: The training transform.
-        held_out_fraction: The share of classes, chosen by the seed, that serve as in-domain OOD.
-        held_out_classes: Their names, in place of the fraction.
-        max_images: Use a fixed sample of the dataset, the same for every seed.
-        max_store_gb: Decode once into the cache up to this size; beyond it, decode in every epoch.
-        num_workers: Loader processes for each device. By default none, unless images are decoded in every epoch.
-        seed: Chooses the splits and the batches. By default the run's seed.
-        bands: Which bands are red, green and blue, counted from 1, or one band for grey.
-        value_range: The values of black and of white. By default the training images' range, unless they are 8-bit.
-    """
+    """The base of all of dfc's DataModules. It reads, splits and caches the images when they are first needed."""
 
     name: str  # the dataset's, in the catalogue and in results
     normalisation: Normalisation | None = None  # of a user's own loaders; dfc's give floats in [0, 1]
@@ -89,6 +75,27 @@ class ImageDataModule(LightningDataModule):
         bands: list[int] | None = None,
         value_range: list[float] | None = None,
     ) -> None:
+        """Check the settings. No image is read yet.
+
+        Args:
+            image_size: The side of the classifier's input, in pixels.
+            batch_size: The total over all devices. With several source domains, it is the number for each domain.
+            augmentation: The training transform.
+            held_out_fraction: The share of classes that are not trained on, and serve as unknown classes. The seed
+                chooses them.
+            held_out_classes: The names of those classes, in place of the fraction.
+            max_images: Use only a sample of this size, which is the same for every seed.
+            max_store_gb: Decoded images are cached if they fit in this many gigabytes. Otherwise they are decoded in
+                every epoch.
+            num_workers: Loader processes for each device. By default none, unless images are decoded in every epoch.
+            seed: Chooses the splits and the batches. By default the run's seed.
+            bands: The red, green and blue bands of multi-band images, counted from 1; or one band for grey.
+            value_range: The pixel values that become black and white. By default the training images' range, or 0 and
+                255 for 8-bit images.
+
+        Raises:
+            DfcError: If a setting is out of range. Faults in the data raise it later, when the data is read.
+        """
         super().__init__()
         for setting, value in {"image_size": image_size, "batch_size": batch_size, "max_images": max_images}.items():
             if value is not None and value < 1:
@@ -158,7 +165,7 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def splits(self) -> Splits:
-        """Reads the data on first use."""
+        """The images, and the split that each is in. The data is read on first use."""
         whole = self.usable_images()
         held_out = choose_held_out(whole.classes, self.seed, self.held_out_fraction, self.held_out_classes)
         splits = self.split(whole.sample(self.max_images), held_out)
@@ -195,6 +202,7 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def source_domains(self) -> list[str]:
+        """The names of the domains that are trained on."""
         return sorted(set(self.domains[self.splits.indices("train")]))
 
     def pixels_of(self, images: Images) -> Pixels:
@@ -203,17 +211,19 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def evaluation_pixels(self) -> Pixels:
+        """The whole dataset, as the classifier sees it in evaluation."""
         return self.pixels_of(self.splits.collection.images)
 
     @cached_property
     def training_pixels(self) -> Pixels:
+        """The whole dataset, in the form that the augmentation draws from."""
         images = self.splits.collection.images
         stored_as = self.augmentation.stored_as(self.image_size, int(images.sizes.max()))
         stored_as = replace(stored_as, fit="squash") if self.shows_whole else stored_as
         return open_pixels(images, stored_as, self.max_store_gb)
 
     def setup(self, stage: str) -> None:
-        """Downloads, checks and decodes. File locks make this safe on every rank and in concurrent runs."""
+        """Download, check and decode the images. File locks make this safe on every rank and in concurrent runs."""
         for callback in getattr(self.trainer, "callbacks", ()):  # Lightning sets them up after the data
             if hasattr(callback, "lend_filter"):
                 callback.lend_filter(self, self.trainer.strategy.root_device)  # type: ignore[union-attr]
@@ -222,22 +232,28 @@ class ImageDataModule(LightningDataModule):
             _ = self.training_pixels
 
     def train_dataloader(self) -> DataLoader[Batch]:
+        """Shuffled batches of the `train` split."""
         return self._loader(self.training_pixels, self.training_batches())
 
     def val_dataloader(self) -> DataLoader[Batch]:
+        """The `val` split, in order."""
         return self._evaluation_loader("val")
 
     def test_dataloader(self) -> DataLoader[Batch]:
+        """The `test` split, in order."""
         return self._evaluation_loader("test")
 
     def predict_dataloader(self) -> DataLoader[Batch]:
+        """The `test` split, in order."""
         return self._evaluation_loader("test")
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        """Move the pixels as bytes, which are a quarter of the size of floats."""
         moved = batch.map(lambda part: sent_to(part, device))
         return replace(moved, aspects=batch.aspects)  # crops are drawn on the CPU
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        """Turn the pixels into floats from 0 to 1, and augment them in training."""
         if self.trainer is not None and self.trainer.training:
             return self.augment(batch)
         return replace(batch, images=to_float(batch.images))

@@ -12,9 +12,17 @@ from dfc.datamodules.base import ImageDataModule
 
 
 class SingleDomainDataModule(ImageDataModule):
-    """Stratified splits. A subclass sets `name` and, unless the catalogue knows that name, overrides `load`."""
+    """A dataset of one domain, split by class into `train`, `val`, `calibration` and `test`.
+
+    A subclass sets `name`, and overrides `load` unless that is the name of a built-in dataset.
+
+    Example:
+        data = EuroSATDataModule(held_out_classes=["River"], max_images=2000)
+        trainer.fit(model, datamodule=data)
+    """
 
     def split(self, collection: Collection, held_out: list[str]) -> Splits:
+        """Split each class by the seed, keeping copies and groups together."""
         return split_collection(collection, self.seed, held_out)
 
 
@@ -24,20 +32,16 @@ class DemoDataModule(SingleDomainDataModule):
     name = "demo"
 
     def load(self) -> Collection:
+        """Read the sample, which needs no download."""
         return read_sample()
 
 
 class FolderDataModule(SingleDomainDataModule):
-    """Your own images.
+    """Your own images of one domain. Any `val` and `test` splits that they come with are kept.
 
-    Args:
-        path: A folder of class folders, a table of file and label, an OpenOOD image list or a MedMNIST .npz.
-        name: The dataset's name in results. By default the last part of the path.
-        image_root: Where the paths in a CSV or list start. By default that file's folder.
-        group_column: The CSV column naming the patient, slide or scene that must not straddle splits.
-        group_pattern: The same, as a regular expression on each image's relative path.
-        group_near_duplicates: Keep bursts of almost equal frames in one split, as groups are kept.
-        whole_images: Squash the whole image rather than crop its centre. By default, unless all images are square.
+    Example:
+        data = FolderDataModule("labels.csv", group_column="patient", image_size=128)
+        trainer.fit(model, datamodule=data)
     """
 
     def __init__(
@@ -52,15 +56,36 @@ class FolderDataModule(SingleDomainDataModule):
         whole_images: bool | None = None,
         **kwargs: Any,
     ) -> None:
+        """Check the settings. No image is read yet.
+
+        Args:
+            path: A folder with a subfolder for each class, a table of file and label, an OpenOOD image list or a
+                MedMNIST .npz file.
+            name: The dataset's name in results. By default the last part of the path.
+            image_root: The folder that the paths in a table or list start from. By default that file's folder.
+            group_column: The table's column that names each image's patient, slide or scene. Such a group stays in
+                one split.
+            group_pattern: A regular expression that finds that name in each image's relative path.
+            held_out_fraction: The share of classes that are not trained on, and serve as unknown classes.
+            group_near_duplicates: Find related images, such as frames of one part, and keep them in one split.
+            whole_images: Squash each image to a square instead of cropping its centre. By default true if any image
+                is not square.
+            **kwargs: The other arguments of `SingleDomainDataModule`, such as `image_size`, `batch_size` and `bands`.
+
+        Raises:
+            DfcError: If a setting is out of range. Faults in the data raise it later, when the data is read.
+        """
         super().__init__(held_out_fraction=held_out_fraction, **kwargs)
         self.path, self.image_root, self.name = path, image_root, name or name_of(path)
         self.group_column, self.group_pattern = group_column, group_pattern
         self.group_near_duplicates, self.whole_images = group_near_duplicates, whole_images
 
     def split(self, collection: Collection, held_out: list[str]) -> Splits:
+        """Group related images, unless that is turned off, and then split."""
         return super().split(self.grouped(collection) if self.group_near_duplicates else collection, held_out)
 
     def load(self) -> Collection:
+        """Read the folder, table, list or array file."""
         return read_user_data(
             self.path, image_root=self.image_root, group_column=self.group_column, group_pattern=self.group_pattern
         )

@@ -27,7 +27,8 @@ _NAME_THE_ROOT = "Name the folder that the paths start from with --data.image_ro
 def remember_folder(folder: Path) -> str:
     """An ID that stands for the folder on this machine, so that a page or a table need not reveal its path."""
     folder_id = f"id{content_hash(bytes(folder.absolute())).hexdigest()[:12]}"  # no spreadsheet takes it for a number
-    write_file(cache_root() / "folders" / folder_id, bytes(folder.absolute()))
+    with contextlib.suppress(DfcError):  # with a read-only cache, a saved table needs --image-root
+        write_file(cache_root() / "folders" / folder_id, bytes(folder.absolute()))
     return folder_id
 
 
