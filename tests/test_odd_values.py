@@ -1,10 +1,12 @@
-"""Whatever a flag is given, a command works or says what is wrong: it never ends in a traceback.
+"""Whatever a flag is given, a command works or says what is wrong with it, and spares the user's files.
 
-Each flag gets a few values, drawn by its name. ODD_VALUES=all gives it every one.
+Each command first runs without any odd value and must succeed, so a refusal can only be the odd value's doing. Each
+flag then gets a few values, drawn by its name. ODD_VALUES=all gives it every one.
 """
 
 import os
 import random
+import re
 import shutil
 import warnings
 from pathlib import Path
@@ -14,15 +16,17 @@ from huggingface_hub import constants
 
 from dfc.cli import parsing
 from dfc.cli.main import main
-from dfc.errors import UsageError
+from dfc.errors import DfcError, UsageError
 from dfc.training.command import Command
 from dfc.training.layering import split_flags
+from tests.support import write_classes
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 ODD = ["-1", "0", "33", "0.5", "1e-25", "nan", ".inf", "", "x", ".", "[]", "{a: 1}", "null"]
 MULTIPLY_THE_WORK = ("devices", "num_nodes", "num_workers", "max_epochs", "min_epochs")  # rightly, given 33
 DRAWN = 2
+USERS_FILE = "x"
 
 
 @pytest.fixture(autouse=True)
@@ -30,23 +34,65 @@ def _no_hub(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
-def faults(arguments, flags, capsys):
-    found = []
+def run_command(arguments, capsys):
+    """The exit status or the exception, and what was printed from `Error: ` on."""
     capsys.readouterr()
+    try:
+        with warnings.catch_warnings():
+            status = main(list(map(str, arguments)))
+    except SystemExit as ending:
+        status = ending.code
+    except Exception as error:
+        status = repr(error)[:200]
+    return status, "".join(capsys.readouterr().err.partition("Error: ")[1:])
+
+
+def values_for(flag):
+    values = [value for value in ODD if value != "33" or not flag.endswith(MULTIPLY_THE_WORK)]
+    if os.environ.get("ODD_VALUES") == "all":
+        return values
+    return [USERS_FILE, "."] if flag in ("--out", "--html") else random.Random(flag).sample(values, DRAWN)
+
+
+def names_its_cause(message, flag, value):
+    """Whether it has the value, or a word of the flag's name."""
+    words = [word for word in re.split(r"[-_]", flag.rpartition(".")[2]) if len(word) > 2] or [flag.rpartition(".")[2]]
+    has_value = value and re.search(rf"(?<![\w.]){re.escape(value)}(?!\w)", message)
+    return has_value or any(word.removesuffix("s") in message.lower() for word in words)
+
+
+def faults(arguments, flags, capsys):
+    assert flags and run_command(arguments, capsys) == (0, ""), "the control run must succeed"
+    found = []
     for flag in flags:
-        values = [value for value in ODD if value != "33" or not flag.endswith(MULTIPLY_THE_WORK)]
-        for value in values if os.environ.get("ODD_VALUES") == "all" else random.Random(flag).sample(values, DRAWN):
-            try:
-                with warnings.catch_warnings():
-                    status = main([*map(str, arguments), f"{flag}={value}"])
-            except SystemExit as ending:
-                status = ending.code
-            except Exception as error:
-                status = repr(error)[:200]
-            if (status, "Error: " in capsys.readouterr().err) not in ((0, False), (1, True), (2, True)):
-                found.append(f"{flag}={value}: {status}")
-    assert flags
+        for value in values_for(flag):
+            Path(USERS_FILE).write_text("mine")
+            status, message = run_command([*arguments, f"{flag}={value}"], capsys)
+            is_refused = status in (1, 2) and message and names_its_cause(message, flag, value)
+            if not is_refused and (status, message) != (0, ""):
+                found.append(f"{flag}={value}: {status} {message}")
+            if Path(USERS_FILE).read_text() != "mine":
+                found.append(f"{flag}={value} replaced the user's file")
     return found
+
+
+def crash(out):
+    raise ValueError(out)
+
+
+def refuse_vaguely(out):
+    raise DfcError("Something is wrong")
+
+
+@pytest.mark.parametrize("write", [crash, refuse_vaguely, lambda out: out.is_file() and out.write_text("dfc's")])
+def test_a_traceback_a_vague_error_and_a_replaced_file_are_faults(monkeypatch, capsys, write):
+    def command(arguments):
+        for argument in arguments:
+            write(Path(argument.removeprefix("--out=")))
+        return 0
+
+    monkeypatch.setattr("dfc.cli.check.main", command)
+    assert faults(["check"], ["--out"], capsys)
 
 
 def keys_of(flags, section):
@@ -63,7 +109,7 @@ def keys_of(flags, section):
         ("data", {"dataset": "domain_folder", "method": "erm"}),
     ],
 )
-def test_fit(program, capsys, section, options):
+def test_fit_takes_or_refuses_an_odd_value_for_every_flag(program, capsys, section, options):
     brief = ["--trainer.limit_train_batches=1", "--ood.detectors=[df_knn]", f"--ood.enabled={section == 'ood'}"]
     flags = program.flags(*brief, *(["--data.target_domain=fog"] if "dataset" in options else []), **options)
     keys = keys_of(flags, section)
@@ -71,7 +117,7 @@ def test_fit(program, capsys, section, options):
         keys = sorted(set(keys) - set(keys_of(program.flags(), section)))
     if not section:
         keys += ["--trainer", "--model", "--data", "--ood", "--config", "--ckpt_path", "--resume", "--run_name"]
-    assert not faults(["fit", *flags], keys, capsys)
+    assert not (found := faults(["fit", *flags], keys, capsys)), "\n".join(found)
 
 
 def flags_of(command, monkeypatch):
@@ -102,8 +148,8 @@ def flags_of(command, monkeypatch):
         "guard discover run images/class0",
         "guard update run images --out=new --overwrite",
         "data audit images",
-        "guard calibrate run images --out=new --overwrite",
-        "guard export run --false-alarm-rate=0.001",
+        "guard calibrate run site --out=new --overwrite",
+        "guard export run",
         "data check images",
         "report run",
         "evaluate run",
@@ -111,14 +157,15 @@ def flags_of(command, monkeypatch):
         "dashboard --dry-run",
     ],
 )
-def test_the_other_commands(program, finished_run, capsys, monkeypatch, line):
+def test_a_command_takes_or_refuses_an_odd_value_for_every_flag(program, finished_run, capsys, monkeypatch, line):
     Path("images").symlink_to(program.shared / "shapes")
     shutil.copytree(finished_run, "run")
+    write_classes("site", each=20, seed=7)
     command = line.split()
     flags = flags_of(command, monkeypatch)
     if line.startswith(("guard fit", "data audit")):
         command += [f"--{name.replace('_', '-')}={value}" for name, value in program.filter.items()]
-    assert not faults(command, flags, capsys)
+    assert not (found := faults(command, flags, capsys)), "\n".join(found)
 
 
 @pytest.mark.parametrize(
@@ -129,6 +176,6 @@ def test_the_other_commands(program, finished_run, capsys, monkeypatch, line):
         *("--data.batch_size=null", "--model.base_temperature=0", "--model.projection_width=-1"),
     ],
 )
-def test_a_refusal_names_its_setting(program, refused, flag):
+def test_fit_names_the_setting_that_it_refuses(program, refused, flag):
     message = refused("fit", *program.flags("--ood.enabled=false", flag, method="supcon"))
     assert flag.partition(".")[2].partition("=")[0] in message
