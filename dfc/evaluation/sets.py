@@ -43,7 +43,7 @@ class Sets(Generic[AnySet]):
     def with_outside(self, settings: EvaluationSettings, found: Mapping[str, AnySet]) -> Self:
         """Add those sets. One that holds nothing but tuning images is left out."""
         outside = {name: image_set for name, image_set in found.items() if name != settings.tuning_set}
-        fingerprints = {name: image_set.fingerprint for name, image_set in found.items()}
+        fingerprints = _fingerprints(settings, found)
         sets = replace(self, outside=outside, tuning=found.get(settings.tuning_set or ""), found=fingerprints)
         for name, image_set in list(outside.items()):
             if shared := len(image_set) - len(sets.tested_rows(name)):
@@ -139,7 +139,7 @@ def find_outside(
             found[name] = load(name)
         except Unavailable as error:
             if name in settings.folders:  # the user's own path is more likely mistyped than optional
-                raise
+                raise Unavailable(f"--ood.folders.{name}: {error}") from error
             causes[name] = str(error)
     if causes:
         names, them = (f"sets {', '.join(causes)} are", "them") if len(causes) > 1 else (f"set {min(causes)} is", "it")
@@ -160,9 +160,17 @@ def sets_at_hand(
         return outside_set(settings, name, dataset_digests, mapping)
 
     if fetch and all(map(settings.is_at_hand, settings.folders)):
-        return {name: image_set.fingerprint for name, image_set in find_outside(settings, load, again=True).items()}
+        return _fingerprints(settings, find_outside(settings, load, again=True))
     found = {}
     for name in filter(settings.is_at_hand, settings.outside_names):
         with suppress(Unavailable):
-            found[name] = load(name).fingerprint
-    return found
+            found[name] = load(name)
+    return _fingerprints(settings, found)
+
+
+def _fingerprints(settings: EvaluationSettings, found: Mapping[str, Listing]) -> dict[str, str]:
+    """By name. It is empty for a set that holds nothing but tuning images, which gives the results of a missing one."""
+    tuning = found.get(settings.tuning_set or "")
+    tuned_on = set() if tuning is None else set(tuning.digests)
+    tested = [name for name in found if found[name] is tuning or not tuned_on.issuperset(found[name].digests)]
+    return {name: found[name].fingerprint if name in tested else "" for name in found}

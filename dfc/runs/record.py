@@ -89,5 +89,5 @@ class Record:
     def changed_sets(self, found: Mapping[str, str]) -> list[str]:
         """Those of some out-of-domain sets, given as fingerprints by name, that the run lacked or saw otherwise."""
         if self.set_fingerprints:
-            return [name for name in found if self.set_fingerprints.get(name) != found[name]]
-        return [name for name in found if name not in (*self.ood_sets, self.tuning_set)]
+            return [name for name in found if self.set_fingerprints.get(name, "") != found[name]]
+        return [name for name in found if found[name] and name not in (*self.ood_sets, self.tuning_set)]
