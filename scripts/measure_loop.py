@@ -1,4 +1,4 @@
-"""Auditing, discovery, updating and drift on real images. Prints means over five draws, in percent, as Markdown.
+"""Auditing, discovery, updating and drift on real images. Prints means over three draws, in percent, as Markdown.
 
 usage: python scripts/measure_loop.py {audit,discover,update,drift} FOLDER...
 
@@ -28,7 +28,7 @@ from dfc.features.streaming import stream_features
 from dfc.networks import dinov2
 from dfc.ood import Features
 
-IMAGES, SIZE, SEEDS = 2400, 112, range(5)
+IMAGES, SIZE, SEEDS = 2400, 112, range(3)
 JUNK = ("tin", "texture", "cifar100")
 CPU = torch.device("cpu")
 Figures = dict[str, float]
