@@ -15,7 +15,7 @@ from dfc.guard.speeds import SPEEDS
 
 GROUPS = (
     *("evaluation", "cached_evaluation", "evaluating_again", "detectors", "memory", "scaling", "landmarks"),
-    *("review", "inputs", "training", "scoring", "products", "runtimes", "another_cpu", "speeds"),
+    *("review", "scenes", "inputs", "training", "scoring", "products", "runtimes", "another_cpu", "speeds"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Needs EuroSAT and OOD sets in DFC_DATA.")

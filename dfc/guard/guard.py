@@ -128,7 +128,7 @@ class Guard:
             image_size: The classifier's input side in pixels.
             crop_fraction: The share of the shorter side that the classifier's central crop keeps.
             mean: The classifier's normalisation, for values from 0 to 1.
-            std: Likewise.
+            std: The standard deviations of that normalisation.
             device: Where the networks run. By default the classifier's device, or else a GPU if there is one.
             per_class: Hold the rate for each class that has enough images. Fewer unknown images are caught.
             speed: `exact`, `balanced` or `fast`. The faster ones catch less, and need the extra `onnx`.
@@ -266,7 +266,18 @@ class Guard:
 
     @staticmethod
     def check_destination(path: str | Path, *, overwrite: bool = True) -> None:
-        """Raise the `DfcError` that `save` would raise for this place, before any work is done."""
+        """Check that a guard can be saved in a folder, before any work is done.
+
+        Args:
+            path: The folder.
+            overwrite: As in `save`.
+
+        Raises:
+            DfcError: If `save` would refuse that folder.
+
+        Example:
+            Guard.check_destination("my_guard", overwrite=False)
+        """
         storage.check_destination(Path(path).expanduser(), overwrite=overwrite)
 
     def save(self, path: str | Path, *, overwrite: bool = True) -> None:
@@ -277,7 +288,11 @@ class Guard:
             overwrite: Replace a guard that is there. Other files are never replaced.
 
         Raises:
-            DfcError: If it was loaded from that folder, and someone else has saved another guard there since.
+            DfcError: If the folder cannot be used. Also if this guard was loaded from that folder, and someone else
+                has saved another guard there since.
+
+        Example:
+            guard.save("my_guard")
         """
         storage.save(self.state, Path(path).expanduser(), overwrite=overwrite, versions=self._versions)
 
@@ -294,6 +309,9 @@ class Guard:
 
         Raises:
             DfcError: If the rate needs more calibration images than it has.
+
+        Example:
+            alarms = [verdict.path for verdict in guard("new_images") if verdict.is_alarm]
         """
         verdicts = list(self.stream(images, false_alarm_rate=false_alarm_rate))
         return verdicts[0] if is_one_input(self.state, images) else verdicts
@@ -307,6 +325,13 @@ class Guard:
 
         Returns:
             The verdicts, in order.
+
+        Raises:
+            DfcError: If the rate needs more calibration images than it has.
+
+        Example:
+            for verdict in guard.stream(camera):
+                print(verdict.verdict, verdict.label)
         """
         batches = judge_batches(self.state, images, self.state.rate(false_alarm_rate))
         return (one.verdict for one in chain.from_iterable(batches))
@@ -319,6 +344,9 @@ class Guard:
 
         Returns:
             A monitor, for use on one thread.
+
+        Raises:
+            DfcError: If the rate needs more calibration images than it has.
 
         Example:
             monitor = guard.monitor()
@@ -336,7 +364,13 @@ class Guard:
             false_discovery_rate: On average, at most this share of the images found are of known classes.
 
         Returns:
-            The rows of discover.csv.
+            The rows of discover.csv: `path`, `verdict`, `label`, `p_value` and `group`.
+
+        Raises:
+            DfcError: If the rate is not between 0 and 1, or if the guard is of format version 1.
+
+        Example:
+            new = guard.discover("monday").dropna(subset="group")
         """
         return discover(self.state, images, false_discovery_rate).table()
 
@@ -420,6 +454,12 @@ class Guard:
 
         Returns:
             The rows of evaluation.csv, in percent, with 95% intervals.
+
+        Raises:
+            DfcError: If the guard has learnt all of these images, or cannot tell which classes it should accept.
+
+        Example:
+            guard.evaluate("labelled_images").query("rate == 0.05")
         """
         result = evaluate(self.state, images, labels, known, {"image_root": image_root})
         return result.table(usable_rates(self.state))
@@ -430,6 +470,12 @@ class Guard:
         Args:
             path: The file.
             false_alarm_rate: The export's fixed rate. By default the guard's own.
+
+        Raises:
+            DfcError: If the extra `onnx` is missing, or if the file exists and is not an exported guard.
+
+        Example:
+            guard.export("guard.onnx")
         """
         from dfc.guard.export import export_onnx
 

@@ -19,10 +19,11 @@ from dfc.data.pixels.threads import map_in_threads
 from dfc.data.readers.listing import as_text
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.splits.near_duplicates import THUMBNAIL
-from dfc.data.splits.scenes import near_duplicate_scenes, scene_numbers, with_scenes
+from dfc.data.splits.scenes import scene_numbers, with_scenes
 from dfc.errors import DfcError
 from dfc.features.encoder import Encoders
 from dfc.features.indexed import read_features
+from dfc.features.scenes import scenes_of
 from dfc.features.sets import ImageSet
 from dfc.features.streaming import stream_features
 from dfc.guard.blank import BlankRule, measure_pixels
@@ -96,8 +97,10 @@ class Batch:
         """With related images in one scene."""
         if not is_wanted:
             return self
-        linked = self.scenes if self.measures is None else near_duplicate_scenes(self.found)
-        scenes = find_scenes(self.frozen, self.found.labels.astype(str), linked)
+        if self.measures is None:  # rows have no pixels to compare
+            scenes = find_scenes(self.frozen, self.found.labels.astype(str), self.scenes)
+        else:
+            scenes = scenes_of(self.found, self.features)
         return replace(self, found=with_scenes(self.found, scenes))
 
     def without(self, is_left_out: np.ndarray, reason: str) -> Self:
