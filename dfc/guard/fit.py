@@ -102,6 +102,7 @@ def check_size(sets: Sequence[Collection], rate: float) -> None:
         raise _too_few(rate, share, scenes, round(share * scenes))
 
 
+@full_precision(torch.device("cpu"))
 def screen_and_split(batch: Batch, unseen: Batch | None, options: FitOptions) -> Split:
     """With `unseen`, the networks were trained on `batch`, which cannot calibrate."""
     rule = BlankRule() if batch.measures is None else BlankRule.fit(batch.measures, batch.found.labels)

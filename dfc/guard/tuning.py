@@ -5,6 +5,7 @@ import logging
 import math
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from dfc.data.splits.stratified import split_collection
@@ -17,6 +18,7 @@ from dfc.guard.fit import FitOptions, Part, Split, fit_split
 from dfc.guard.speeds import Speed, at_speed
 from dfc.guard.state import GuardState
 from dfc.ood.detectors.layered import Layered
+from dfc.ood.precision import full_precision
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +69,7 @@ def fit_tuned(
     return rebuild(state, "calibration")
 
 
+@full_precision(torch.device("cpu"))
 def _validate(split: Split) -> Tensor:
     """[N] whether a guard that learnt the training images classifies each validation image correctly."""
     parts = (Part.of(name, split.batches[name], split.classes) for name in _SHARES)

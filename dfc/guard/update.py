@@ -25,6 +25,7 @@ from dfc.guard.state import NO_CLASS, Examples, GuardState
 from dfc.ood import kernel
 from dfc.ood.conformal import check_enough
 from dfc.ood.features import Features
+from dfc.ood.precision import full_precision
 from dfc.ood.scenes import find_scenes, one_of_each
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 _MANY_ALARMS = 0.25
 
 
+@full_precision(torch.device("cpu"))
 def update(state: GuardState, batch: Batch) -> GuardState:
     """A copy that has also learnt these labelled images."""
     batch = _fit_to_learn(state, batch)
@@ -67,6 +69,7 @@ def update(state: GuardState, batch: Batch) -> GuardState:
     return state
 
 
+@full_precision(torch.device("cpu"))
 def calibrate(state: GuardState, batch: Batch, rate: float) -> GuardState:
     """A copy that ranks its scores among those of these images, which are of known classes but have no labels."""
     check_enough(len(batch), rate)

@@ -1,3 +1,5 @@
+"""Tuning a vision transformer with low-rank adapters."""
+
 import math
 from typing import Any
 
@@ -16,13 +18,22 @@ class LoraModule(ClassifierModule):
     The network learns the classes and keeps most of what it knew of other images.
 
     Args:
-        rank: Of each adapter.
+        rank: The rank of each adapter.
         head_scale: Multiplies the cosines.
         head_lr: The head's learning rate; `lr` is the adapters'.
         warmup_steps: A linear rise before the schedule, added to any `warmup_epochs`.
+        backbone: Any timm vision transformer.
+        optimizer: `sgd`, `adam` or `adamw`.
+        lr: The adapters' learning rate for the global batch.
+        weight_decay: Applied to the adapters and the head.
+        final_lr: The learning rate at the end of the cosine schedule.
+        **kwargs: The other arguments of `ClassifierModule`.
 
     Raises:
         DfcError: If a setting is out of range.
+
+    Example:
+        Trainer(max_steps=120).fit(LoraModule(rank=8), datamodule=FolderDataModule("my_images", image_size=112))
     """
 
     network: LoraNetwork

@@ -17,6 +17,7 @@ from torch.nn import functional
 from dfc.matmul import product
 from dfc.ood import kernel
 from dfc.ood.geometry import leading_directions
+from dfc.ood.precision import full_precision
 
 _FEWEST_IMAGES = 10
 _CANDIDATES = 8  # neighbours that an image may be linked to
@@ -82,6 +83,7 @@ def one_of_each(scenes: np.ndarray) -> np.ndarray:
     return np.sort(shuffled[np.unique(scenes[shuffled], return_index=True)[1]])
 
 
+@full_precision(torch.device("cpu"))
 def _candidate_links(features: Tensor, classes: np.ndarray) -> _Links:
     points, cells = _points_and_cells(features)
     spacings, rank, dimensions = _spacings(points)
