@@ -35,7 +35,7 @@ from dfc.ood.metrics import fpr95
 from dfc.runs.folder import RunFolder
 
 OUTSIDE = ("mnist", "cifar10", "cifar100", "tin", "texture", "chest")
-IMAGES, OUTSIDE_IMAGES, SIZE, DRAWS = 2400, 300, 112, 5
+IMAGES, OUTSIDE_IMAGES, SIZE, DRAWS = 2400, 100, 112, 3
 SMALL_CLASS, TAUGHT = 20, 30  # images
 Figures = dict[str, float]
 
@@ -56,9 +56,9 @@ class Draw(NamedTuple):
         return cls(given, tested, whole.take(np.flatnonzero(~is_known)), seed)
 
     def fit(self, **options: Any) -> Guard:
-        options = {"filter_image_size": SIZE, "seed": self.seed, "device": "cpu"} | options
+        options.setdefault("filter_image_size", SIZE)
         with tempfile.TemporaryDirectory() as scratch:
-            return Guard.fit(listing_of(self.given, scratch), **options)
+            return Guard.fit(listing_of(self.given, scratch), seed=self.seed, device="cpu", **options)
 
 
 def listing_of(found: Collection, folder: str) -> Path:
@@ -128,7 +128,7 @@ def untrained(draw: Draw, speed: str = "exact", size: int = SIZE, outsiders: int
 
 
 def with_and_without_scenes(draw: Draw) -> Figures:
-    figures = {}
+    figures: Figures = {}
     for name, is_grouped in (("scenes", True), ("no scenes", False)):
         guard = draw.fit(group_near_duplicates=is_grouped)
         own = measure(guard, read(guard, draw.tested), read(guard, draw.unknown), [])

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from benchmarks.guards import DRAWS, Draw, untrained
+from benchmarks.guards import Draw, untrained
 from benchmarks.measure import in_turns, threads
 from dfc import Guard
 from dfc.data.collection import Collection
@@ -22,7 +22,7 @@ from dfc.networks.weights import find_weights
 
 _ROWS = {name: [(name, speed.image_size)] for name, speed in SPEEDS.items()}
 _ROWS["balanced"].insert(0, ("exact", SPEEDS["balanced"].image_size))  # which shows what int8 itself costs
-_IMAGES, _OUTSIDERS, _TIMED = 1200, 100, 40
+_IMAGES, _OUTSIDERS, _TIMED, _DRAWS = 1200, 100, 40, 5
 _DETECTION = ["accuracy", "false alarms", "caught", "FPR@95 in", "FPR@95 out"]
 PLAIN_BATCH = 5
 
@@ -55,7 +55,7 @@ def speeds(folders: Sequence[Path] | None, chosen: Sequence[str]) -> Iterator[st
     for speed, size in (row for name in chosen for row in _ROWS[name]):
         figures = []
         for folder, sample in samples.items():
-            drawn = pd.DataFrame(untrained(Draw.of(sample, seed), speed, size, _OUTSIDERS) for seed in range(DRAWS))
+            drawn = pd.DataFrame(untrained(Draw.of(sample, seed), speed, size, _OUTSIDERS) for seed in range(_DRAWS))
             files = [folder / name for name in sample.sample(_TIMED).images.names]
             with threads(1):
                 guard = fitted(folder, sample, speed, size)

@@ -18,6 +18,7 @@ from dfc.guard.fit import FitOptions, Part, Split, fit_split
 from dfc.guard.speeds import Speed, at_speed
 from dfc.guard.state import GuardState
 from dfc.ood.detectors.layered import Layered
+from dfc.ood.features import required
 from dfc.ood.precision import full_precision
 
 log = logging.getLogger(__name__)
@@ -76,4 +77,4 @@ def _validate(split: Split) -> Tensor:
     train, val = (part.features.reading("layers") for part in parts)
     detector = Layered()
     detector.fit(train, val)
-    return detector.evidence(val.features).outputs.argmax(dim=1) == val.labels
+    return detector.evidence(val.features).outputs.argmax(dim=1) == required(val.labels, "labels")
