@@ -11,7 +11,7 @@ import dfc
 import dfc.models
 
 CHECKOUT = Path(__file__).parents[1]
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [*sorted(CHECKOUT.glob("*.md")), CHECKOUT / "benchmarks/README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
 
 def prose(page):

@@ -58,16 +58,20 @@ class LoraModule(ClassifierModule):
         )
 
     def build_network(self, backbone: Backbone, task: Task) -> LoraNetwork:
+        """Add the adapters and the cosine head."""
         return LoraNetwork(backbone, len(task.classes), self.hparams["rank"], self.hparams["head_scale"])
 
     def parameter_groups(self) -> list[dict[str, Any]]:
+        """The adapters, and the head with its own learning rate."""
         adapters = [parameter for parameter in self.network.backbone.parameters() if parameter.requires_grad]
         return [{"params": adapters}, {"params": [self.network.class_directions], "lr": self.hparams["head_lr"]}]
 
     def warmup_length(self, steps_per_epoch: int) -> int:
+        """The warm-up in steps, whatever the length of an epoch."""
         return super().warmup_length(steps_per_epoch) + self.hparams["warmup_steps"]
 
     def on_fit_start(self) -> None:
+        """Start the head at the frozen network's class means."""
         if not self.network.centre.any():  # a checkpoint brings its own head
             train = self.training_features(_IMAGES_A_CLASS)
             assert train.labels is not None

@@ -27,12 +27,28 @@ def evaluate(
     k: int = 50,
     p: float = 0.99,
 ) -> pd.DataFrame:
-    """Fit detectors on `train` and `val`, and compare `test` with each set in `ood`: a row for each pair, in percent.
+    """Fit detectors, and measure how well they tell known images from each out-of-distribution set.
 
-    Each argument is a `Features`, or a bare NumPy or torch array [images, width]. Training images without labels are
-    one class. A set called `adjacent` counts as in-domain. `detectors` are named as in `--ood.detectors`, and are by
-    default all of that table that the given spaces allow; `tuning`, `custom`, `k` and `p` are as in `--ood.*` too.
+    Each set of images is a `Features`, or a bare NumPy or torch array [images, width].
 
+    Args:
+        train: The training images. Without labels, they are one class.
+        val: Other known images, for thresholds and scales.
+        test: The known images that are compared with each set in `ood`.
+        ood: The out-of-distribution sets, by name. One called `adjacent` counts as in-domain.
+        detectors: Their names, as in `--ood.detectors`. By default, all of the usual ones that the spaces allow.
+        tuning: Out-of-domain images on which detectors choose their hyperparameters.
+        custom: Your own detectors, by the names that `detectors` uses for them.
+        k: The domain filter measures the distance to the k-th nearest training image.
+        p: The share of known images that the domain filter lets through.
+
+    Returns:
+        A row for each detector and set, with the metrics in percent.
+
+    Raises:
+        DfcError: If the arrays do not fit together or are not finite, or if a detector needs a space that is missing.
+
+    Example:
         train = Features(train_array, labels=train_labels)
         table = evaluate(train, val_array, test_array, {"night": night_array}, detectors=["knn", "mahalanobis"])
     """

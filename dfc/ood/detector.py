@@ -31,6 +31,7 @@ class Detector(StatefulModule):
     reads what a model does not give is refused before any training; one that lacks only logits or a head is listed
     as not applicable.
 
+    Example:
         class DomainLength(Detector):
             reads = ("domain",)
 
@@ -46,17 +47,35 @@ class Detector(StatefulModule):
         return {self.reads} if isinstance(self.reads, str) else set(self.reads)
 
     def fit(self, train: Features, val: Features) -> None:
-        """Learn from in-distribution images, replacing any earlier fit."""
+        """Learn from images of the known classes, replacing any earlier fit.
+
+        Args:
+            train: The training images, with their labels.
+            val: Images that the classifier was not trained on, for thresholds and scales.
+        """
 
     def tune(self, val: Features, tuning: Features) -> None:
-        """Choose hyperparameters after `fit`. Called only when there is an out-of-domain tuning set."""
+        """Choose hyperparameters after `fit`. It is called only when there is an out-of-domain tuning set.
+
+        Args:
+            val: Known images.
+            tuning: Out-of-domain images, which are never tested on.
+        """
 
     def hyperparameters(self) -> dict[str, float]:
         """What `fit` and `tune` chose, for the run's record."""
         return {}
 
     def forward(self, batch: Features) -> Tensor:
-        """One score for each image."""
+        """The scores at the setting in use."""
+        """Score images.
+
+        Args:
+            batch: Any number of images.
+
+        Returns:
+            One score for each, which must not depend on the others.
+        """
         raise NotImplementedError
 
 
@@ -76,6 +95,7 @@ class SweptDetector(Detector):
         raise NotImplementedError
 
     def usable_candidates(self) -> list[float]:
+        """The settings that the fitted data allows."""
         return self.candidates
 
     def tune(self, val: Features, tuning: Features) -> None:
@@ -87,12 +107,15 @@ class SweptDetector(Detector):
             self.choose(candidates[max(reversed(range(len(areas))), key=areas.__getitem__)])
 
     def choose(self, setting: float) -> None:
+        """Use that setting from now on."""
         self.setting = self.setting.new_tensor(setting)
 
     def hyperparameters(self) -> dict[str, float]:
+        """The setting in use."""
         return {self.setting_name: self.setting.item()}
 
     def forward(self, batch: Features) -> Tensor:
+        """The detector's scores on that space."""
         return self.sweep(batch, [self.setting.item()])[0]
 
 
@@ -105,15 +128,19 @@ class Reading(Detector):
         self.reads = [space, *(detector.needs - {"features"})]
 
     def fit(self, train: Features, val: Features) -> None:
+        """Fit the detector on that space."""
         self.detector.fit(train.reading(self.space), val.reading(self.space))
 
     def tune(self, val: Features, tuning: Features) -> None:
+        """Tune the detector on that space."""
         self.detector.tune(val.reading(self.space), tuning.reading(self.space))
 
     def hyperparameters(self) -> dict[str, float]:
+        """The detector's own."""
         return self.detector.hyperparameters()
 
     def forward(self, batch: Features) -> Tensor:
+        """Score with every part, and combine."""
         return self.detector(batch.reading(self.space))
 
 
@@ -130,9 +157,11 @@ class Combination(Detector):
         """Called once the parts are fitted and tuned."""
 
     def combine(self, scores: Sequence[Tensor]) -> Tensor:
+        """One score for each image, from those of the parts."""
         raise NotImplementedError
 
     def fit(self, train: Features, val: Features) -> None:
+        """Fit every part, and then calibrate their combination."""
         for part in self.parts:
             part.fit(train, val)
         self.calibrate(val)

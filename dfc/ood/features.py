@@ -37,17 +37,27 @@ class Features:
 
     The spaces are `features`, `logits`, `domain` and the keys of `variants`. NumPy arrays become tensors.
 
+    Attributes:
+        features: [N, D] the classifier's penultimate layer.
+        logits: [N, C] the classifier's outputs.
+        domain_features: [N, E] the frozen network's output, which is the space `domain`.
+        labels: [N] class numbers. Detectors may rely on them in `fit` only.
+        head: The weight and the bias of the layer that makes the logits.
+        variants: Any further spaces, by name.
+        samples: [N] each image's name.
+
+    Example:
         train = Features(embeddings, labels=labels)
         first = train[:10].space("features")
     """
 
-    features: Tensor  # [N, D] the classifier's penultimate layer
-    logits: Tensor | None = None  # [N, C]
-    domain_features: Tensor | None = None  # [N, E] the frozen network's
-    labels: Tensor | None = None  # [N]; detectors may rely on it in `fit` only
+    features: Tensor
+    logits: Tensor | None = None
+    domain_features: Tensor | None = None
+    labels: Tensor | None = None
     head: Head | None = None
     variants: dict[str, Tensor] = field(default_factory=dict)
-    samples: np.ndarray | None = None  # [N] each image's name
+    samples: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         converted = {name: as_tensor(getattr(self, name)) for name in (*_FIELD_OF_SPACE.values(), "labels")}

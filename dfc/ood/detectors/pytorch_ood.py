@@ -1,3 +1,5 @@
+"""The detectors of the library pytorch-ood, as dfc's own."""
+
 import inspect
 from typing import Any
 
@@ -18,6 +20,12 @@ class PytorchOOD(Detector):
     Args:
         name: The class in `pytorch_ood.detector`, such as ViM, fDBD or GEN.
         options: Its own arguments; the network and the linear head are filled in.
+
+    Raises:
+        DfcError: If pytorch-ood is missing, has no such detector, or does not take these options.
+
+    Example:
+        table = evaluate(train, val, test, {"night": night}, ["gen"], custom={"gen": PytorchOOD("GEN")})
     """
 
     def __init__(self, name: str, options: dict[str, Any] | None = None) -> None:
@@ -40,6 +48,7 @@ class PytorchOOD(Detector):
             raise DfcError(f"The options {self.options} do not suit pytorch-ood's {name}: {error}.") from error
 
     def fit(self, train: Features, val: Features) -> None:
+        """Build pytorch-ood's detector, and fit it on `train`."""
         arguments: dict[str, Any] = dict.fromkeys(_NETWORK_ARGUMENTS)
         if self.supplied & _HEAD_ARGUMENTS:
             weight, bias = (tensor.cpu() for tensor in head_of(train))
@@ -50,6 +59,7 @@ class PytorchOOD(Detector):
         getattr(self.fitted, f"fit_{self.input}")(self._input(train), required(train.labels, "labels").cpu())
 
     def forward(self, batch: Features) -> Tensor:
+        """Its score for each image."""
         return getattr(self.fitted, f"predict_{self.input}")(self._input(batch)).to(batch.features.device)
 
     def _input(self, record: Features) -> Tensor:
