@@ -67,7 +67,6 @@ class Detector(StatefulModule):
         return {}
 
     def forward(self, batch: Features) -> Tensor:
-        """The scores at the setting in use."""
         """Score images.
 
         Args:
@@ -115,7 +114,7 @@ class SweptDetector(Detector):
         return {self.setting_name: self.setting.item()}
 
     def forward(self, batch: Features) -> Tensor:
-        """The detector's scores on that space."""
+        """The scores at the setting in use."""
         return self.sweep(batch, [self.setting.item()])[0]
 
 
@@ -140,7 +139,7 @@ class Reading(Detector):
         return self.detector.hyperparameters()
 
     def forward(self, batch: Features) -> Tensor:
-        """Score with every part, and combine."""
+        """The detector's scores on that space."""
         return self.detector(batch.reading(self.space))
 
 
@@ -167,4 +166,5 @@ class Combination(Detector):
         self.calibrate(val)
 
     def forward(self, batch: Features) -> Tensor:
+        """Score with every part, and combine."""
         return self.combine([part(batch) for part in self.parts])
