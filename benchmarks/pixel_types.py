@@ -1,12 +1,14 @@
 """The same EuroSAT tiles as 8-bit PNGs, 12-bit PNGs and 13-band GeoTIFFs: a run and a fitted guard of each, exported.
 
 No `value_range` is given. Run it as `python -m benchmarks.pixel_types`, with EuroSAT and cifar10 in DFC_DATA.
+Name any of `run`, `fast` and `fast_ungrouped` to measure only those guards.
 """
 
 import contextlib
 import io
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +73,13 @@ def _measure(guard: dfc.Guard) -> list[float]:
     return [accuracy, *(np.mean([one.is_alarm for one in verdicts]) for verdicts in (known, *others))]
 
 
+# Which images count as related varies a little with the pixels, and with it the splits. Ungrouped, they are the same.
+_GUARDS: dict[str, Callable[[list[int] | None], dfc.Guard]] = {
+    "run": _train,
+    "fast": lambda bands: dfc.Guard.fit("fit", bands=bands, speed="fast"),
+    "fast_ungrouped": lambda bands: dfc.Guard.fit("fit", bands=bands, speed="fast", group_near_duplicates=False),
+}
+
 if __name__ == "__main__":
     tiles = list(_tiles())
     print("| Files | Guard | Accuracy | False alarms | Unknown classes caught | Other domain caught |")
@@ -79,6 +88,6 @@ if __name__ == "__main__":
             random = np.random.default_rng(0)
             for name, image in tiles:
                 _write(form, Path(name), image, random)
-            guards = {"the run's": _train(bands), "fitted, fast": dfc.Guard.fit("fit", bands=bands, speed="fast")}
-            for kind, guard in guards.items():
-                print(f"| {form} | {kind} |", *(f"{100 * share:.1f} |" for share in _measure(guard)), flush=True)
+            for kind in sys.argv[1:] or _GUARDS:
+                shares = _measure(_GUARDS[kind](bands))
+                print(f"| {form} | {kind} |", *(f"{100 * share:.1f} |" for share in shares), flush=True)

@@ -45,7 +45,7 @@ def main(argv: list[str]) -> int:
         default = "0.05" if command is fit else "the guard's own"
         command.add_argument("--false-alarm-rate", type=float, help=f"default: {default}")
     for command in (score, discover, calibrate):
-        command.add_argument("images", type=Path, nargs="+", help="files, or folders to search at any depth")
+        command.add_argument("images", type=Path, nargs="+", help="images, videos, or folders to search at any depth")
     for command in (score, discover):
         command.add_argument("--training-images", help="a folder with the training images, for the page")
     for command in (fit, update, calibrate):

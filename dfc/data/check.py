@@ -36,7 +36,7 @@ def check_collection(
 
 def _describe_pixels(collection: Collection, whole_images: bool | None) -> Iterator[str]:
     sizes = collection.images.sizes
-    yield f"Sides from {sizes.min()} to {sizes.max()} pixels."
+    yield f"Image sides range from {sizes.min()} to {sizes.max()} pixels."
     hidden = 1 - sizes.min(axis=1) / sizes.max(axis=1)
     if shows_whole(sizes, whole_images):
         yield "Each image is shown whole, squashed to a square (--data.whole_images=false crops its centre)."

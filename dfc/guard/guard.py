@@ -300,8 +300,8 @@ class Guard:
         """Judge images.
 
         Args:
-            images: A path, a folder, encoded bytes, a binary file, a PIL image, an RGB array, or an iterable of those.
-                A guard of features takes one row or several.
+            images: A path, a folder, a video, encoded bytes, a binary file, a PIL image, an RGB array, or an iterable
+                of those. A guard of features takes one row or several.
             false_alarm_rate: In place of the guard's own.
 
         Returns:

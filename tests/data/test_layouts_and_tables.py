@@ -138,6 +138,12 @@ def test_a_hugging_face_folder_is_labelled_by_its_metadata(suffix, is_in_splits)
     assert set(found.skipped) == {"test/3.png", "train/unlisted.png"}
 
 
+def test_a_group_is_one_however_its_accents_are_encoded():
+    write("0.png", "1.png")
+    Path("t.csv").write_text("file,label,group\n0.png,a,Jos\u00e9\n1.png,b,Jose\u0301\n", encoding="utf-8")
+    assert read_user_data("t.csv").groups.tolist() == ["Jos\u00e9"] * 2
+
+
 def test_minus_one_is_a_class_where_the_other_is_one():
     write("x/0.png", "x/1.png")
     Path("x/metadata.csv").write_text("file_name,label\n0.png,-1\n1.png,1\n")

@@ -94,7 +94,7 @@ def read_files(
         images,
         labels=texts([as_text(label) for label in labels])[kept],
         given_splits=texts(splits)[kept] if splits else None,
-        groups=texts(groups)[kept] if groups else None,
+        groups=texts([as_text(group) for group in groups])[kept] if groups else None,
         skipped=skipped,
     )
     # Splits follow this order, so it must not depend on how a table's rows happen to be sorted.

@@ -43,7 +43,8 @@ def with_scenes(collection: Collection, scenes: np.ndarray) -> Collection:
     example = moved[sizes[scenes[moved]].argmin()]  # a large scene may be a chain, whose ends look unrelated
     log.info(
         f"Some images are related, such as {names[scenes[example]]} and {names[example]}. The {len(names):,} images "
-        f"count as {np.count_nonzero(sizes):,} scenes, the largest of {sizes.max():,}, and each scene stays together."
+        f"count as {np.count_nonzero(sizes):,} scenes, the largest of {sizes.max():,} images. A scene is a set of "
+        "related images, and stays in one split."
     )
     return replace(collection, groups=groups)
 
