@@ -78,7 +78,7 @@ def _known_classes(classes: list[str], found: list[str], named: Sequence[str] | 
     if not classes:
         raise DfcError(
             f"This guard has no classes, so it cannot tell which of {', '.join(found[:8])} it should accept. Name "
-            "those with --known (`known` in Python), or give it no name if they should all be alarms."
+            "those with --known (`known` in Python). With no name after --known, all of them count as unknown."
         )
     log.warning(f"The guard knows none of these classes, so all count as unknown: {', '.join(found[:5])}.")
     return classes

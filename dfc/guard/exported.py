@@ -46,7 +46,7 @@ class ExportedGuard:
             print("Have a look at this one.")
     """
 
-    def __init__(self, path: str | Path, *, threads: int = CORES) -> None:
+    def __init__(self, path: str | Path, *, threads: int | None = None) -> None:
         """Open an exported guard.
 
         Args:
@@ -56,6 +56,7 @@ class ExportedGuard:
         Raises:
             DfcError: If the file is missing, damaged, of a newer format or not a guard, or if `threads` is below 1.
         """
+        threads = CORES if threads is None else threads
         if threads < 1:
             raise DfcError(f"`threads` must be at least 1, not {threads}.")
         self._path = Path(path).expanduser().absolute()

@@ -53,9 +53,8 @@ def without_learnt(state: GuardState, batch: Batch) -> Batch:
     """Images that were learnt score lower than new ones, so they can neither set a rate nor test one."""
     features, gallery = state.scorer.frozen(batch.features), state.gallery
     is_listed = np.isin(batch.found.images.digests.astype(str), gallery.digests)
-    if gallery.is_sample or len(gallery.labels) > len(
-        state.learnt.labels
-    ):  # of some training images it keeps only digests, or nothing
+    # Of some training images it may keep only digests, or nothing.
+    if gallery.is_sample or len(gallery.labels) > len(state.learnt.labels):
         is_doubtful = is_listed if gallery.is_sample else are_copies(features, state.learnt.features) & ~is_listed
         if is_doubtful.mean() > _STRAY_SHARE:
             raise DfcError(

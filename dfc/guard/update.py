@@ -56,9 +56,8 @@ def update(state: GuardState, batch: Batch) -> GuardState:
     if state.groups_scenes:  # a new image may show the subject of an old one
         scenes = find_scenes(learnt.features, learnt.labels.numpy(), learnt.scenes.numpy())
         learnt = learnt._replace(scenes=torch.from_numpy(scenes))
-    added = Gallery.of(
-        members, batch.features.space("domain"), classes, thumbnails=state.gallery.thumbnails is not None
-    )
+    has_thumbnails = state.gallery.thumbnails is not None
+    added = Gallery.of(members, batch.features.space("domain"), classes, thumbnails=has_thumbnails)
     gallery = state.gallery.with_digests().updated_by(added)
     state = rebuild(replace(state, classes=classes, learnt=learnt, gallery=gallery), "learning")
 

@@ -81,7 +81,7 @@ def tune_backbone(
         warnings.filterwarnings("ignore", module="lightning")
         lightning_log.setLevel(logging.ERROR)
         try:
-            _trainer(device, bar).fit(module, datamodule=data)
+            _build_trainer(device, bar).fit(module, datamodule=data)
         finally:
             lightning_log.setLevel(level)
     tuned = copy.deepcopy(frozen.network).cpu()
@@ -89,7 +89,7 @@ def tune_backbone(
     return tuned
 
 
-def _trainer(device: torch.device, bar: tqdm) -> Trainer:
+def _build_trainer(device: torch.device, bar: tqdm) -> Trainer:
     return Trainer(
         accelerator=device.type,
         devices=1 if device.type == "cpu" else [device.index or 0],
