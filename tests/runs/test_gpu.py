@@ -36,7 +36,7 @@ def test_each_method_learns_and_scores_as_on_the_cpu(program, monkeypatch, metho
     run = program.fit(*ON_GPU, *flags, "--data.augmentation=flip_crop", method=method)
     assert record(run)["accelerator"] == "cuda" and table(run, "accuracy")["accuracy"].min() > 70
     monkeypatch.setenv("DFC_CACHE", "cold")
-    on_cpu = program.test(run, "--trainer.accelerator=cpu", "--trainer.precision=32")
+    on_cpu = program.test(run, "--trainer.accelerator=cpu", "--trainer.precision=32", "--allow=tests.runs.test_gpu")
     # Plain Mahalanobis inverts a nearly singular covariance here, which magnifies rounding.
     ours, theirs = (
         table(r, "scores").filter(regex="^(pt_knn|knn|energy|mahalanobis_pp|fused|layered)$") for r in (run, on_cpu)
