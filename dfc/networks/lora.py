@@ -1,5 +1,7 @@
 """A vision transformer that is tuned through adapters alone, under a cosine head."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -7,6 +9,8 @@ from torch.nn import functional
 from dfc.networks.adapters import add_adapters
 from dfc.networks.backbone import Backbone
 from dfc.networks.classifier import BackboneClassifier, Encoding
+
+_LARGEST_UNFUSED = 224  # pixels; unfused attention keeps a matrix of tokens by tokens for each head
 
 
 class LoraNetwork(BackboneClassifier):
@@ -25,6 +29,7 @@ class LoraNetwork(BackboneClassifier):
         add_adapters(backbone.model.get_submodule("blocks"), rank)
         self.class_directions = nn.Parameter(torch.randn(classes, width))
         self.register_buffer("centre", torch.zeros(width))
+        self._fusable: list[Any] = [layer for layer in backbone.modules() if getattr(layer, "fused_attn", False)]
 
     @torch.no_grad()
     def start_head(self, tuned: Tensor, labels: Tensor) -> None:
@@ -40,11 +45,18 @@ class LoraNetwork(BackboneClassifier):
         return head
 
     def forward(self, images: Tensor) -> Encoding:
+        self._choose_attention(images)
         layers = self.backbone.layers(images).float()
         features = functional.normalize(layers[:, -1] - self.centre)
         with torch.autocast(images.device.type, enabled=False):  # half precision would round the cosines coarsely
             logits = features @ self._head_weight().T
         return Encoding(features, logits, {"tuned": layers.flatten(1)})
+
+    def _choose_attention(self, images: Tensor) -> None:
+        """On a CPU in bfloat16, the backward pass of torch's fused attention takes a third of the whole step."""
+        is_slow = self.training and images.is_cpu and torch.is_autocast_enabled("cpu")
+        for attention in self._fusable:
+            attention.fused_attn = not (is_slow and self.backbone.image_size <= _LARGEST_UNFUSED)
 
     def _head_weight(self) -> Tensor:
         return self.scale * functional.normalize(self.class_directions)
