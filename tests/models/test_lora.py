@@ -57,6 +57,17 @@ def test_adapters_train_as_the_merged_weights_would_and_frozen_weights_get_no_gr
     torch.testing.assert_close(adapters["blocks.0.attn.qkv.lora_up"].grad, expected, atol=1e-3, rtol=1e-2)
 
 
+def test_bfloat16_steps_on_a_cpu_avoid_fused_attention_and_leave_evaluation_as_it_was():
+    torch.manual_seed(0)
+    network, images = LoraNetwork(Backbone("test_vit", 32), classes=3, rank=2, scale=16), torch.rand(2, 3, 32, 32)
+    before = network.eval()(images).variants["tuned"]
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = network.train()(images).variants["tuned"]
+    assert not network.backbone.model.blocks[0].attn.fused_attn
+    torch.testing.assert_close(rounded, before, atol=0.1, rtol=0)
+    assert torch.equal(network.eval()(images).variants["tuned"], before)
+
+
 def test_training_changes_every_blocks_four_layers_and_nothing_else(tuned, shared):
     prefix, start = "network.backbone.model.", load_file(shared / "filter.safetensors")
     merged = {key.removeprefix(prefix): value for key, value in merge_adapters(state_of(tuned)).items()}
