@@ -11,8 +11,6 @@ import platformdirs
 from dfc.errors import DfcError
 from dfc.locks import locked
 
-JOB_VARIABLE = "DFC_JOB"  # dfc sets it, to one value for the processes of a job that share a node's folders
-
 
 def data_root() -> Path:
     """The folder of the published datasets."""

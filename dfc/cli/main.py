@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import dfc
 from dfc.errors import DfcError, UsageError, suggestion
-from dfc.training.job import run_as_rank
+from dfc.job import run_as_rank
 
 _TRAINER_COMMANDS = {
     "fit": "train, then evaluate the best checkpoint",

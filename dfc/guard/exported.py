@@ -21,7 +21,7 @@ from dfc.guard.blank import BlankRule, measure_pixels
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
 from dfc.onnx_session import open_session
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a reader of version 1 would ignore the rule for blank frames
 # The graph adds this constant, all zeros, to the images that it has resized. Declared as an input, and given with a
 # black image, it carries Pillow's resizing instead: faster, and the very pixels that the guard was calibrated on.
 VIEWS = "views"

@@ -16,7 +16,7 @@ from dfc.data.sources.catalogue import DATASETS
 from dfc.data.sources.download import Download
 from dfc.data.sources.ood_sets import OOD_SETS, load_ood_set
 from dfc.errors import DfcError
-from dfc.locations import JOB_VARIABLE
+from dfc.job import JOB_VARIABLE
 from tests import publishers
 from tests.support import dfc, table, write_classes, write_noise
 

@@ -89,11 +89,11 @@ def test_no_pair_of_products_can_overflow_16_bits(fast):
     assert 2**14 < 2 * 255 * largest < 2**15
 
 
-def test_a_fast_guard_learns_and_shows_its_alarms(fast):
+def test_a_fast_guard_learns_and_shows_its_alarms(fast, shared):
     write_classes("more", classes=6, each=8, seed=9)
     dfc("guard", "update", fast / "guard", "more", "--out=taught")
     assert Guard.load("taught")(picture(5, np.random.default_rng(2))).label == "class5"
-    dfc("guard", "score", fast / "guard", fast / "images", "--html")
+    dfc("guard", "score", fast / "guard", fast / "images", "--html", f"--training-images={shared / 'shapes'}")
     assert "Where it is unusual" in Path("verdicts.html").read_text()
 
 
@@ -103,7 +103,7 @@ def test_an_exported_guard_gives_the_same_verdicts_and_imports_little(fast):
 import sys
 from dfc.cli.main import main
 assert main(["guard", "score", {str(fast / "guard.onnx")!r}, {str(fast / "images")!r}]) == 0
-print(sorted({{"torch", "scipy", "pandas", "tqdm", "onnx"}} & set(sys.modules)))"""
+print(sorted({{"torch", "scipy", "pandas", "tqdm", "onnx", "platformdirs", "filelock"}} & set(sys.modules)))"""
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "34 images" in printed and "broken.jpg: not in an image format" in printed and printed.endswith("[]\n")
     assert_same_verdicts(verdicts := pd.read_csv("verdicts.csv"), pd.read_csv("whole.csv"))
@@ -155,8 +155,8 @@ def test_what_is_no_exported_guard_is_refused(fast, refused):
     content[content.index(weights) + 5] ^= 1
     Path("flipped.onnx").write_bytes(content)
     described = {entry.key: entry.value for entry in model.metadata_props}
-    assert json.loads(described["format_version"]) == 1
-    assert " ".join(described) == "verdicts classes false_alarm_rate views format_version sha256"
+    assert json.loads(described["format_version"]) == 2
+    assert " ".join(described) == "verdicts classes false_alarm_rate views format_version blank_rule lowest_rate sha256"
     del model.metadata_props[:]
     onnx.save(model, "other.onnx")
     for name, cause in {"short": "cannot open it", "flipped": "damaged", "other": "some other ONNX model"}.items():

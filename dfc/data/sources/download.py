@@ -16,7 +16,7 @@ from pathlib import Path
 from dfc.data.readers.listing import is_hidden, list_images
 from dfc.data.sources.transfer import transfer
 from dfc.errors import DfcError
-from dfc.locations import JOB_VARIABLE
+from dfc.job import JOB_VARIABLE
 from dfc.locks import locked
 from dfc.progress import progress_bar
 

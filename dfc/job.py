@@ -11,8 +11,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from dfc.locations import JOB_VARIABLE
-
+JOB_VARIABLE = "DFC_JOB"  # dfc sets it, to one value for the processes of a job that share a node's folders
 _LAUNCHER = "DFC_LAUNCHER_PID"
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 3  # for a rank that has met the same error to report it itself
