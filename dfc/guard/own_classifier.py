@@ -66,7 +66,9 @@ def _check_classes(classes: list[str], trained: set[str], held_back: set[str], o
         held_back = held_back - {NO_CLASS}
     if NO_CLASS in held_back - trained:
         raise DfcError("Without a classifier, the unseen images need labels. Put them in a folder for each class.")
-    if strange := sorted((trained ^ {*classes}) | (held_back - trained)):
+    if strange := sorted(held_back - trained):
+        raise DfcError(f"The unseen images have the classes {strange}, which no training image has.")
+    if strange := sorted(trained ^ {*classes}):
         raise DfcError(f"The classes {strange} are not both among the class names and among the training images.")
     if len(classes) != len(trained):
         raise DfcError(f"The class names {classes} hold one twice.")
