@@ -74,7 +74,7 @@ def test_a_tuned_guard_is_one_plain_network_that_never_trained_on_its_calibratio
 def test_the_frozen_network_is_kept_if_tuning_does_harm(program, monkeypatch, caplog):
     def ruined(frozen, *_):
         network = tuning.copy.deepcopy(frozen.network)
-        network.model.patch_embed.proj.weight.data *= 1e-9
+        network.model.patch_embed.register_forward_hook(lambda _, __, patches: torch.randn_like(patches))
         return network
 
     monkeypatch.setattr(tuning, "tune_backbone", ruined)
