@@ -32,6 +32,7 @@ def test_labels_alarms_and_saving(guard):
 
 
 @pytest.mark.parametrize("frames", [1, 8])
+@pytest.mark.slow
 def test_the_rate_holds_for_new_rows_and_new_groups(frames):
     rates = []
     for seed in range(40):

@@ -38,6 +38,7 @@ def test_a_runs_guard_gives_the_scores_of_its_table(finished_run, shared):
 
 
 @pytest.mark.parametrize("method", ["ce_resnet", "supcon", "insure"])
+@pytest.mark.slow
 def test_predict_uses_the_guard(program, method):
     learnable = ["--model.freeze_batch_norm=false", "--data.augmentation=flip_crop"]  # colour tells the class
     run = program.fit("--trainer.max_epochs=4", *learnable, method=method)

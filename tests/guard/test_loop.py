@@ -86,6 +86,7 @@ def test_a_runs_guard_learns_a_class_that_its_classifier_lacks(finished_run, sha
     assert "It also holds for class4, class5" in taught.update("more").report_card
 
 
+@pytest.mark.slow
 def test_the_rate_holds_for_old_and_taught_classes_on_average(draw):
     old, new = [], []
     for seed in range(25):

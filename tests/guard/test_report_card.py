@@ -122,6 +122,7 @@ def test_small_and_much_flagged_classes_are_announced(warnings):
     assert re.search(r": 7 \(\d+ alarms among 30", warnings.pop())
 
 
+@pytest.mark.slow
 def test_the_rate_can_hold_for_each_class():
     noise, shares = [1, 1, 2], {False: [], True: []}
     for seed in range(25):

@@ -57,6 +57,7 @@ def test_the_shipped_recipe_tests_a_mask_that_discards_units():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.slow
 def test_the_mask_keeps_the_class_and_drops_the_rest(seed):
     torch.manual_seed(seed)
     module = OnVectors(lr=0.01)

@@ -88,6 +88,7 @@ def test_models_without_a_head(kind, features):
     assert_trains(load())
 
 
+@pytest.mark.slow
 def test_a_vit_at_another_size_and_in_onnx():
     import onnxruntime
 

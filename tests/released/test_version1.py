@@ -59,6 +59,7 @@ def test_a_checkpoint_loads_and_is_tested(program):
     )
 
 
+@pytest.mark.slow
 def test_a_run_is_reported():
     dfc("report", "runs")
     reported = pd.read_csv("report/per_ood_set.csv").query("metric == 'auroc'").set_index(["detector", "ood_set"])
@@ -105,6 +106,7 @@ def test_a_new_seed_joins_the_released_one():
     assert list(load_study([Path("runs")]).runs["method"]) == ["ce_resnet"] * 2
 
 
+@pytest.mark.slow
 def test_a_run_from_before_an_option_goes_on_without_it(program):
     """Its images are wide and come in bursts, which it cropped and split as they came."""
     for file in write_classes("wide", each=30).rglob("*.png"):

@@ -27,6 +27,7 @@ def assert_same_tables(run, other, names=TABLES):
         pd.testing.assert_frame_equal(table(run, name), table(other, name), check_exact=True)
 
 
+@pytest.mark.slow
 def test_evaluate_gives_what_test_gives_with_no_network_and_keeps_the_earlier_result(
     program, finished_run, run, passes
 ):
@@ -57,6 +58,7 @@ assert "lightning" not in sys.modules"""
 
 
 @pytest.mark.parametrize("method", ["supcon", "insure"])
+@pytest.mark.slow
 def test_evaluate_takes_models_without_logits_or_with_variants(program, method, passes):
     run = program.fit(method=method)
     before = Path(shutil.copytree(run, "before"))
@@ -82,6 +84,7 @@ def test_computing_features_again_prints_no_config(run):
     assert (run / "features").is_dir() and "seed_everything" not in ended.stderr
 
 
+@pytest.mark.slow
 def test_a_new_or_changed_set_alone_is_computed_and_only_once(program, run, passes):
     folders = {name: str(program.shared / name) for name in ("noise", "tuning")} | {"a/b": "more"}
     for count, expected in ((11, 11), (11, 0), (12, 12)):
@@ -92,6 +95,7 @@ def test_a_new_or_changed_set_alone_is_computed_and_only_once(program, run, pass
     assert_same_tables(run, program.test(run, f"--ood.folders={json.dumps(folders)}"))
 
 
+@pytest.mark.slow
 def test_another_filter_keeps_the_classifiers_features_and_renews_the_guard(program, run, passes):
     weights = load_file(program.shared / "filter.safetensors")
     for factor in (2, 3):  # the second time under the same name
@@ -105,6 +109,7 @@ def test_another_filter_keeps_the_classifiers_features_and_renews_the_guard(prog
     assert_same_tables(run, program.test(run, "--ood.filter_weights=other.safetensors"))
 
 
+@pytest.mark.slow
 def test_without_stored_features_the_checkpoint_gives_them(program, passes, refused):
     shapes = Path(shutil.copytree(program.shared / "shapes", "shapes"))
     run = program.fit("--ood.save_features=false", "--data.path=shapes")
@@ -174,6 +179,7 @@ def test_a_detector_that_cannot_be_imported_is_named(program, run, capsys):
         assert "No module named 'not_there'" in said and "PYTHONPATH" in said and "Union" not in said
 
 
+@pytest.mark.slow
 def test_a_named_run_is_evaluated_again_and_never_retrained(program, passes, capsys):
     flags = program.flags("--run_name=r", "--ood.save_guard=false")
     dfc("fit", *flags)
@@ -259,6 +265,7 @@ def test_accuracy_by_class_and_calibration_against_scikit_learn(program):
     assert row["calibration_error"].item() == pytest.approx(100 * gaps.abs().sum() / len(test), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_open_set_accuracy_and_each_held_out_class_against_their_definitions(program):
     run = program.fit(
         "--trainer.limit_train_batches=2", "--data.held_out_classes=[class3, class4]", "--ood.detectors=[knn]"

@@ -85,6 +85,7 @@ def test_final_results_share_the_last_validations_row(finished_run):
     assert list(metrics["epoch"]) == [0, 1, 2] and list(metrics["test/accuracy"].notna()) == [False, False, True]
 
 
+@pytest.mark.slow
 def test_mixed_precision_trains_and_leaves_the_scores_in_float32(program):
     run = program.fit("--trainer.precision=bf16-mixed", "--trainer.limit_train_batches=3")
     for precision in ("32", "bf16-mixed"):
@@ -117,12 +118,14 @@ def test_evaluation_does_not_change_training(program, finished_run):
     torch.testing.assert_close(weights(plain), weights(finished_run), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_saved_config_and_the_checkpoint_both_repeat_the_run(program, finished_run):
     dfc("fit", "--config", finished_run / "config.yaml", "--run_name", "again")
     for run in (Path("runs/again"), program.test(finished_run)):
         pd.testing.assert_frame_equal(table(run, "results"), table(finished_run, "results"))
 
 
+@pytest.mark.slow
 def test_no_image_passes_a_network_twice(program, monkeypatch):
     seen, forward = {"test_vit": 0, "test_resnet": 0}, Backbone.normalise
 

@@ -147,6 +147,7 @@ def test_a_mistyped_flag_of_a_command_without_a_trainer_gets_a_suggestion(capsys
 
 
 @pytest.mark.parametrize(("model", "data"), [("Plain", None), (None, "Folders"), ("Plain", "Folders")])
+@pytest.mark.slow
 def test_own_classes_through_to_test_and_a_guard_that_scores(program, model, data):
     shapes = program.shared / "shapes"
     flags = [f"--data.root={shapes}"] if data else ["--data.held_out_classes=[]"]
@@ -235,6 +236,7 @@ def test_a_finished_run_as_the_start_of_training_and_as_the_filter(program, fini
     assert "would ignore" in refused("fit", *flags, "--model.pretrained=false")
 
 
+@pytest.mark.slow
 def test_a_time_limit_pauses_a_run_and_does_not_finish_it(program, refused, monkeypatch, capsys):
     flags = ["--ood.enabled=false", "--trainer.max_epochs=3"]
     limited = program.flags(*flags, "--trainer.max_time=00:01:00:00", "--run_name=r")

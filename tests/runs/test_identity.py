@@ -145,6 +145,7 @@ def test_seeds_of_a_datamodule_that_splits_at_random_are_averaged(program, capsy
     assert "already finished" in capsys.readouterr().err and methods() == ["ce_resnet"] * 2
 
 
+@pytest.mark.slow
 def test_new_images_change_no_split_in_resuming_testing_or_evaluating(program, refused, monkeypatch):
     images = write_classes("own", each=30)
     for file in list(images.glob("class0/*"))[:10]:  # bursts, whose scenes must be kept too

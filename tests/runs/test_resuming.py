@@ -50,6 +50,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(program, refused, monkeypatch, me
 
 
 @pytest.mark.parametrize("moment", ["validation 1", "epoch 2", "evaluation"])
+@pytest.mark.slow
 def test_a_multi_source_run_that_is_bounded_by_steps_resumes(program, refused, monkeypatch, moment):
     flags = [BREAKABLE[0], "--trainer.max_epochs=-1", "--trainer.max_steps=8", "--model.average_from_step=2"]
     flags = program.flags(*flags, "--data.target_domain=fog", dataset="domain_folder", method="insure")
