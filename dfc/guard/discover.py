@@ -115,6 +115,7 @@ def _summary(judged: list[Judged], groups: list[int], scenes: int, rate: float, 
         sizes = np.bincount(groups)[1:]
         listed = ", ".join(f"{size:,}" for size in sizes[:8]) + (", ..." if len(sizes) > 8 else "")
         grouped = f"they form {len(sizes):,} candidate class(es), with {listed} images"
+        grouped += f", and {others:,} fit no group" if (others := found - sizes.sum()) else ""
         lines = [
             f"{found:,} of {scored:,} images are new to the guard: {grouped if len(sizes) else 'they form no group'}.",
             f"On average, at most {100 * rate:g}% of what is found is of a known class after all.",

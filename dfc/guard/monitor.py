@@ -190,7 +190,8 @@ class Monitor:
         if self.drift_at is not None:
             return [
                 f"{self._drift()} Only part of the batch has changed, as when the camera is disturbed or a run of a "
-                "new class passes. Look at the images just before that one."
+                "new class passes. Look at the images just before that one. If they may be a new class, run "
+                "`dfc guard discover`."
             ]
         if run and self.scenes < self.scored:  # which the statistics may take for one unlucky scene
             return [f"{run[0]} Look at them, because the camera may have failed."]

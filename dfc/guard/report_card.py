@@ -89,8 +89,8 @@ def _of_ranked_classes(state: GuardState) -> list[str]:
     promised, lines = {state.classes[label] for label in state.scorer.promised_classes}, []
     if held := [name for name in state.taught if name in promised]:
         lines.append(
-            f"  It also holds for {_some(held)}, if the taught images were a fair sample, except for images that get "
-            "another class's label: covering all of those would let unknown classes pass."
+            f"  It also holds for {_some(held)}, if the taught images were typical. Those that the guard mistakes for "
+            "another class may raise more alarms."
         )
     ranked = {state.classes[label] for label in state.scorer.class_ranks.classes.tolist() if not state.per_class}
     if others := [name for name in state.classes if name in {*ranked, *state.taught} - promised]:

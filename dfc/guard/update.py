@@ -78,7 +78,8 @@ def calibrate(state: GuardState, batch: Batch, rate: float) -> GuardState:
     if (share := _share_of_alarms(state, calibration)) > max(_MANY_ALARMS, 5 * state.false_alarm_rate):
         log.warning(
             f"{share:.0%} of these images are alarms to the present guard, and the new one will accept images like "
-            "them. That is right for a new site's images of known classes, and wrong for unknown classes."
+            "them, so make sure that they are of known classes. After so large a change, it may catch few unknown "
+            "classes: check it with `dfc guard evaluate`, or fit a new guard on such images."
         )
     return rebuild(replace(state, calibration=calibration, false_alarm_rate=rate, uncovered=0.0), "calibration")
 

@@ -29,6 +29,8 @@ _CELL, _PROBES = 512, 8
 _NEAR_COPY, _CERTAIN, _LIKELY, _POSSIBLE = 1e-5, 0.003, 0.1, 0.7
 # The likely links leave less than this share of the scenes in a set that is full of repeats, and in a single class.
 _REPEATS_IN_SET, _REPEATS_IN_CLASS = 0.78, 0.6
+# In a whole set, this share of the most unusual quarter must have a likely link too. Look-alikes are typical images.
+_REPEATS_AMONG_UNUSUAL = 0.55
 _STRAY_LINKS = 0.05  # a share of the images
 _MOST_DIMENSIONS = 50  # noise fills hundreds, where any small difference in distance would count as a link
 _FEWEST_OF_A_CLASS = 50  # below which a class goes with the whole set
@@ -40,6 +42,7 @@ class _Links(NamedTuple):
     ends: np.ndarray  # [L, 2] rows
     chance: np.ndarray  # [L] how many independent images would be expected as near
     most_images: int  # of a scene that uncertain links may form, since they chain
+    is_unusual: np.ndarray  # [N] among the quarter of the images that lie farthest from their mean
 
 
 def find_scenes(features: Tensor, classes: np.ndarray, linked: np.ndarray) -> np.ndarray:
@@ -57,8 +60,7 @@ def find_scenes(features: Tensor, classes: np.ndarray, linked: np.ndarray) -> np
     if len(features) < _FEWEST_IMAGES:
         return _first_rows(linked)
     links = _candidate_links(features.float().cpu(), classes)
-    before, after = (_join(linked, links, links.chance < limit) for limit in (_NEAR_COPY, _LIKELY))
-    has_repeats = _are_full_of_repeats(before, after, classes)
+    has_repeats = _are_full_of_repeats(linked, links, classes)
     limits = np.where(has_repeats[links.ends].all(axis=1), _POSSIBLE, _CERTAIN)
     return _join(linked, links, links.chance < limits)
 
@@ -85,7 +87,7 @@ def one_of_each(scenes: np.ndarray) -> np.ndarray:
 
 @full_precision(torch.device("cpu"))
 def _candidate_links(features: Tensor, classes: np.ndarray) -> _Links:
-    points, cells = _points_and_cells(features)
+    points, cells, remoteness = _points_and_cells(features)
     spacings, rank, dimensions = _spacings(points)
     for label in np.flatnonzero(np.bincount(classes) < 4 * rank):  # or a small, compact class would be one scene
         rows = torch.from_numpy(np.flatnonzero(classes == label))
@@ -97,11 +99,12 @@ def _candidate_links(features: Tensor, classes: np.ndarray) -> _Links:
     chance = (rank * ratios.double() ** (dimensions / 2)).flatten().numpy()  # these distances are squares
     ends = np.column_stack([np.arange(len(points)).repeat(_CANDIDATES), neighbours.flatten().numpy()])
     order = np.argsort(chance, kind="stable")
-    return _Links(ends[order], chance[order], max(_RANK, round(rank)))
+    is_unusual = (remoteness >= remoteness.quantile(0.75)).numpy()
+    return _Links(ends[order], chance[order], max(_RANK, round(rank)), is_unusual)
 
 
-def _points_and_cells(features: Tensor) -> tuple[Tensor, Tensor]:
-    """Unit-length points with the leading directions damped, and each one's nearest cells along those directions."""
+def _points_and_cells(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Unit-length points with the leading directions damped, their nearest cells, and their distances from the mean."""
     sample = features[_sample(len(features), _MOST_WHITENED)]
     centre, spread = sample.mean(dim=0), sample.std(dim=0)
     spread = spread.clamp(min=0.1 * spread.mean().item()).where(spread > 0, 1)
@@ -109,11 +112,12 @@ def _points_and_cells(features: Tensor) -> tuple[Tensor, Tensor]:
     floor = variances[len(variances) // 4].clamp(min=1e-3 * variances[0].item() + 1e-12)
     removed = 1 - ((variances[-1] + floor) / (variances + floor)).sqrt()
     points, leading = torch.empty_like(features), features.new_empty(len(features), len(variances))
+    remoteness = features.new_empty(len(features))
     for rows in torch.arange(len(features)).split(kernel.CHUNK):
         standard = (features[rows] - centre) / spread
-        leading[rows] = product(standard, directions)
+        leading[rows], remoteness[rows] = product(standard, directions), standard.norm(dim=1)
         points[rows] = functional.normalize(standard - product(leading[rows] * removed, directions.T))
-    return points, _nearest_cells(functional.normalize(leading * (1 - removed)))
+    return points, _nearest_cells(functional.normalize(leading * (1 - removed))), remoteness
 
 
 def _nearest_cells(points: Tensor) -> Tensor:
@@ -156,11 +160,14 @@ def _distances(points: Tensor, rows: Tensor, others: Tensor) -> Tensor:
     return distances.masked_fill_(rows[:, None] == others, torch.inf)
 
 
-def _are_full_of_repeats(before: np.ndarray, after: np.ndarray, classes: np.ndarray) -> np.ndarray:
+def _are_full_of_repeats(linked: np.ndarray, links: _Links, classes: np.ndarray) -> np.ndarray:
     """[N] whether each image's class is, or the whole set, by the scenes without and with the likely links."""
+    before, after = (_join(linked, links, links.chance < limit) for limit in (_NEAR_COPY, _LIKELY))
     many, fewer = (np.bincount(classes, scenes == np.arange(len(scenes))) for scenes in (before, after))
     by_class = (fewer < _REPEATS_IN_CLASS * many) & (many >= _FEWEST_OF_A_CLASS)
-    return by_class[classes] | (fewer.sum() < _REPEATS_IN_SET * many.sum())
+    has_link = np.isin(np.arange(len(linked)), links.ends[links.chance < _LIKELY, 0])
+    are_unusual_repeated = has_link[links.is_unusual].mean() >= _REPEATS_AMONG_UNUSUAL
+    return by_class[classes] | (are_unusual_repeated and fewer.sum() < _REPEATS_IN_SET * many.sum())
 
 
 def _join(linked: np.ndarray, links: _Links, is_made: np.ndarray) -> np.ndarray:

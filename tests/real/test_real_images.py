@@ -12,6 +12,9 @@ from dfc import Guard
 from dfc.data.collection import fixed_sample
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.sources.catalogue import DATASETS
+from dfc.data.splits.scenes import scene_numbers
+from dfc.features.encoder import DomainEncoder
+from dfc.features.scenes import group_scenes
 from dfc.networks import dinov2
 from dfc.networks.backbone import Backbone
 from dfc.networks.weights import find_weights
@@ -83,3 +86,9 @@ def test_dinov2_equals_the_publishers_implementation(size):
     with torch.no_grad():
         theirs = transformers.Dinov2Model.from_pretrained(dinov2.NAME)((images - ours.mean) / ours.std).pooler_output
         torch.testing.assert_close(ours(images), theirs, atol=1e-4, rtol=0)
+
+
+def test_photographs_of_similar_objects_are_not_taken_for_a_set_of_repeats(real):
+    photographs = read_user_data(real("trash6")).sample(400)
+    grouped = group_scenes(photographs, DomainEncoder.pretrained(dinov2.NAME, 112, whole=True))
+    assert len(set(scene_numbers(grouped))) > 0.8 * len(photographs.labels)

@@ -44,7 +44,7 @@ def with_scenes(collection: Collection, scenes: np.ndarray) -> Collection:
     log.info(
         f"Some images are related, such as {names[scenes[example]]} and {names[example]}. The {len(names):,} images "
         f"count as {np.count_nonzero(sizes):,} scenes, the largest of {sizes.max():,} images. A scene is a set of "
-        "related images, and stays in one split."
+        "related images, which is never divided between learning and testing."
     )
     return replace(collection, groups=groups)
 
