@@ -108,7 +108,8 @@ def _each_alone(result: EvaluationResult, accuracy: float) -> list[str]:
     line = f"  The trained network alone gets {own:.1%}, and the frozen one alone {frozen:.1%}."
     if frozen > own + _CLEARLY_BETTER:
         is_worse = frozen > accuracy / 100 + _CLEARLY_BETTER
-        line += f" Training has not helped: `dfc guard fit` labels {'better' if is_worse else 'as well'} without it."
+        comparison = "more" if is_worse else "just as"
+        line += f" Training has not helped: `dfc guard fit` needs none, and is {comparison} accurate."
     return [line]
 
 

@@ -46,7 +46,7 @@ _NAMES = {
         "z": "z",
         "z_prime": "z′",
         "student": "Student's head",
-        "untrained": "Untrained",
+        "untrained": "Before training",
         "dinov2": "DINOv2",
     },
     "method": {
