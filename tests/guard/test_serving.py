@@ -63,3 +63,9 @@ def test_a_guard_that_has_used_threads_works_after_a_fork(finished_run):
         assert results.get(timeout=60).score == pytest.approx(expected.score, abs=1e-3)
     finally:
         torch.set_num_threads(threads)
+
+
+def test_a_run_without_a_guard_says_how_to_make_one(program):
+    run = program.fit("--ood.save_guard=false", "--ood.detectors=[knn]")
+    with pytest.raises(DfcError, match=r"has no guard.*--ood\.save_guard true"):
+        Guard.load(run)
