@@ -189,7 +189,7 @@ def test_a_users_poor_classifier_keeps_its_labels_and_is_announced(program):
     guard = Guard.fit(
         write_classes("known", each=40), classifier=module, image_size=32, images_are_unseen=True, **program.filter
     )
-    assert "Accuracy: 33.3%" in guard.report_card and "`dfc guard fit` labels better" in guard.report_card
+    assert "Accuracy: 33.3%" in guard.report_card and "needs none, and is more accurate" in guard.report_card
 
 
 def test_one_class_two_classes_a_flat_folder_and_classes_of_two_images(fit, refused, capsys):
