@@ -103,14 +103,14 @@ def load(
     """`folder` is a guard's, or a run's. `allow` names the user's own classes that may be imported."""
     if (run := RunFolder(folder)).exists:
         folder = run.guard
-        if not holds_guard(folder):
+    if folder.is_file():
+        raise DfcError(f"{folder} is a file, and this needs a guard's folder. An exported guard can only score.")
+    if not holds_guard(folder):
+        if run.exists:
             raise DfcError(
                 f"The run {run.path} has no guard. A sweep saves none by default. To make one, run `lightning test` on "
                 "its checkpoint with --ood.save_guard true."
             )
-    if folder.is_file():
-        raise DfcError(f"{folder} is a file, and this needs a guard's folder. An exported guard can only score.")
-    if not holds_guard(folder):
         raise DfcError(f"{folder} is not a guard: it has no {_DESCRIPTION}.")
     chosen = choose_device(device, module)
     try:
