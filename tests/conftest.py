@@ -136,3 +136,9 @@ def passes(monkeypatch):
 def run(finished_run):
     """A copy of the finished run, to change."""
     return Path(shutil.copytree(finished_run, "runs/copy")).absolute()
+
+
+@pytest.fixture
+def importable(monkeypatch):
+    """Lets child processes import tests.runs.plugins."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")

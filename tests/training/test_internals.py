@@ -13,7 +13,7 @@ from lightning.pytorch.cli import LightningCLI
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 INTERNALS = ROOT / "dfc/training/internals.py"
 
 

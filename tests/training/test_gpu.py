@@ -31,12 +31,12 @@ class CheckPlacement(Callback):
 @pytest.mark.parametrize("precision", ["32", "bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize("method", ["ce_resnet", "supcon", "insure", "tgt"])
 def test_each_method_learns_and_scores_as_on_the_cpu(program, monkeypatch, method, precision):
-    flags = [f"--trainer.precision={precision}", "--trainer.callbacks+=tests.runs.test_gpu.CheckPlacement"]
+    flags = [f"--trainer.precision={precision}", "--trainer.callbacks+=tests.training.test_gpu.CheckPlacement"]
     flags += ["--trainer.max_epochs=5", "--ood.every_n_epochs=2", "--model.freeze_batch_norm=false"]
     run = program.fit(*ON_GPU, *flags, "--data.augmentation=flip_crop", method=method)
     assert record(run)["accelerator"] == "cuda" and table(run, "accuracy")["accuracy"].min() > 70
     monkeypatch.setenv("DFC_CACHE", "cold")
-    on_cpu = program.test(run, "--trainer.accelerator=cpu", "--trainer.precision=32", "--allow=tests.runs.test_gpu")
+    on_cpu = program.test(run, "--trainer.accelerator=cpu", "--trainer.precision=32", "--allow=tests.training.test_gpu")
     # Plain Mahalanobis inverts a nearly singular covariance here, which magnifies rounding.
     ours, theirs = (
         table(r, "scores").filter(regex="^(pt_knn|knn|energy|mahalanobis_pp|fused|layered)$") for r in (run, on_cpu)

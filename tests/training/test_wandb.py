@@ -94,7 +94,7 @@ def test_a_server_that_goes_away_does_not_keep_the_run_waiting(program, monkeypa
 
 
 def test_a_run_outlives_the_background_process(program, wandb_server, capsys):
-    program.fit(*LOGGED, "--trainer.callbacks+=tests.runs.test_wandb.KillService")
+    program.fit(*LOGGED, "--trainer.callbacks+=tests.training.test_wandb.KillService")
     assert capsys.readouterr().err.count("W&B has failed") == 1
     later = program.fit("--wandb.enabled=true", "--ood.enabled=false")
     assert wandb_server.exit_codes == {f"me/dfc/{record(later)['wandb_id']}": 0}
