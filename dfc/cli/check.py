@@ -28,5 +28,5 @@ def main(argv: list[str]) -> int:
     for name, result in run_checks(names or list(CHECKS)):
         verdicts[result.verdict] += 1
         print(f"{result.verdict:<8} {name:<11} {' '.join(result.detail.splitlines())}", flush=True)
-    print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
+    print("In all:", ", ".join(f"{verdict} {count}" for verdict, count in verdicts.items()))
     return int("FAILED" in verdicts)

@@ -142,8 +142,10 @@ def _calibrate(arguments: argparse.Namespace) -> None:
 
 def _export(arguments: argparse.Namespace) -> None:
     arguments.device = "cpu"
-    _load(arguments).export(arguments.out, false_alarm_rate=arguments.false_alarm_rate)
-    print(f"Wrote {arguments.out}")
+    guard = _load(arguments)
+    guard.export(arguments.out, false_alarm_rate=arguments.false_alarm_rate)
+    rate = arguments.false_alarm_rate or guard.false_alarm_rate
+    print(f"Wrote {arguments.out}, with a fixed false-alarm rate of {100 * rate:g}%.")
 
 
 def _check_images(arguments: argparse.Namespace) -> None:

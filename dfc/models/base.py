@@ -281,6 +281,9 @@ class ClassifierModule(LightningModule):
             self._build(backbone_from(blueprint), task)
             if blueprint["kind"] == "custom" and not self.network.is_custom:  # its tensors may well fit
                 raise DfcError(f"This checkpoint's network is built by {blueprint['method']}. Load it with that class.")
+            if (own := blueprint_of(self.network)) and own["kind"] != blueprint["kind"]:
+                name = type(self).__name__
+                raise DfcError(f"{name} did not train this checkpoint. Use the class in its run's config.yaml.")
 
     @classmethod
     def load_from_checkpoint(
@@ -308,7 +311,7 @@ class ClassifierModule(LightningModule):
             The module, with the network that its class builds and the checkpoint's weights.
 
         Raises:
-            DfcError: If the checkpoint names a class that is not allowed.
+            DfcError: If the checkpoint names a class that is not allowed, or holds another method's network.
 
         Example:
             module = CrossEntropyModule.load_from_checkpoint("runs/first/checkpoints/best.ckpt")

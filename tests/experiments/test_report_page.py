@@ -101,7 +101,7 @@ def test_published_figures_are_named_in_words_and_all_go_when_unticked(page, bro
 
 def test_the_winner_and_the_test_are_explained(page, browser):
     text = browser.open(page, 390)
-    assert "Layered, fused\ndfc's own" in text and "Fused\ndfc's own, not in the paper" in text
+    assert "Layered + classifier\ndfc's own" in text and "Fused\ndfc's own, not in the paper" in text
     row = pd.read_csv(page.with_name("wilcoxon.csv")).query("dataset == 'colon' and method == 'ce_resnet'").iloc[0]
     [cells] = browser.value(f"[...document.querySelectorAll('#wilcoxon .pane')].map((pane) => {READ_CELLS})")
     assert [cell.partition("Colon | CE ResNet | ")[2] for cell in cells if "Colon | CE ResNet" in cell] == [

@@ -11,7 +11,8 @@ from sklearn.preprocessing import normalize
 
 from dfc import Guard, Run
 from dfc.data.pixels.augmentation import AUGMENTATIONS
-from dfc.models import Backbone, LoraModule
+from dfc.errors import DfcError
+from dfc.models import Backbone, CrossEntropyModule, LoraModule
 from dfc.networks.adapters import merge_adapters
 from dfc.networks.lora import LoraNetwork
 from tests.conftest import isolate
@@ -125,6 +126,11 @@ def test_a_resumed_run_keeps_its_head_and_ends_as_an_unbroken_one(program, share
     monkeypatch.delenv("BREAK_AT")
     dfc("fit", "--resume=runs/r")
     torch.testing.assert_close(state_of("runs/r"), state_of(program.fit(*flags, method="lora")), atol=0, rtol=0)
+
+
+def test_a_checkpoint_is_refused_by_another_methods_class(tuned):
+    with pytest.raises(DfcError, match="CrossEntropyModule did not train this checkpoint"):
+        CrossEntropyModule.load_from_checkpoint(tuned / "checkpoints/best.ckpt")
 
 
 def test_a_backbone_that_is_no_transformer_is_refused(program, refused):

@@ -110,7 +110,6 @@ _SETS = [
 ]
 OOD_SETS = {ood_set.name: ood_set for ood_set in _SETS}
 TUNING_SET = "tin_tuning"
-KNOWN_SETS = (*OOD_SETS, TUNING_SET, *demo.OOD_SETS)
 
 
 def load_ood_set(name: str, max_images: int | None) -> Images:

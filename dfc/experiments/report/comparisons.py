@@ -34,6 +34,8 @@ def comparison(study: Study, baseline: str | None) -> Table:
     caption = f"In percent. {PAIRED}"
     if (pairs["target_domain"] != "").any():
         caption += " Accuracy on unseen domains is the mean over the targets that both have."
+    if (pairs["metric"] == "oscr").any():
+        caption += " OSCR is the open-set classification rate."
     if len(overall):
         caption += " Over datasets, each seed is averaged first."
     if unpaired := sorted(set(rows.loc[~is_baseline, "method"]) - set(pairs["method"]) - set(rows["baseline"])):

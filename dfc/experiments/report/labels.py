@@ -21,7 +21,7 @@ DETECTORS = {
     "df_mahalanobis_pp": "DF + Mahalanobis++",
     "fused": "Fused",
     "layered": "Layered",
-    "layered_fused": "Layered, fused",
+    "layered_fused": "Layered + classifier",
 }
 KINDS = {"in_domain": "In-domain", "out_of_domain": "Out-of-domain"}
 ALL, ALL_BUT_ROCK, AVERAGE = "All datasets", "All but Rock", "Average"

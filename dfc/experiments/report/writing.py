@@ -100,7 +100,7 @@ def _methods(study: Study) -> list[str]:
     metrics = (
         "FPR@95 is the share of known images flagged at the threshold that catches 95% of the OOD images: "
         "OOD is the positive class. "
-        + "OSCR is like AUROC, but counts a known image only if it is also classified correctly. "
+        + "OSCR, the open-set classification rate, is like AUROC, but counts only correctly classified known images. "
         * bool(study.results["oscr"].notna().any())
     )
     return [
