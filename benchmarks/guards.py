@@ -191,7 +191,7 @@ def measure_folder(folder: Path, arguments: argparse.Namespace) -> Iterator[tupl
         yield from (("A small class", folder.name, small_class(draw)) for draw in draws)
     elif arguments.show == "tuned":
         for draw in draws:
-            yield "Frozen, exact", folder.name, tuned(draw, arguments.outside)
+            yield "Frozen, exact", folder.name, tuned(draw, arguments.outside, filter_image_size=arguments.size)
             for speed in arguments.speeds:
                 options = {"tune": True, "speed": speed, "filter_image_size": arguments.size}
                 yield f"Tuned, {speed}", folder.name, tuned(draw, arguments.outside, **options)
@@ -215,7 +215,7 @@ def main() -> None:
     parser.add_argument("--outside", type=int, default=OUTSIDE_IMAGES, help="images of each out-of-domain set")
     parser.add_argument("--true-groups", metavar="PATTERN", help="for related images: keeps test subjects apart")
     parser.add_argument("--speeds", nargs="+", default=["exact"], help="of the tuned guards")
-    parser.add_argument("--size", type=int, default=SIZE, help="of the tuned guards' images")
+    parser.add_argument("--size", type=int, default=SIZE, help="of the images, with `--show tuned`")
     parser.add_argument("--log", type=Path, help="a JSON Lines file, which gains each guard's figures")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from benchmarks.measure import DEVICE, Line, in_turns, seconds
 from dfc.datamodules import EuroSATDataModule
-from dfc.models import CrossEntropyModule
+from dfc.models import CrossEntropyModule, LoraModule
 from dfc.networks import dinov2
 from dfc.networks.backbone import Backbone
 from dfc.networks.lora import LoraNetwork
@@ -71,13 +71,15 @@ def training() -> Iterator[Line]:
     ours, bare = (256 * steps / statistics.median(times[1:]) for times in (timer.ours, timer.bare))
     detail = f"ResNet-50 at 64 px: {ours:,.0f} against {bare:,.0f} images a second"
     yield Line("Training throughput, over a bare loop", ours / bare, "≥ 0.9", detail)
-    yield lora_step()
+    yield lora_step("A LoRA step, over a forward pass", LoraModule().hparams["patch_dropout"])
+    yield lora_step("The same with every patch", patch_dropout=0)
 
 
-def lora_step() -> Line:
+def lora_step(name: str, patch_dropout: float) -> Line:
     """In float32, against the frozen network's forward pass on the same batch."""
     frozen = Backbone(dinov2.NAME, 112).to(DEVICE).eval()
-    network = LoraNetwork(Backbone(dinov2.NAME, 112), classes=7, rank=16, scale=16).to(DEVICE)
+    backbone = Backbone(dinov2.NAME, 112)
+    network = LoraNetwork(backbone, classes=7, rank=16, scale=16, patch_dropout=patch_dropout).to(DEVICE)
     optimizer = torch.optim.AdamW([part for part in network.parameters() if part.requires_grad], fused=True)
     images, labels = torch.rand(32, 3, 112, 112, device=DEVICE), torch.randint(7, (32,), device=DEVICE)
 
@@ -89,4 +91,4 @@ def lora_step() -> Line:
     forward = torch.no_grad()(lambda: frozen.layers(images))
     stepping, passing = in_turns(step, forward, rounds=7, clock=perf_counter if _ON_GPU else time.process_time)
     detail = f"DINOv2 at 112 px: {stepping / 32:.1e} against {passing / 32:.1e} seconds an image"
-    return Line("A LoRA step, over a forward pass", stepping / passing, "≤ 2.5", detail)
+    return Line(name, stepping / passing, "≤ 2.5", detail)

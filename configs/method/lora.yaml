@@ -4,6 +4,7 @@ model:
   class_path: dfc.models.LoraModule
   init_args:
     rank: 16
+    patch_dropout: 0.5
     head_scale: 16.0
     head_lr: 3.0e-3
     warmup_steps: 10

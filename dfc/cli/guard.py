@@ -56,7 +56,7 @@ def main(argv: list[str]) -> int:
     fit.add_argument("images", help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
     add_reading_options(fit)
     add_mapping_options(fit)
-    add_filter_options(fit, usual_size="the speed's, or 112 with --tune")
+    add_filter_options(fit, usual_size="the speed's, but at most 168 with --tune")
     speeds = "the faster ones catch less, and need the extra `onnx` (default: exact)"
     fit.add_argument("--speed", choices=("exact", "balanced", "fast"), help=speeds)
     fit.add_argument("--tune", action="store_true", help="first adapt the network to the classes (minutes on a CPU)")

@@ -24,7 +24,7 @@ from dfc.guard.report_card import report_card, with_cautions
 from dfc.guard.score import is_one_input, judge_batches
 from dfc.guard.speeds import at_speed, speed_line, speed_named
 from dfc.guard.state import GuardState
-from dfc.guard.tuning import TUNED_SIZE, check_tunable, fit_tuned
+from dfc.guard.tuning import LARGEST_TUNED_SIZE, check_tunable, fit_tuned
 from dfc.guard.update import calibrate, update
 from dfc.guard.verdicts import Verdict
 from dfc.networks import dinov2
@@ -119,7 +119,7 @@ class Guard:
             value_range: The pixel values that are black and white. By default the images' own, unless they are 8-bit.
             filter_model: The frozen network: any timm or Hugging Face image model, or a finished run.
             filter_weights: A local weights file for it.
-            filter_image_size: Its input side in pixels. By default the speed's, or 112 if you `tune`.
+            filter_image_size: Its input side in pixels. By default the speed's, but at most 168 if you `tune`.
             thumbnails: Store small copies of the training images, for review pages on other machines.
             classifier: Your own network, which maps normalised images to logits. The labels stay its own.
             unseen: Images of the same classes that the networks were never trained on. They calibrate the guard.
@@ -164,7 +164,8 @@ class Guard:
         sets = [found.mapped(mapping) for found in sets]
         check_size(sets, false_alarm_rate)
 
-        whole, usual_size = shows_whole(sets[0].images.sizes, whole_images), TUNED_SIZE if tune else pace.image_size
+        whole = shows_whole(sets[0].images.sizes, whole_images)
+        usual_size = min(pace.image_size, LARGEST_TUNED_SIZE) if tune else pace.image_size
         size = usual_size if filter_image_size is None else filter_image_size
         own = None if classifier is None else encoder_around(classifier, image_size, crop_fraction, mean, std, whole)
         exact = DomainEncoder.pretrained(name, size, weights, whole=whole)

@@ -23,7 +23,7 @@ from dfc.ood.precision import full_precision
 
 log = logging.getLogger(__name__)
 
-TUNED_SIZE = 112
+LARGEST_TUNED_SIZE = 168  # by default: it detects clearly more than 112 px, at about half the cost of 224
 _SHARES = {"train": 0.85, "val": 0.15}  # of the images that do not calibrate
 
 
@@ -32,7 +32,10 @@ def check_tunable(exact: DomainEncoder, classes: list[str]) -> None:
     if len(classes) < 2:
         raise DfcError("Tuning learns to tell classes apart, so it needs two or more. Leave out --tune.")
     if "layers" not in exact.offers:
-        raise DfcError(f"Tuning needs a timm ViT, which {exact.network.name} is not. Leave out --tune.")
+        raise DfcError(
+            f"Tuning needs a timm ViT, which {exact.network.name} is not. Leave out --tune. For a larger DINOv2, give "
+            "timm's name for it, such as vit_base_patch14_dinov2."
+        )
 
 
 def fit_tuned(

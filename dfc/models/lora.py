@@ -19,6 +19,8 @@ class LoraModule(ClassifierModule):
 
     Args:
         rank: The rank of each adapter.
+        patch_dropout: The share of each training image's patches that is left out, which makes a step that much
+            cheaper (Liu et al. 2023). EVA and BEiT always get every patch.
         head_scale: Multiplies the cosines.
         head_lr: The head's learning rate; `lr` is the adapters'.
         warmup_steps: A linear rise before the schedule, added to any `warmup_epochs`.
@@ -41,6 +43,7 @@ class LoraModule(ClassifierModule):
     def __init__(
         self,
         rank: int = 16,
+        patch_dropout: float = 0.5,
         head_scale: float = 16.0,
         head_lr: float = 3e-3,
         warmup_steps: int = 10,
@@ -53,13 +56,16 @@ class LoraModule(ClassifierModule):
     ) -> None:
         if not (rank > 0 and 0 < head_scale < math.inf and 0 <= head_lr < math.inf and warmup_steps >= 0):
             raise DfcError("LoRA's rank and head_scale must be above 0, and head_lr and warmup_steps not negative.")
+        if not 0 <= patch_dropout < 1:
+            raise DfcError(f"LoRA's patch_dropout must be at least 0 and below 1, not {patch_dropout}.")
         super().__init__(
             backbone=backbone, optimizer=optimizer, lr=lr, weight_decay=weight_decay, final_lr=final_lr, **kwargs
         )
 
     def build_network(self, backbone: Backbone, task: Task) -> LoraNetwork:
         """Add the adapters and the cosine head."""
-        return LoraNetwork(backbone, len(task.classes), self.hparams["rank"], self.hparams["head_scale"])
+        rank, scale, patch_dropout = (self.hparams[name] for name in ("rank", "head_scale", "patch_dropout"))
+        return LoraNetwork(backbone, len(task.classes), rank, scale, patch_dropout)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The adapters, and the head with its own learning rate."""

@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+from timm.layers import PatchDropout
+from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -22,11 +24,13 @@ class LoraNetwork(BackboneClassifier):
     variant_names = ("tuned",)
     centre: Tensor
 
-    def __init__(self, backbone: Backbone, classes: int, rank: int, scale: float) -> None:
+    def __init__(self, backbone: Backbone, classes: int, rank: int, scale: float, patch_dropout: float = 0.0) -> None:
         super().__init__(backbone, classes=classes, rank=rank, scale=scale)
         self.scale, width = scale, backbone.layer_width()
         backbone.requires_grad_(False)
         add_adapters(backbone.model.get_submodule("blocks"), rank)
+        if isinstance(model := backbone.model, VisionTransformer):  # EVA and BEiT need the whole grid in attention
+            model.patch_drop = PatchDropout(patch_dropout, model.num_prefix_tokens)
         self.class_directions = nn.Parameter(torch.randn(classes, width))
         self.register_buffer("centre", torch.zeros(width))
         self._fusable: list[Any] = [layer for layer in backbone.modules() if getattr(layer, "fused_attn", False)]

@@ -8,6 +8,7 @@ import torch
 
 from dfc import DfcError, ExportedGuard, Guard
 from dfc.configs import plain_settings, read_yaml
+from dfc.features.encoder import DomainEncoder
 from dfc.models import LoraModule
 from dfc.training import tuning
 from tests.support import dfc, write_classes
@@ -81,6 +82,16 @@ def test_the_frozen_network_is_kept_if_tuning_does_harm(program, monkeypatch, ca
     known = write_classes("known", each=60)
     kept, frozen = (Guard.fit(known, tune=tune, **program.filter) for tune in (True, False))
     assert "Tuning did harm" in caplog.text and kept(known) == frozen(known)
+
+
+@pytest.mark.parametrize(("speed", "size"), [("exact", 168), ("balanced", 168), ("fast", 112)])
+def test_the_default_image_size_is_the_speeds_but_at_most_168(shared, monkeypatch, speed, size):
+    def stop(name, image_size, *_, **__):
+        raise InterruptedError(image_size)
+
+    monkeypatch.setattr(DomainEncoder, "pretrained", stop)
+    with pytest.raises(InterruptedError, match=str(size)):
+        Guard.fit(shared / "shapes", tune=True, speed=speed)
 
 
 def test_what_cannot_be_tuned_is_refused(program, shared):

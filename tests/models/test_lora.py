@@ -58,6 +58,18 @@ def test_adapters_train_as_the_merged_weights_would_and_frozen_weights_get_no_gr
     torch.testing.assert_close(adapters["blocks.0.attn.qkv.lora_up"].grad, expected, atol=1e-3, rtol=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("name", "size", "in_training", "in_evaluation"),
+    [("test_vit", 64, 1 + 8, 1 + 16), ("test_vit3", 64, 1 + 8, 1 + 16), ("eva02_tiny_patch14_224", 56, 1 + 16, 1 + 16)],
+)
+def test_patches_are_dropped_in_training_alone(name, size, in_training, in_evaluation):
+    network, tokens = LoraNetwork(Backbone(name, size), classes=3, rank=2, scale=16, patch_dropout=0.5), []
+    network.backbone.model.blocks[0].register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[1]))
+    for is_training in (True, False):
+        network.train(is_training)(torch.rand(2, 3, size, size))
+    assert tokens == [in_training, in_evaluation]
+
+
 def test_bfloat16_steps_on_a_cpu_avoid_fused_attention_and_leave_evaluation_as_it_was():
     torch.manual_seed(0)
     network, images = LoraNetwork(Backbone("test_vit", 32), classes=3, rank=2, scale=16), torch.rand(2, 3, 32, 32)
