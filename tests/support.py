@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 import tifffile
 from PIL import Image
 
@@ -15,6 +16,14 @@ from dfc.cli.main import main
 SIDE = 32
 COLOURS = np.array([[200, 40, 40], [40, 200, 40], [40, 40, 200], [200, 200, 40], [40, 200, 200], [120, 120, 120]])
 COMMAND = [sys.executable, "-m", "dfc"]
+# Another batch or instruction set sums in another order. A squared distance is a difference of float32 sums, which
+# can cancel 8 of their 24 bits, and a score magnifies it by the 64 steps between quantiles, which takes 6 more.
+SCORE_TOLERANCE = 2**14 * float(np.finfo(np.float32).eps)
+
+
+def approx_scores(expected):
+    """For scores of the same images by the same float32 network."""
+    return pytest.approx(expected, rel=SCORE_TOLERANCE, abs=SCORE_TOLERANCE)
 
 
 def picture(label, random, tint=0):

@@ -6,6 +6,7 @@ import torch
 from scipy import stats
 
 from dfc import DfcError, Guard
+from tests.support import approx_scores
 
 NAMES = np.array(["ash", "beech", "cedar"])
 MEANS = 3 * np.random.default_rng(0).normal(size=(4, 16))
@@ -27,7 +28,7 @@ def test_labels_alarms_and_saving(guard):
     assert [verdict.label for verdict in verdicts[:3]] == list(NAMES) and all(v.is_alarm for v in verdicts[3::4])
     guard.save("guard")
     loaded = Guard.load("guard")
-    assert loaded(torch.tensor(new)) == verdicts and loaded(new[5]).score == pytest.approx(verdicts[5].score, rel=1e-4)
+    assert loaded(torch.tensor(new)) == verdicts and loaded(new[5]).score == approx_scores(verdicts[5].score)
     assert Guard.fit_features(new.repeat(2, 0) + np.arange(160)[:, None])(new[0]).label is None
 
 

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from dfc import DfcError, Guard
-from tests.support import dfc, picture, save, table, write_classes
+from tests.support import approx_scores, dfc, picture, save, table, write_classes
 
 
 @pytest.fixture
@@ -31,9 +31,7 @@ def score(guard, *arguments):
 def test_a_runs_guard_gives_the_scores_of_its_table(finished_run, shared):
     scores, guard = table(finished_run, "scores"), Guard.load(finished_run / "guard", device="cpu")
     paths = [shared / ("noise" if row.set == "noise" else "shapes") / row.sample for row in scores.itertuples()]
-    np.testing.assert_allclose(
-        [verdict.score for verdict in guard(paths)], scores["layered_fused"], rtol=1e-3, atol=1e-3
-    )
+    assert [verdict.score for verdict in guard(paths)] == approx_scores(scores["layered_fused"].tolist())
     assert guard.calibration_images == (table(finished_run, "splits")["split"] == "calibration").sum()
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from dfc import DfcError, Guard
-from tests.support import blobs, picture, save, write_classes
+from tests.support import approx_scores, blobs, picture, save, write_classes
 
 
 def test_a_guard_holds_no_names_of_files_or_folders(program, tmp_path):
@@ -60,7 +60,7 @@ def test_a_guard_that_has_used_threads_works_after_a_fork(finished_run):
         expected, results = guard(images)[0], context.Queue()
         child = context.Process(target=lambda: results.put(guard(images)[0]), daemon=True)
         child.start()
-        assert results.get(timeout=60).score == pytest.approx(expected.score, abs=1e-3)
+        assert results.get(timeout=60).score == approx_scores(expected.score)
     finally:
         torch.set_num_threads(threads)
 

@@ -18,7 +18,7 @@ from PIL import Image
 
 from dfc import DfcError, ExportedGuard, Guard
 from tests.conftest import isolate
-from tests.support import dfc, picture, save, write_classes
+from tests.support import approx_scores, dfc, picture, save, write_classes
 
 pytestmark = pytest.mark.slow
 CHECKOUT = Path(__file__).parents[2]
@@ -75,9 +75,9 @@ def test_an_images_score_does_not_depend_on_its_batch(fast):
     random = np.random.default_rng(1)
     images = np.stack([*(picture(label, random) for label in range(5)), np.full((32, 32, 3), 255, np.uint8)])
     alone = [guard(image).score for image in images]
-    np.testing.assert_allclose([verdict.score for verdict in guard(images)], alone, rtol=1e-3)
+    assert [verdict.score for verdict in guard(images)] == approx_scores(alone)
     together, *singly = (session.run(["score"], {"images": batch})[0] for batch in (images, *images[:, None]))
-    np.testing.assert_allclose(together, np.concatenate(singly), rtol=1e-3)
+    assert together == approx_scores(np.concatenate(singly))
     np.testing.assert_allclose(together, alone, rtol=0.2, atol=0.2)  # the graph's own resizing rounds otherwise
 
 

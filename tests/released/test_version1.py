@@ -14,7 +14,7 @@ from dfc import Guard, Run
 from dfc.models import CrossEntropyModule
 from tests.released import networks, store  # noqa: F401 - registers the models
 from tests.studies import load_study
-from tests.support import dfc, record, table, write_classes
+from tests.support import SCORE_TOLERANCE, dfc, record, table, write_classes
 
 STORED = Path(__file__).with_name("version1")
 FINISHED, BROKEN = Path("runs/finished"), Path("runs/broken")
@@ -27,7 +27,7 @@ def _released(_isolated, tmp_path):
         config.write_text(config.read_text().replace(str(store.ORIGIN), str(tmp_path)))
 
 
-def assert_scores_as_released(run, tolerance=2e-3):
+def assert_scores_as_released(run, tolerance=SCORE_TOLERANCE):
     released = table(STORED / FINISHED, "scores").filter(regex="^(set|sample|pt_knn|energy|knn|mahalanobis_pp|fused)$")
     pd.testing.assert_frame_equal(table(run, "scores")[released.columns], released, rtol=tolerance, atol=tolerance)
 

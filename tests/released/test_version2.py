@@ -9,6 +9,7 @@ import pytest
 from dfc import ExportedGuard, Guard
 from tests.released import networks  # noqa: F401 - registers the models
 from tests.released import store_version2 as store
+from tests.support import SCORE_TOLERANCE
 
 STORED = Path(__file__).with_name("version2")
 
@@ -20,7 +21,7 @@ def _released(_isolated, tmp_path):
 
 def assert_verdicts_as_released(name, guard):
     # Integer kernels round differently on other processors.
-    tolerance = 0.05 if name == "int8" else 2e-3
+    tolerance = 0.05 if name == "int8" else SCORE_TOLERANCE
     released = json.loads((STORED / "verdicts.json").read_text())[name]
     for now, then in zip(store.verdicts(name, guard), released, strict=True):
         assert now[:2] == then[:2] and now[2] == pytest.approx(then[2], rel=tolerance, abs=tolerance)
