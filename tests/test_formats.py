@@ -18,7 +18,7 @@ def test_the_run_folder(finished_run):
     fields = f"{KEYS} finished command classes held_out_classes ood_sets not_applicable detectors wandb_id versions"
     assert set(fields.split()) <= record(finished_run).keys()
     columns = {
-        "splits": "sample label split scene",
+        "splits": "sample label split scene flag",
         "accuracy": f"{KEYS} domain split n accuracy calibration_error",
         "per_class": f"{KEYS} domain split label n recall precision",
         "collapse": f"{KEYS} features reader bits error n effective_rank",
@@ -49,9 +49,9 @@ def test_the_checkpoint(finished_run):
 
 def test_the_guard(finished_run):
     description = json.loads((finished_run / "guard/guard.json").read_text())
-    assert description.pop("format_version") == 3
+    assert description.pop("format_version") == 4
     fields = "tensors_sha256 classes false_alarm_rate encoders terms gallery forecast checksum"
-    fields += " fitted_classes per_class groups_scenes is_tuned uncovered blank_rule"
+    fields += " fitted_classes per_class groups_scenes is_tuned uncovered fixed_alarms blank_rule"
     assert description.keys() == set(fields.split())
     view = description["encoders"]["domain"]["preprocessing"]
     assert view.keys() == {"size", "fit", "crop_fraction", "interpolation", "draft_side"}
@@ -80,8 +80,9 @@ def test_the_guard(finished_run):
         *(f"surprises.{term}.{name}" for term in range(4) for name in SURPRISE),
     }
     assert named("scorer.", names) - {f"fused.part_modules.0.detector.{name}" for name in layered} == {
-        *("calibration", "vote_weights", "foreign_remoteness", "held_out_scores", "held_out_labels"),
+        *("calibration", "vote_weights", "foreign_remoteness", "allowances.factors", "allowances.limits"),
         *(f"class_ranks.{name}" for name in ("classes", "counts", "is_promised", "labels", "scores")),
+        *("class_ranks.takes_any_label", "class_ranks.takes_foreign"),
         *(f"fused.part_modules.1.{name}" for name in MAHALANOBIS),
         *(f"fused.surprises.{term}.{name}" for term in range(3) for name in SURPRISE),
     }

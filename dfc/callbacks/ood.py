@@ -112,16 +112,13 @@ class OODEvaluation(EvaluationSettings, Callback):
     _data: ImageDataModule | None = None
     _checked: tuple[ImageDataModule, LightningModule] | None = None
     _filter: DomainEncoder | None = None  # None for accuracy alone
-    _lent: DomainEncoder | None = None  # it has found the data's scenes, and becomes the filter
+    _made: DomainEncoder | None = None  # it has checked the data, and becomes the filter
     _control: meter.Bounds = {}  # noqa: RUF012 - replaced, never changed
 
-    def lend_filter(self, data: ImageDataModule, device: torch.device) -> None:
-        """Let the data find related images with the frozen network. Call it before the data is split."""
-        data.scene_encoder = partial(self._filter_to_lend, device) if self.enabled else None
-
-    def _filter_to_lend(self, device: torch.device, whole: bool) -> DomainEncoder:
-        self._lent = self.make_filter(whole=whole).to(device)
-        return self._lent
+    def frozen_network(self, device: torch.device, whole: bool) -> DomainEncoder | None:
+        """The filter's network, with which a user's images are checked before they are split."""
+        self._made = self.make_filter(whole=whole).to(device) if self.enabled else None
+        return self._made
 
     def find_sets(self, data: ImageDataModule) -> None:
         """Fetch the weights and the sets, so that nothing fails after training."""
@@ -132,7 +129,7 @@ class OODEvaluation(EvaluationSettings, Callback):
         self.dataset_digests = set((data.load() if is_sampled else data.splits.collection).images.digests)
         self._filter, self._found = None, {}
         if self.enabled and "test" in self.sets.parts:
-            self._filter, self._lent = self._lent or self.make_filter(whole=data.shows_whole), None
+            self._filter, self._made = self._made or self.make_filter(whole=data.shows_whole), None
             self._found = find_outside(self, partial(self._decoded_set, data))
             self.sets = self.sets.with_outside(self, self._found)
         self._data = data
@@ -152,7 +149,6 @@ class OODEvaluation(EvaluationSettings, Callback):
         if stage == "predict":
             return
         data = image_data(trainer.datamodule)  # type: ignore[attr-defined]
-        self.lend_filter(data, trainer.strategy.root_device)
         self.find_sets(data)
         by_rank = ranks.gather(set(self._found))
         if disputed := set.union(*by_rank) - set.intersection(*by_rank):

@@ -133,11 +133,10 @@ def _fetch(arguments: argparse.Namespace) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    from dfc.data.check import check_collection
     from dfc.data.readers.user_data import read_user_data
-    from dfc.data.splits.scenes import scene_numbers
     from dfc.ood.conformal import images_needed
     from dfc.ood.detectors.domain_filter import check_enough_for_k
+    from dfc.prepare.summary import check_collection
 
     if arguments.k < 1:
         raise DfcError(f"--k must be at least 1, not {arguments.k}.")
@@ -147,7 +146,7 @@ def _check(arguments: argparse.Namespace) -> None:
     print(text)
     splits.require(["train", "val", "test"])
     check_enough_for_k(arguments.k, len(splits.indices("train")))
-    calibration_scenes = set(scene_numbers(splits.collection)[splits.indices("calibration")])
+    calibration_scenes = set(splits.scenes[splits.indices("calibration")])
     if len(calibration_scenes) < images_needed(0.05):
         print(
             f"A run would save no guard: a 5% false-alarm rate needs {images_needed(0.05)} calibration images, each "

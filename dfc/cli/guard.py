@@ -52,6 +52,10 @@ def main(argv: list[str]) -> int:
         command.add_argument("--out", type=Path, required=True, help="the new guard's folder")
         command.add_argument("--overwrite", action="store_true", help="replace a guard that is there")
         add_scenes_option(command, "yes" if command is fit else "as the guard was fitted")
+    for command in (fit, calibrate):
+        about = "blank and plainly foreign images: `alarm` counts them towards the rate (default), `drop` leaves them "
+        about += "out as no part of your source, and `genuine` makes the guard accept them"
+        command.add_argument("--junk", choices=("alarm", "drop", "genuine"), help=about)
 
     fit.add_argument("images", help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
     add_reading_options(fit)

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from dfc.datamodules.base import ImageDataModule
-from dfc.datamodules.own import image_data
+from dfc.datamodules.own import for_trainer, image_data
 from dfc.errors import DfcError
 from dfc.evaluation.extraction import detector_device
 from dfc.evaluation.sets import sets_at_hand
@@ -23,7 +24,7 @@ from dfc.training import layering
 from dfc.training.identity import has_data_of
 from dfc.training.interruption import end_on_sigterm
 from dfc.training.predict import predict
-from dfc.training.restoring import use_trained_splits, with_weights
+from dfc.training.restoring import as_trained, prepared_data, with_weights
 from dfc.training.start import Start, find_start
 from dfc.training.trainer import run_trainer
 
@@ -62,13 +63,15 @@ def _dispatch(start: Start) -> None:
     elif command.name == "predict":
         assert start.checkpoint is not None and start.checkpoint_path is not None
         images = options.images or layering.last_value(command.flags, "data.path")
+        data = parts.data
         if images is None:
-            parts.ood.lend_filter(image_data(parts.data), _device(start))
-            use_trained_splits(start, image_data(parts.data))
-        elif start.origin and isinstance(parts.data, ImageDataModule):
-            parts.data.mapping = start.origin.mapping
+            data = for_trainer(
+                prepared_data(start, image_data(data), partial(parts.ood.frozen_network, _device(start)))
+            )
+        elif start.origin and isinstance(data, ImageDataModule):
+            data = as_trained(data, start.origin)
         model = with_weights(parts.model, start.checkpoint)
-        lines = predict(model, parts.data, start.checkpoint_path, images, Path(options.out), _device(start))
+        lines = predict(model, data, start.checkpoint_path, images, Path(options.out), _device(start))
         print(*lines, f"Wrote {options.out}", sep="\n")
     else:
         run_trainer(start, parts)
@@ -85,9 +88,8 @@ def _device(start: Start) -> torch.device:
 def _evaluate_if_changed(start: Start, parts: Any) -> None:
     folder = start.folder
     assert folder is not None
-    record, data = folder.record(), image_data(parts.data)
-    data.mapping = record.mapping
-    if not has_data_of(folder, data):
+    record = folder.record()
+    if not has_data_of(folder, as_trained(image_data(parts.data), record)):
         raise DfcError(f"The run in {folder} was trained on other images or labels. Choose a new --run_name.")
     changes = list(start.settings.evaluation_changes(folder.required_settings()))
     if not changes and record.ood_fingerprint:

@@ -143,3 +143,8 @@ class ArrayImages(Images):
     def _white(self) -> int | None:
         # Judged from all the rows: one dark image says nothing about the depth.
         return 65535 if self.array.dtype.kind in "iu" and self.array.itemsize > 1 and self.array.max() > 255 else None
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureRows(ArrayImages):
+    """A user's rows of features, which stand in for images and have no pixels to check."""

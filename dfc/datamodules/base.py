@@ -1,20 +1,22 @@
 """What single-domain and multi-source DataModules share."""
 
+import copy
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset
 
 from dfc.data.batch import Batch
 from dfc.data.collection import Collection, describe_skipped
 from dfc.data.images import Images
+from dfc.data.manifest import Manifest
 from dfc.data.pixels.ahead import for_sending
 from dfc.data.pixels.augmentation import AUGMENTATIONS, AugmentationName, to_float
 from dfc.data.pixels.mapping import PixelMapping, check_settings
@@ -23,15 +25,27 @@ from dfc.data.pixels.store import Pixels, StoredPixels, open_pixels
 from dfc.data.pixels.threads import CORES
 from dfc.data.readers.loaders import Normalisation
 from dfc.data.sources.catalogue import DATASETS
-from dfc.data.splits.stratified import Splits, choose_held_out
+from dfc.data.splits.stratified import choose_held_out
 from dfc.datamodules.sampling import GlobalBatches, RepeatedBatches, ShuffledBatches
 from dfc.devices import sent_to
 from dfc.errors import DfcError
 from dfc.features import ranks
 from dfc.features.encoder import Encoder
-from dfc.features.scenes import group_scenes
+from dfc.prepare.checks.blank import flag_blanks_among
+from dfc.prepare.checks.labels import respelt, spelt_alike
+from dfc.prepare.steps import frozen_features, prepare
 
 log = logging.getLogger(__name__)
+
+
+FrozenNetwork = Callable[[bool], Encoder | None]  # makes it, given whether it is to see whole images
+
+
+class Trained(NamedTuple):
+    """How a trained model's images were read."""
+
+    mapping: PixelMapping | None
+    classes: Sequence[str] = ()  # known and held out. Their spellings stand, even if two are alike
 
 
 class _Batches(Dataset[Batch]):
@@ -53,13 +67,14 @@ class _Loader(DataLoader[Batch]):
 
 
 class ImageDataModule(LightningDataModule):
-    """The base of all of dfc's DataModules. It reads, splits and caches the images when they are first needed."""
+    """The base of all of dfc's DataModules. It describes a source, and loads the images of that source's manifest."""
 
     name: str  # the dataset's, in the catalogue and in results
     normalisation: Normalisation | None = None  # of a user's own loaders; dfc's give floats in [0, 1]
     whole_images: bool | None = False  # None squashes the images if any is not square
-    has_near_duplicates = False  # found and grouped, once the splits are made
-    scene_encoder: Callable[[bool], Encoder] | None = None  # makes the frozen network, given `shows_whole`
+    is_users_data = False  # its labels and images are checked. A published dataset keeps its labels and its splits
+    group_near_duplicates = False
+    _trained: Trained | None = None
 
     def __init__(
         self,
@@ -111,8 +126,8 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def mapping(self) -> PixelMapping | None:
-        """How deep or multi-band images become RGB. Assign a trained model's own before the data is read."""
-        return self.splits.collection.images.mapping
+        """How deep or multi-band images become RGB."""
+        return self.splits.collection.images.mapping if self._trained is None else self._trained.mapping
 
     @cached_property
     def shows_whole(self) -> bool:
@@ -142,45 +157,76 @@ class ImageDataModule(LightningDataModule):
         """The whole dataset."""
         return DATASETS[self.name].load()
 
+    def labelled_images(self) -> Collection:
+        """The whole dataset, with a user's labels spelt alike."""
+        known = () if self._trained is None else self._trained.classes
+        return spelt_alike(self.load(), known) if self.is_users_data else self.load()
+
     def usable_images(self) -> Collection:
         """The dataset through a first pixel mapping, since scenes are found before there is a training part."""
-        whole = self.load()
-        is_unmapped = "mapping" in vars(self) and self.mapping is None
+        whole, is_unmapped = self.labelled_images(), self._trained is not None and self._trained.mapping is None
         return whole.mapped(None if is_unmapped else whole.choose_mapping(self.bands, self.value_range))
 
-    def split(self, collection: Collection, held_out: list[str]) -> Splits:
+    def split(self, collection: Collection, held_out: list[str]) -> Manifest:
         """Assign each image to a split."""
         raise NotImplementedError
-
-    def grouped(self, collection: Collection) -> Collection:
-        """With related images in one group, for `split`. Without a frozen network, only pixels are compared."""
-        is_whole = shows_whole(collection.images.sizes, self.whole_images)
-        scenes = group_scenes(collection, self.scene_encoder(is_whole) if self.scene_encoder else None)
-        self.has_near_duplicates = scenes is not collection
-        return scenes
 
     def training_batches(self) -> ShuffledBatches:
         """Which images form each step."""
         return ShuffledBatches(self.splits.indices("train"), self.batch_size, self.seed)
 
-    @cached_property
-    def splits(self) -> Splits:
-        """The images, and the split that each is in. The data is read on first use."""
+    def make_manifest(self, network: FrozenNetwork | None = None) -> Manifest:
+        """Read, check and split the images, and keep nothing. Without a frozen network, only pixels are checked."""
         whole = self.usable_images()
-        held_out = choose_held_out(whole.classes, self.seed, self.held_out_fraction, self.held_out_classes)
-        splits = self.split(whole.sample(self.max_images), held_out)
+        named = self.held_out_classes and list(respelt(self.held_out_classes, whole.classes))
+        held_out = choose_held_out(whole.classes, self.seed, self.held_out_fraction, named)
+        sample, split = whole.sample(self.max_images), partial(self.split, held_out=held_out)
+        if self.is_users_data:
+            manifest = self._checked(sample, split, network)
+        else:  # the run's guard must know how many of its calibration images are blank
+            manifest = flag_blanks_among(manifest := split(sample), manifest.indices("calibration"))
         if whole.skipped:
             log.warning(describe_skipped(whole.skipped))
-        splits.require(["train", "val", "test"])
-        log.info(f"{self.name}: {splits.describe()}")
-        return self._with_final_mapping(splits)
+        manifest.require(["train", "val", "test"])
+        log.info(f"{self.name}: {manifest.describe()}")
+        return self._with_final_mapping(manifest)
 
-    def _with_final_mapping(self, splits: Splits) -> Splits:
+    @cached_property
+    def splits(self) -> Manifest:
+        """The manifest that it loads. Unless it is `serving` one, that is made on first use."""
+        return self.make_manifest(network_of(self.trainer))
+
+    def serving(self, manifest: Manifest) -> Self:
+        """A copy that loads this manifest."""
+        served = copy.copy(self)
+        served.splits = manifest
+        return served
+
+    def reading_as(self, trained: Trained) -> Self:
+        """A copy that reads images and labels as they were read for a trained model."""
+        reading = copy.copy(self)
+        reading._trained = trained
+        return reading
+
+    def _checked(
+        self, collection: Collection, split: Callable[[Collection], Manifest], network: FrozenNetwork | None
+    ) -> Manifest:
+        network = network if collection.domains is None else None  # to one domain, all others are foreign
+        encoder = network(shows_whole(collection.images.sizes, self.whole_images)) if network else None
+        frozen = None if encoder is None else frozen_features(collection, encoder)
+        manifest = prepare(collection, frozen, split, groups_scenes=self.group_near_duplicates)
+        if frozen is None:
+            return manifest
+        # Every rank takes the first one's columns, since machines round differently.
+        groups, parts, flags = ranks.gather((manifest.collection.groups, manifest.parts, manifest.flags))[0]
+        return replace(manifest, collection=replace(manifest.collection, groups=groups), parts=parts, flags=flags)
+
+    def _with_final_mapping(self, splits: Manifest) -> Manifest:
         images = splits.collection.images
-        mapping = vars(self).get("mapping", images.mapping)
+        mapping = images.mapping if self._trained is None else self._trained.mapping
         if mapping is None:
             return splits
-        if "mapping" not in vars(self):
+        if self._trained is None:
             trained = images.take(splits.indices("train")).choose_mapping(self.bands, self.value_range) or mapping
             mapping = replace(mapping, black=trained.black, white=trained.white)
         images, _, misfits = images.mapped(mapping)
@@ -224,9 +270,6 @@ class ImageDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         """Download, check and decode the images. File locks make this safe on every rank and in concurrent runs."""
-        for callback in getattr(self.trainer, "callbacks", ()):  # Lightning sets them up after the data
-            if hasattr(callback, "lend_filter"):
-                callback.lend_filter(self, self.trainer.strategy.root_device)  # type: ignore[union-attr]
         _ = self.evaluation_pixels
         if stage == "fit":
             _ = self.training_pixels
@@ -280,3 +323,11 @@ class ImageDataModule(LightningDataModule):
         # Its own generator, since every pass over a loader draws a seed and would shift training's random numbers.
         options: dict[str, Any] = {"num_workers": workers, "pin_memory": on_gpu, "generator": torch.Generator()}
         return _Loader(dataset, batch_size=None, sampler=batches, collate_fn=for_sending, **options)
+
+
+def network_of(trainer: Trainer | None) -> FrozenNetwork | None:
+    """That of the trainer's OOD evaluation, if it has one."""
+    for callback in getattr(trainer, "callbacks", ()):
+        if trainer is not None and hasattr(callback, "frozen_network"):
+            return partial(callback.frozen_network, trainer.strategy.root_device)
+    return None

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from dfc.data.collection import Collection
+from dfc.data.manifest import Manifest
 from dfc.data.pixels.augmentation import AugmentationName
 from dfc.data.readers.folders import read_domain_folders
 from dfc.data.splits.domainbed import split_domains
-from dfc.data.splits.stratified import Splits
 from dfc.datamodules.base import ImageDataModule
 from dfc.datamodules.sampling import DomainBatches
 from dfc.datamodules.single_domain import name_of
@@ -61,7 +61,7 @@ class MultiSourceDataModule(ImageDataModule):
         self.chosen_sources = [source_domains] if isinstance(source_domains, str) else source_domains
         self.held_back_fraction = held_back_fraction
 
-    def split(self, collection: Collection, held_out: list[str]) -> Splits:
+    def split(self, collection: Collection, held_out: list[str]) -> Manifest:
         """Split each domain as DomainBed does."""
         held_back = self.held_back_fraction
         if held_back is None:
@@ -89,6 +89,8 @@ class DomainFolderDataModule(MultiSourceDataModule):
         data = DomainFolderDataModule("sites", target_domain="hospital_c")
         trainer.fit(model, datamodule=data)
     """
+
+    is_users_data = True
 
     def __init__(self, path: str, name: str | None = None, **kwargs: Any) -> None:
         """Check the settings. No image is read yet.

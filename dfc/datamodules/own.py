@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,10 +20,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from dfc.data.batch import Batch
 from dfc.data.collection import Collection
 from dfc.data.images import FileImages
+from dfc.data.manifest import Manifest
 from dfc.data.readers.loaders import plain_pair, read_loaders
 from dfc.data.splits.scenes import scene_numbers
-from dfc.data.splits.stratified import Splits, split_collection
-from dfc.datamodules.base import ImageDataModule
+from dfc.data.splits.stratified import split_collection
+from dfc.datamodules.base import FrozenNetwork, ImageDataModule, network_of
 from dfc.datamodules.seeding import seeded
 from dfc.errors import DfcError
 
@@ -43,6 +44,11 @@ def image_data(datamodule: LightningDataModule | None) -> ImageDataModule:
     return getattr(datamodule, _ADAPTER)
 
 
+def for_trainer(data: ImageDataModule) -> LightningDataModule:
+    """The other way round: the DataModule that Lightning is given."""
+    return data.own if isinstance(data, OwnData) else data
+
+
 class OwnData(ImageDataModule):
     """The images behind a user's loaders, with the resizing and the normalisation that lead back to their tensors."""
 
@@ -57,14 +63,27 @@ class OwnData(ImageDataModule):
         self.whole_images = self.preprocessing.fit == "squash"
         self.own, self.has_test_loader = own, "test" in loaders
         self._held_back = loaders["val" if "val" in loaders else "test"]
-        self._groups_near_duplicates = getattr(own, "group_near_duplicates", True)
+        self.group_near_duplicates = getattr(own, "group_near_duplicates", True)
         self._show()
 
     @cached_property
-    def splits(self) -> Splits:
-        given = self._loaded.collection
-        collection = self.grouped(given) if self._groups_near_duplicates else given
-        splits = _LabelledSplits(collection, _parts(collection, self.seed), [], names=self._loaded.classes)
+    def splits(self) -> Manifest:
+        return self.make_manifest(network_of(self.own.trainer))
+
+    def serving(self, manifest: Manifest) -> Self:
+        """The copy becomes the adapter of the user's DataModule."""
+        served = super().serving(manifest)
+        setattr(self.own, _ADAPTER, served)
+        return served
+
+    def labelled_images(self) -> Collection:
+        return self._loaded.collection
+
+    def make_manifest(self, network: FrozenNetwork | None = None) -> Manifest:
+        def split(collection: Collection) -> Manifest:
+            return _LabelledManifest(collection, _parts(collection, self.seed), names=self._loaded.classes)
+
+        splits = self._checked(self._loaded.collection, split, network)
         if not all(len(splits.indices(part)) for part in ("val", "test")):
             raise DfcError(
                 "Your DataModule's validation and test loaders hold too few scenes that are not also in training. If "
@@ -101,7 +120,7 @@ class OwnData(ImageDataModule):
 
 
 @dataclass(frozen=True, eq=False)
-class _LabelledSplits(Splits):
+class _LabelledManifest(Manifest):
     """The classes are in the order of the user's own labels."""
 
     names: list[str] = field(default_factory=list)

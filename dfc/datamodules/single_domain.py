@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from dfc.data.collection import Collection
+from dfc.data.manifest import Manifest
 from dfc.data.readers.listing import as_text
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.sources.demo import read_sample
-from dfc.data.splits.stratified import Splits, split_collection
+from dfc.data.splits.stratified import split_collection
 from dfc.datamodules.base import ImageDataModule
 
 
@@ -21,7 +22,7 @@ class SingleDomainDataModule(ImageDataModule):
         trainer.fit(model, datamodule=data)
     """
 
-    def split(self, collection: Collection, held_out: list[str]) -> Splits:
+    def split(self, collection: Collection, held_out: list[str]) -> Manifest:
         """Split each class by the seed, keeping copies and groups together."""
         return split_collection(collection, self.seed, held_out)
 
@@ -43,6 +44,8 @@ class FolderDataModule(SingleDomainDataModule):
         data = FolderDataModule("labels.csv", group_column="patient", image_size=128)
         trainer.fit(model, datamodule=data)
     """
+
+    is_users_data = True
 
     def __init__(
         self,
@@ -79,10 +82,6 @@ class FolderDataModule(SingleDomainDataModule):
         self.path, self.image_root, self.name = path, image_root, name or name_of(path)
         self.group_column, self.group_pattern = group_column, group_pattern
         self.group_near_duplicates, self.whole_images = group_near_duplicates, whole_images
-
-    def split(self, collection: Collection, held_out: list[str]) -> Splits:
-        """Group related images, unless that is turned off, and then split."""
-        return super().split(self.grouped(collection) if self.group_near_duplicates else collection, held_out)
 
     def load(self) -> Collection:
         """Read the folder, table, list or array file."""

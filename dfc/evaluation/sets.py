@@ -10,10 +10,9 @@ import numpy as np
 
 from dfc.data.collection import describe_skipped
 from dfc.data.images import content_hash
+from dfc.data.manifest import Manifest
 from dfc.data.pixels.mapping import PixelMapping
 from dfc.data.pixels.store import Pixels
-from dfc.data.splits.scenes import scene_numbers
-from dfc.data.splits.stratified import Splits
 from dfc.errors import DfcError
 from dfc.evaluation.settings import PART_NAMES, EvaluationSettings
 from dfc.features.sets import ImageSet, Listing
@@ -94,7 +93,7 @@ class Sets(Generic[AnySet]):
         }
 
 
-def part_indices(splits: Splits) -> dict[str, np.ndarray]:
+def part_indices(splits: Manifest) -> dict[str, np.ndarray]:
     """The parts that have images. `test` is in-distribution; a target domain's images are `target`."""
     parts = {part: splits.indices(part) for part in PART_NAMES}
     in_target = splits.in_target(parts["test"])
@@ -102,9 +101,9 @@ def part_indices(splits: Splits) -> dict[str, np.ndarray]:
     return {name: indices for name, indices in parts.items() if len(indices)}
 
 
-def dataset_parts(splits: Splits, domains: np.ndarray, decoded: Pixels | None = None) -> dict[str, ImageSet]:
+def dataset_parts(splits: Manifest, domains: np.ndarray, decoded: Pixels | None = None) -> dict[str, ImageSet]:
     """Those parts, ready for an encoder."""
-    columns = {"labels": splits.labels, "domains": domains, "scenes": scene_numbers(splits.collection)}
+    columns = {"labels": splits.labels, "domains": domains, "scenes": splits.scenes, "flags": splits.flags}
     whole = ImageSet.of("", splits.collection.images, decoded, **columns)
     return {name: replace(whole.take(indices), name=name) for name, indices in part_indices(splits).items()}
 

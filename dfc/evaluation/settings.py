@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from dfc.data.images import Images
+from dfc.data.manifest import PARTS
 from dfc.data.readers.tables import read_ood_list
 from dfc.data.sources.ood_sets import OOD_SETS, TUNING_SET, load_ood_folder, load_ood_set
-from dfc.data.splits.stratified import PARTS
 from dfc.errors import DfcError
 from dfc.features.encoder import DomainEncoder, Precision
 from dfc.locations import data_root

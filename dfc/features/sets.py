@@ -21,6 +21,7 @@ class Listing:
     labels: np.ndarray | None = None  # positions among the known classes, or -1
     domains: np.ndarray | None = None
     scenes: np.ndarray | None = None  # equal for copies, near-duplicates and members of one group
+    flags: np.ndarray | None = None  # the manifest's
     root: str | None = None  # the folder that the names start from
 
     def __len__(self) -> int:
@@ -50,7 +51,7 @@ class ImageSet(Listing):
 
     @classmethod
     def of(cls, name: str, source: Images, decoded: Pixels | None = None, **columns: np.ndarray | None) -> Self:
-        """All of `source`; `columns` are any of `labels`, `domains` and `scenes`."""
+        """All of `source`; `columns` are any of `labels`, `domains`, `scenes` and `flags`."""
         listed = {"samples": source.names, "digests": source.digests, "indices": np.arange(len(source)), **columns}
         return cls(name=name, source=source, decoded=decoded, root=_root_of(source), **listed)  # type: ignore[arg-type]
 

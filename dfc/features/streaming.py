@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ class Frame:
     """One image of a stream: its pixels for each view, or the reason why it has no features."""
 
     path: str | None
-    views: dict[str, np.ndarray] = field(default_factory=dict)
+    views: dict[str, Any] = field(default_factory=dict)
     fault: str | None = None
 
 

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dfc.data.images import Images
+from dfc.data.pixels.threads import map_in_threads
 from dfc.errors import DfcError
 from dfc.guard.inputs import read_labelled
-from dfc.guard.labels import spelt_alike
 from dfc.guard.results import EvaluationResult
 from dfc.guard.screening import without_learnt
 from dfc.guard.state import NO_CLASS, GuardState
+from dfc.guard.thresholds import with_fixed_alarms
 from dfc.ood.conformal import p_values
 from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
@@ -40,13 +42,12 @@ def evaluate(
             )
         return state.forecast
     batch = read_labelled(state, given, labels, None, reading)
-    batch = batch.relabelled(spelt_alike(batch.found.labels, state.classes))
     accepted = _known_classes(state.classes, batch.found.classes, known)
     names = [*accepted, *sorted(set(batch.found.classes) - set(accepted))]
     with full_precision(torch.device("cpu")):
         batch = without_learnt(state, batch).grouped(state.groups_scenes)
         scored = state.scorer.examine(batch.features)
-        is_blank, classes = torch.from_numpy(batch.are_blank(state.blank_rule)), torch.as_tensor(batch.numbered(names))
+        is_blank, classes = _are_blank(state, batch.found.images), torch.as_tensor(batch.numbered(names))
         p = state.scorer.rank(scored).where(~is_blank, state.scorer.lowest_rate)
     return EvaluationResult(
         names,
@@ -55,10 +56,19 @@ def evaluate(
         is_right=scored.labels == classes,
         is_foreign=scored.is_foreign | is_blank,
         p_values=p,
-        scenes=torch.from_numpy(batch.scenes),
+        scenes=torch.from_numpy(batch.manifest.scenes),
         softmax_p_values=_softmax_p_values(state, batch.features),
         has_labels=len(state.classes) > 1,
     )
+
+
+def _are_blank(state: GuardState, images: Images) -> Tensor:
+    """[N] by the guard's own rule, on each image as it is decoded for scoring."""
+    if state.encoders is None:
+        return torch.zeros(len(images), dtype=torch.bool)
+    side = state.encoders.draft_side
+    reasons = map_in_threads(lambda row: state.blank_rule(images.open(row, side)), range(len(images)))
+    return torch.tensor([reason is not None for reason in reasons])
 
 
 def _known_classes(classes: list[str], found: list[str], named: Sequence[str] | None) -> list[str]:
@@ -89,4 +99,4 @@ def _softmax_p_values(state: GuardState, features: Features) -> Tensor | None:
     if features.logits is None or state.calibration is None or state.calibration.logits is None:
         return None
     usual, own = (-part.double().log_softmax(dim=1).amax(dim=1) for part in (state.calibration.logits, features.logits))
-    return p_values(usual, own)
+    return p_values(with_fixed_alarms(usual, state.fixed_alarms), own)

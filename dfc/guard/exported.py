@@ -17,11 +17,11 @@ from dfc.data.pixels.raster import UnreadableImage
 from dfc.data.pixels.threads import CORES, map_in_threads
 from dfc.errors import DfcError
 from dfc.features import inputs
-from dfc.guard.blank import BlankRule, measure_pixels
+from dfc.guard.blank import stored_rule
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
 from dfc.onnx_session import open_session
 
-FORMAT_VERSION = 2  # a reader of version 1 would ignore the rule for blank frames
+FORMAT_VERSION = 3  # earlier readers do not know its rule for blank frames
 # The graph adds this constant, all zeros, to the images that it has resized. Declared as an input, and given with a
 # black image, it carries Pillow's resizing instead: faster, and the very pixels that the guard was calibrated on.
 VIEWS = "views"
@@ -71,7 +71,7 @@ class ExportedGuard:
         self.classes: list[str] = described["classes"]
         self.false_alarm_rate: float = described["false_alarm_rate"]
         self._views = [Preprocessing(**view) for view in described.get("views", [])]
-        self._blank_rule = BlankRule(**described.get("blank_rule", {}))
+        self._blank_rule = stored_rule(described.get("blank_rule", {}))
         self._lowest_rate = described.get("lowest_rate", self.false_alarm_rate)
         self._draft_side = self._views[0].draft_side if self._views else None
         self._mapping = next((view.mapping for view in self._views if view.mapping), None)
@@ -145,7 +145,7 @@ class ExportedGuard:
             return Verdict(UNREADABLE, path=path, reason=inputs.NOT_FINITE)
         name, confidence = (self.classes[label], confidence) if self.classes else (None, None)
         verdict = Verdict(KINDS[kind], name, confidence, p_value, score, path)
-        reason = self._blank_rule.reason(measure_pixels(opened))
+        reason = self._blank_rule(opened)
         return verdict if reason is None else verdict.as_blank(reason, self._lowest_rate)
 
 

@@ -1,9 +1,9 @@
 """A new guard, with no training and no OOD examples: from images, from rows of features, or from a run's parts."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,19 +11,19 @@ import numpy as np
 import torch
 
 from dfc.data.collection import Collection, describe_skipped
+from dfc.data.manifest import BLANK, FOREIGN, JUNK, NO_FLAG, are_junk
 from dfc.data.readers.user_data import read_user_data
-from dfc.data.splits.scenes import scene_numbers
-from dfc.data.splits.stratified import split_collection
 from dfc.errors import DfcError
 from dfc.features.sets import ImageSet, Listing
+from dfc.guard import splitting
 from dfc.guard.blank import BlankRule
 from dfc.guard.build import fit_vote_weights, rebuild
 from dfc.guard.gallery import Gallery
-from dfc.guard.inputs import Batch, describe_left_out
-from dfc.guard.labels import spelt_alike
+from dfc.guard.inputs import Encoded, describe_left_out
+from dfc.guard.junk import JunkChoice, as_genuine, can_pay_for, count_fixed_alarms, log_flags, settle_junk
 from dfc.guard.own_classifier import classes_by_output
 from dfc.guard.scorer import Scorer
-from dfc.guard.screening import are_seen, without_foreign, without_single_images
+from dfc.guard.screening import are_seen, without_single_images
 from dfc.guard.state import NO_CLASS, Examples, GuardState
 from dfc.ood.conformal import check_enough, images_needed
 from dfc.ood.detectors.fused import Fused, layered_terms
@@ -31,11 +31,10 @@ from dfc.ood.features import Features, required
 from dfc.ood.precision import full_precision
 from dfc.ood.scenes import one_of_each
 from dfc.ood.suite import make_detector
+from dfc.prepare.checks.labels import spelt_alike
+from dfc.prepare.steps import prepare
 
 log = logging.getLogger(__name__)
-
-_CALIBRATION_SHARES: tuple[float, ...] = (0.2, 0.3, 0.4)  # the later ones only where related images leave few scenes
-_UNSEEN_SHARE = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +45,7 @@ class FitOptions:
     seed: int = 0
     per_class: bool = False
     groups_scenes: bool = True
+    junk: JunkChoice = "alarm"
     thumbnails: bool = False
     has_classifier: bool = False
     is_tuned: bool = False  # the network behind the frozen features was trained on the classes, and on `train`
@@ -54,34 +54,55 @@ class FitOptions:
 
 
 class Part(NamedTuple):
-    """Images with their features."""
+    """One part of a manifest, or of a run's stored features, whose images may be gone."""
 
     listing: Listing
     features: Features
 
     @classmethod
-    def of(cls, name: str, batch: Batch, classes: list[str]) -> "Part":
-        images = ImageSet.of(name, batch.found.images, labels=batch.numbered(classes), scenes=batch.scenes)
-        return cls(images, replace(batch.features, labels=images.labels))  # type: ignore[arg-type]
+    def of(cls, name: str, images: Encoded, classes: list[str]) -> "Part":
+        """All of these images."""
+        columns = {"labels": images.numbered(classes), "scenes": images.manifest.scenes, "flags": images.manifest.flags}
+        listing = ImageSet.of(name, images.found.images, None, **columns)
+        return cls(listing, replace(images.features, labels=listing.labels))  # type: ignore[arg-type]
 
     @property
     def scenes(self) -> np.ndarray:
+        """[N]."""
         return np.arange(len(self.listing)) if self.listing.scenes is None else self.listing.scenes
 
+    @property
+    def flags(self) -> np.ndarray:
+        """[N]."""
+        return np.full(len(self.listing), NO_FLAG) if self.listing.flags is None else self.listing.flags
 
-class Split(NamedTuple):
-    """The images that passed screening, by part: `train`, `calibration`, and `val` if a network was trained."""
+    def take(self, is_kept: np.ndarray) -> "Part":
+        """Those images alone."""
+        rows = np.flatnonzero(is_kept)
+        return self if is_kept.all() else Part(self.listing.take(rows), self.features[rows])
 
-    batches: dict[str, Batch]
-    classes: list[str]
+    def learnable(self) -> "Part":
+        """Without the flagged images."""
+        return self.take(are_learnable(self.flags, self.listing.labels))
+
+
+class Prepared(NamedTuple):
+    """What a guard is fitted on."""
+
+    images: Encoded
+    unseen: Encoded | None  # if there are such images, the networks were trained on all of `images`
     blank_rule: BlankRule
-    pooled: list[str]  # the parts that were split from one pool
+
+
+def are_learnable(flags: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
+    """[N] the images with no flag. If that is none of a class, the class is hard, and all but its junk is learnt."""
+    is_plain = flags == NO_FLAG
+    return is_plain if labels is None else is_plain | (~np.isin(labels, labels[is_plain]) & ~are_junk(flags))
 
 
 def read_images(path: str | Path, reading: Mapping[str, Any], known: Sequence[str] = ()) -> Collection:
     """Given splits are pooled. A class that has no training images, such as a defect under test/, is not learnt."""
-    found = read_user_data(path, flat_label=NO_CLASS, **reading)
-    found = replace(found, labels=spelt_alike(found.labels, known))
+    found = spelt_alike(read_user_data(path, flat_label=NO_CLASS, **reading), known)
     if found.given_splits is None or "train" not in found.given_splits:
         return found
     is_tested_only = ~np.isin(found.labels, [*found.labels[found.given_splits == "train"], *known])
@@ -97,38 +118,45 @@ def check_size(sets: Sequence[Collection], rate: float) -> None:
     for found in sets:
         if found.skipped:
             log.warning(describe_skipped(found.skipped))
-    share, scenes = _UNSEEN_SHARE if len(sets) > 1 else _CALIBRATION_SHARES[0], len(set(scene_numbers(sets[-1])))
-    if round(share * scenes) < images_needed(rate):
-        raise _too_few(rate, share, scenes, round(share * scenes))
+    plan = splitting.UNSEEN if len(sets) > 1 else splitting.LEARNING
+    splitting.check_size(len(set(sets[-1].images.digests)), plan, rate)
 
 
 @full_precision(torch.device("cpu"))
-def screen_and_split(batch: Batch, unseen: Batch | None, options: FitOptions) -> Split:
-    """With `unseen`, the networks were trained on `batch`, which cannot calibrate."""
-    rule = BlankRule() if batch.measures is None else BlankRule.fit(batch.measures, batch.found.labels)
-    batch = without_foreign(batch.without_blanks(rule).grouped(options.groups_scenes))
+def prepare_for_fit(images: Encoded, unseen: Encoded | None, options: FitOptions) -> Prepared:
+    """Give the images their scenes, parts and flags. The `unseen` ones calibrate, if there are any."""
     if not options.has_classifier:
-        batch = without_single_images(batch)
+        images = without_single_images(images)
+    pool, plan = images, splitting.AROUND_A_CLASSIFIER if options.has_classifier else splitting.LEARNING
     if unseen is not None:
-        is_seen = are_seen(unseen.frozen, batch.frozen, None, groups_scenes=options.groups_scenes)
-        unseen = unseen.without(is_seen, "are not unseen: they are training images, or show the same scenes")
-        unseen = without_foreign(unseen.without_blanks(rule).grouped(options.groups_scenes))
-    batches = _split(batch, unseen, options)
-    pooled = list(batches) if unseen is None else ["val", "calibration"]
-    return Split(batches, classes_by_output(batches, options.classes), rule, pooled)
+        is_seen = are_seen(unseen.frozen, images.frozen, None, groups_scenes=options.groups_scenes)
+        reason = "are not unseen: they are training images, or show the same scenes"
+        pool, plan = unseen.without(is_seen, reason), splitting.UNSEEN
+    pool, rule = settle_junk(pool, partial(_split, plan, options), options.junk, options.rate, options.seed)
+    log_flags(pool.manifest, (BLANK, JUNK, FOREIGN), "and are not learnt")
+    if unseen is None:
+        return Prepared(pool, None, rule)
+    images = replace(images, manifest=prepare(images.found, images.frozen, groups_scenes=options.groups_scenes))
+    images = as_genuine(images, rule) if options.junk == "genuine" else images
+    log_flags(images.manifest, (BLANK, JUNK, FOREIGN), "and are not learnt")
+    return Prepared(images, pool, rule)
 
 
-def fit_split(split: Split, options: FitOptions) -> GuardState:
+def fit_prepared(prepared: Prepared, options: FitOptions) -> GuardState:
     """A guard with no encoders yet."""
-    parts = {name: Part.of(name, batch, split.classes) for name, batch in split.batches.items()}
-    return fit_parts(parts, split.classes, options, split.blank_rule, split.pooled)
+    source = (prepared.unseen or prepared.images).by_part()
+    by_part = prepared.images.by_part() | source
+    classes = classes_by_output(by_part, options.classes)
+    parts = {name: Part.of(name, images, classes) for name, images in by_part.items()}
+    junk_share = are_junk((prepared.unseen or prepared.images).manifest.flags).mean()
+    return replace(fit_parts(parts, classes, options, junk_share, list(source)), blank_rule=prepared.blank_rule)
 
 
 def fit_parts(
     parts: Mapping[str, Part],
     classes: list[str],
     options: FitOptions,
-    blank_rule: BlankRule,
+    junk_share: float,
     pooled: Sequence[str],
     fitted: Fused | None = None,
 ) -> GuardState:
@@ -138,103 +166,106 @@ def fit_parts(
         parts: By name.
         classes: By label; empty for a domain filter.
         options: What kind of guard to fit.
-        blank_rule: For these images.
+        junk_share: Of the source's images. The rate pays for those.
         pooled: The parts that were split from one pool, whose mix of classes is the promised one.
-        fitted: `layered_fused`, if an evaluation has fitted it on these parts already.
+        fitted: `layered_fused`, if an evaluation has fitted it on all of `train` and `val` already.
     """
-    train, calibration = parts["train"].features, parts["calibration"]
-    calibrating = calibration.features[one_of_each(calibration.scenes)]
-    check_enough(len(calibrating), options.rate)
-    if options.per_class:
-        _check_per_class(calibrating, classes, options.rate)
-    labels = required(train.labels, "labels")
-    if len(labels.unique()) != max(1, len(classes)):
-        raise DfcError("A guard needs training images of every class. Give each class more scenes or groups.")
-    if train.logits is not None and train.logits.shape[1] != len(classes):
-        raise DfcError(f"The classifier has {train.logits.shape[1]} outputs, but the classes are {classes}.")
+    calibration, fixed_alarms = _calibration(parts, pooled, classes, junk_share, options)
+    learning = {name: part.learnable() for name, part in parts.items() if name != "calibration"}
+    fitted = fitted if all(part is parts[name] for name, part in learning.items()) else None
+    train, val = learning["train"], learning.get("val")
+    _check_classes(train.features, classes)
 
-    scorer = Scorer(fitted or Fused(layered_terms(train.offers, has_classifier=options.has_classifier), make_detector))
-    is_tuned_on = torch.full_like(labels, options.is_tuned and "val" in parts, dtype=torch.bool)
-    learnt = Examples(scorer.frozen(train), labels, torch.as_tensor(parts["train"].scenes), is_tuned_on)
-    gallery = Gallery.of(parts["train"].listing, train.space("domain"), classes, thumbnails=options.thumbnails)
-    if options.is_tuned and "val" in parts and (val := parts["val"].features).labels is not None:
+    terms = layered_terms(train.features.offers, has_classifier=options.has_classifier)
+    scorer = Scorer(fitted or Fused(terms, make_detector))
+    learnt = _examples(scorer, train, is_tuned_on=options.is_tuned and val is not None)
+    gallery = _gallery(train, classes, options)
+    if options.is_tuned and val is not None and val.features.labels is not None:
         # These are the only learnt images that show how the network sees new ones.
-        scenes = torch.as_tensor(parts["val"].scenes) + learnt.scenes.max() + 1
-        learnt = learnt.joined(
-            Examples(scorer.frozen(val), val.labels, scenes, torch.zeros(len(val), dtype=torch.bool))
-        )
-        more = Gallery.of(parts["val"].listing, val.space("domain"), classes, thumbnails=options.thumbnails)
-        gallery = gallery.updated_by(more)
+        more = _examples(scorer, val, is_tuned_on=False)
+        learnt = learnt.joined(more._replace(scenes=more.scenes + learnt.scenes.max() + 1))
+        gallery = gallery.updated_by(_gallery(val, classes, options))
+    if val is not None:
+        _fit_with_validation(scorer, train.features, val.features, options, is_fitted=fitted is not None)
     state = GuardState(
         classes=classes,
         fitted_classes=max(1, len(classes)),
         false_alarm_rate=options.rate,
         per_class=options.per_class,
         groups_scenes=options.groups_scenes,
-        blank_rule=blank_rule,
-        uncovered=_uncovered([parts[name].features for name in pooled], calibration.features, classes, options.rate),
         is_tuned=options.is_tuned,
         learnt=learnt,
-        calibration=calibrating,
+        calibration=calibration,
+        fixed_alarms=fixed_alarms,
         gallery=gallery,
         scorer=scorer,
     )
-    if "val" in parts:
-        _fit_with_validation(scorer, train, parts["val"].features, options, is_fitted=fitted is not None)
-    return rebuild(state, "cross-validation" if "val" in parts and not options.is_tuned else "learning")
+    return rebuild(state, "domain" if val is not None and not options.is_tuned else "learning")
 
 
-def _fit_with_validation(scorer: Scorer, train: Features, val: Features, options: FitOptions, is_fitted: bool) -> None:
-    with full_precision(torch.device("cpu")):
-        if not is_fitted:
-            scorer.fused.fit(train, val)
-        if options.keeps_labels and val.logits is not None:
-            scorer.vote_weights = torch.tensor([0.0, 1.0])
-        else:
-            fit_vote_weights(scorer, val)
+def _split(plan: splitting.Plan, options: FitOptions, pool: Encoded) -> Encoded:
+    split = partial(splitting.split_for_rate, plan=plan, rate=options.rate, seed=options.seed)
+    try:
+        return replace(pool, manifest=prepare(pool.found, pool.frozen, split, groups_scenes=options.groups_scenes))
+    except splitting.TooFewScenes as error:
+        given_scenes = len(set(pool.manifest.scenes))
+        raise splitting.explain_too_few(error.manifest, pool.frozen, given_scenes, plan, options.rate) from None
 
 
-def _split(batch: Batch, unseen: Batch | None, options: FitOptions) -> dict[str, Batch]:
-    """Scenes stay whole. A classifier has its scales set on `val`, which it has not been trained on either."""
-    pool, others, tried = batch, {"train": 1.0}, _CALIBRATION_SHARES
-    if unseen is not None:
-        pool, others, tried = unseen, {"val": 1.0}, (_UNSEEN_SHARE,)
-    elif options.has_classifier:
-        others = {"train": 0.75, "val": 0.25}
-    scenes = pool.scenes
-    for share in tried:
-        shares = {name: own * (1 - share) for name, own in others.items()} | {"calibration": share}
-        splits = split_collection(replace(pool.found, given_splits=None), options.seed, shares=shares)
-        calibrating = len(set(scenes[splits.indices("calibration")]))
-        if calibrating >= images_needed(options.rate):
-            return {"train": batch} | {name: pool.take(splits.indices(name)) for name in shares}
-        if not calibrating:
-            break  # the classes are too small, and a larger share would leave nothing of them to learn from
-    raise _too_few(options.rate, tried[0], len(set(scenes)), calibrating)
+def _calibration(
+    parts: Mapping[str, Part], pooled: Sequence[str], classes: list[str], junk_share: float, options: FitOptions
+) -> tuple[Features, int]:
+    """One image of each scene, flagged or not, and the number that stand for what is always an alarm.
 
-
-def _too_few(rate: float, share: float, scenes: int, calibrating: int) -> DfcError:
-    return DfcError(
-        f"A false-alarm rate of {rate:g} needs at least {images_needed(rate):,} calibration images, so about "
-        f"{math.ceil(images_needed(rate) / share):,} distinct images, scenes or groups, in classes of five or more; "
-        f"these {scenes:,} give {calibrating:,}. Add images of other subjects, or raise the rate."
-    )
-
-
-def _uncovered(pooled: list[Features], calibration: Features, classes: list[str], rate: float) -> float:
-    """The share of the images whose classes gave no calibration image. More than the rate is refused."""
-    if calibration.labels is None:
-        return 0.0
-    labels = torch.cat([part.labels for part in pooled if part.labels is not None])
-    uncovered = labels[~torch.isin(labels, calibration.labels)]
-    names, share = [classes[label] for label in uncovered.unique()], len(uncovered) / len(labels)
-    if share > rate:
+    That is junk and, for all that can be known, the classes that give no calibration image.
+    """
+    part = parts["calibration"]
+    ordinary = part.take(~are_junk(part.flags))
+    calibration = ordinary.features[one_of_each(ordinary.scenes)]
+    uncovered, share = [], junk_share
+    if part.listing.labels is not None:
+        labels = np.concatenate([np.asarray(parts[name].listing.labels) for name in pooled])
+        is_uncovered = ~np.isin(labels, part.listing.labels)
+        uncovered, share = [classes[label] for label in np.unique(labels[is_uncovered])], share + is_uncovered.mean()
+    if not can_pay_for(share, len(calibration), options.rate, options.seed):
         raise DfcError(
-            f"{len(names):,} class(es), with {share:.1%} of the images, are too small to give a calibration image "
-            f"({', '.join(names[:5])}{', ...' if len(names) > 5 else ''}), so false alarms could reach "
-            f"{rate + share:.1%} rather than {100 * rate:g}%. Add images to them, or merge or drop them."
+            f"{share:.1%} of the images are junk, or of classes with too few scenes to give a calibration image "
+            f"({', '.join(uncovered[:5])}{', ...' if len(uncovered) > 5 else ''}). They would use up a false-alarm "
+            f"rate of {100 * options.rate:g}%. Add subjects to those classes, merge or drop them, or raise the rate."
         )
-    return share
+    fixed_alarms = count_fixed_alarms(share, len(calibration), options.seed)
+    check_enough(len(calibration) + fixed_alarms, options.rate)
+    if options.per_class:
+        _check_per_class(calibration, classes, options.rate)
+    return calibration, fixed_alarms
+
+
+def _check_classes(train: Features, classes: list[str]) -> None:
+    learnt = set(required(train.labels, "labels").tolist())
+    if missing := [name for label, name in enumerate(classes) if label not in learnt]:
+        raise DfcError(f"The classes {missing} have no training image that is neither blank nor junk. Add some.")
+    if train.logits is not None and train.logits.shape[1] != len(classes):
+        raise DfcError(f"The classifier has {train.logits.shape[1]} outputs, but the classes are {classes}.")
+
+
+def _examples(scorer: Scorer, part: Part, *, is_tuned_on: bool) -> Examples:
+    labels = required(part.features.labels, "labels")
+    was_tuned = torch.full_like(labels, is_tuned_on, dtype=torch.bool)
+    return Examples(scorer.frozen(part.features), labels, torch.as_tensor(part.scenes), was_tuned)
+
+
+def _gallery(part: Part, classes: list[str], options: FitOptions) -> Gallery:
+    return Gallery.of(part.listing, part.features.space("domain"), classes, thumbnails=options.thumbnails)
+
+
+@full_precision(torch.device("cpu"))
+def _fit_with_validation(scorer: Scorer, train: Features, val: Features, options: FitOptions, is_fitted: bool) -> None:
+    if not is_fitted:
+        scorer.fused.fit(train, val)
+    if options.keeps_labels and val.logits is not None:
+        scorer.vote_weights = torch.tensor([0.0, 1.0])
+    else:
+        fit_vote_weights(scorer, val)
 
 
 def _check_per_class(calibration: Features, classes: list[str], rate: float) -> None:

@@ -6,24 +6,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dfc.data.collection import fixed_sample
+from dfc.guard.allowances import Scored
 from dfc.guard.results import EvaluationResult
-from dfc.guard.scorer import ClassRanks, Scored
+from dfc.guard.scorer import Scorer
 from dfc.guard.state import NO_CLASS, Examples, GuardState
+from dfc.guard.thresholds import Labelled, set_thresholds, with_fixed_alarms
 from dfc.ood.conformal import p_values
 from dfc.ood.detectors.layered import Layered
 from dfc.ood.features import Features, required
 from dfc.ood.kernel import choose_landmarks
+from dfc.ood.surprise import Surprise
 
 _FOLDS = 4
-_MOST_TRAINED_ON, _MOST_JUDGED = 2000, 1000  # in a fold, so that the cost does not grow with the dataset
+_MOST_TRAINED_ON, _MOST_JUDGED = 2000, 1000  # in a trial, so that the cost does not grow with the dataset
 
 
-class LeftOut(NamedTuple):
-    """Learnt images, each judged by a detector that never saw its class."""
+class Trial(NamedTuple):
+    """What a detector that never saw some of the classes says, on the scale of the guard's scores."""
+
+    classes: Tensor  # those that were left out
+    unknown: Labelled  # their learnt images
+    calibration: Labelled | None  # the other classes' calibration images, if those have labels
+
+
+class _LeftOut(NamedTuple):
+    """The final decision on the images of the classes that were left out."""
 
     labels: Tensor
+    is_foreign: Tensor
     p_values: Tensor
-    remoteness: Tensor
 
 
 def validation_split(examples: Examples, most: int) -> tuple[Features, Features]:
@@ -44,67 +56,86 @@ def validation_split(examples: Examples, most: int) -> tuple[Features, Features]
     return Features(train.features, labels=train.labels), Features(val.features, labels=val.labels)
 
 
-def leave_classes_out(state: GuardState) -> LeftOut | None:
-    """By the frozen network alone, since a trained one has seen every class. None if there is nothing to leave out."""
-    calibration = state.calibration_features()
-    if len(state.classes) < 2 or calibration.labels is None:
-        return None
-    if state.is_tuned:  # left out now, a class that the network was tuned on would be far too easy to catch
-        return None if state.forecast is None else _left_out_before(state.forecast)
+def leave_classes_out(state: GuardState) -> list[Trial]:
+    """By the frozen network alone, since a trained one has seen every class."""
+    if len(state.classes) < 2 or state.is_tuned:  # a class that the network was tuned on would be too easy to catch
+        return []
     train, val = validation_split(state.learnt, _MOST_TRAINED_ON)
-    # Ranks within a class need all of its calibration images.
-    rows = choose_landmarks(calibration.labels, len(calibration) if state.per_class else _MOST_JUDGED)
-    judged = Features(state.scorer.frozen(calibration)[rows], labels=calibration.labels[rows])
+    calibration, judged = state.calibration_features(), None
+    if calibration.labels is not None:
+        # Ranks within a class need all of its calibration images.
+        rows = fixed_sample(len(calibration), None if state.per_class else _MOST_JUDGED)
+        judged = Features(state.scorer.frozen(calibration)[rows], labels=calibration.labels[rows])
     # Shuffled, since classes that are neighbours in the alphabet are often alike.
     order = torch.from_numpy(np.random.RandomState(0).permutation(len(state.classes)))
-    folds = [_without(order[fold::_FOLDS], state, train, val, judged) for fold in range(min(_FOLDS, len(order)))]
-    done = [fold for fold in folds if fold is not None]
-    return LeftOut(*map(torch.cat, zip(*done, strict=True))) if done else None
+    trials = [_without(order[fold::_FOLDS], state, train, val, judged) for fold in range(min(_FOLDS, len(order)))]
+    return [trial for trial in trials if trial is not None]
 
 
-def forecast(state: GuardState, left_out: LeftOut | None) -> EvaluationResult:
+def forecast(state: GuardState, trials: list[Trial], held_out: Labelled) -> EvaluationResult:
     """No p-value depends on this, so the calibration images may be looked at. They must have labels."""
     scorer, calibration, scored = state.scorer, state.calibration_features(), state.scored_calibration
-    labels, count = required(calibration.labels, "labels"), len(calibration)
-    p = ((count + 1) * p_values(scored.scores, scored.scores) - 1) / count  # each ranked among the others
-    votes = scorer.votes(calibration)
-    is_known = torch.ones(count, dtype=torch.bool)
+    labels, count = required(calibration.labels, "labels"), len(scorer.calibration)
+    p = ((count + 1) * p_values(scorer.calibration, scored.scores) - 1) / count  # each ranked among the others
+    is_known = torch.ones(len(labels), dtype=torch.bool)
     columns = [labels, is_known, scored.labels == labels, scored.is_foreign, scorer.class_ranks(scored, p)]
-    if left_out is not None:
-        never = torch.zeros_like(left_out.labels, dtype=torch.bool)
-        more = [left_out.labels, never, never, left_out.remoteness > scorer.foreign_remoteness, left_out.p_values]
+    decided = [_decide(trial, state, held_out) for trial in trials if trial.calibration is not None]
+    if state.is_tuned and state.forecast is not None:
+        decided = [_left_out_before(state.forecast)]
+    for left_out in decided:
+        never = torch.zeros_like(left_out.is_foreign)
+        more = [left_out.labels, never, never, left_out.is_foreign, left_out.p_values]
         columns = list(map(torch.cat, zip(columns, more, strict=True)))
+    votes = scorer.votes(calibration)
     alone = {name: (vote.argmax(dim=1) == labels).double().mean().item() for name, vote in votes.items()}
     return EvaluationResult(state.classes or [NO_CLASS], *columns, alone=alone)  # type: ignore[misc, arg-type]
 
 
-def _left_out_before(earlier: EvaluationResult) -> LeftOut:
+def _left_out_before(earlier: EvaluationResult) -> _LeftOut:
     rows = ~earlier.is_known
-    return LeftOut(earlier.classes[rows], earlier.p_values[rows], torch.where(earlier.is_foreign[rows], torch.inf, 0))
+    return _LeftOut(earlier.classes[rows], earlier.is_foreign[rows], earlier.p_values[rows])
 
 
-def _without(classes: Tensor, state: GuardState, train: Features, val: Features, judged: Features) -> LeftOut | None:
-    def among(part: Features, wanted: Tensor, *, invert: bool = False) -> Features:
-        return part[torch.isin(required(part.labels, "labels"), wanted, invert=invert)]
+def _without(
+    classes: Tensor, state: GuardState, train: Features, val: Features, judged: Features | None
+) -> Trial | None:
+    def others(part: Features) -> Features:
+        return part[~torch.isin(required(part.labels, "labels"), classes)]
 
-    def examine(features: Tensor) -> Scored:
-        scores, outputs, remoteness = detector.evidence(features)
-        return Scored(scores, state.scorer.vote_weights[0] * outputs, remoteness, remoteness > 0)
-
-    known, unknown = [among(part, classes, invert=True) for part in (train, val, judged)], among(train, classes)
-    if min(map(len, known)) < 2 or not len(unknown):
+    unknown, train, val = train[torch.isin(required(train.labels, "labels"), classes)], others(train), others(val)
+    if min(len(train), len(val)) < 2 or not len(unknown):
         return None
-    detector = Layered()
-    detector.fit(known[0], known[1])
-    usual = Features(torch.cat([part.features for part in known[1:]]), labels=torch.cat([p.labels for p in known[1:]]))  # type: ignore[misc]
-    usual_scores, scored = detector(usual), examine(unknown.features)
-    p = p_values(usual_scores, scored.scores)
-    # A fold has fewer known images than the guard, so its top rank would otherwise miss the guard's lowest rates.
-    p[scored.scores > usual_scores.max()] = min(p.min().item(), 1 / (len(judged) + 1))
+    detector, surprise = Layered(), Surprise()
+    detector.fit(train, val)
+    surprise.fit(detector(val))
+    # What the guard's other terms add for an ordinary image, as in cross-validation.
+    offset = state.scorer.high_score - surprise(surprise.high_score[None])[0]
 
-    learnt = required(known[0].labels, "labels").unique()
-    if len(ranked := among(usual, learnt[torch.isin(learnt, state.scorer.class_ranks.classes)])):
-        ranks, places = ClassRanks(), torch.searchsorted(learnt, required(ranked.labels, "labels"))
-        ranks.fit(examine(ranked.features).as_each_class().gather(1, places[:, None])[:, 0], places, places[:0])
-        p = ranks(scored, p)
-    return LeftOut(required(unknown.labels, "labels"), p, scored.remoteness)
+    def examine(images: Features) -> Labelled:
+        scores, outputs, remoteness = detector.evidence(images.features)
+        logits = outputs.new_full((len(images), len(state.classes)), -torch.inf)
+        logits[:, required(train.labels, "labels").unique()] = state.scorer.vote_weights[0].clamp(min=1) * outputs
+        scored = Scored(surprise(scores) + offset, logits, remoteness, remoteness > 0)
+        return Labelled(scored, required(images.labels, "labels"))
+
+    has_calibration = judged is not None and len(others(judged)) > 1
+    return Trial(classes, examine(unknown), examine(others(judged)) if judged and has_calibration else None)
+
+
+def _decide(trial: Trial, state: GuardState, held_out: Labelled) -> _LeftOut:
+    """With the guard's own allowances, ranks and junk."""
+
+    def within_limit(images: Labelled) -> Labelled:
+        is_foreign = images.scored.remoteness > state.scorer.foreign_remoteness
+        return images._replace(scored=images.scored._replace(is_foreign=is_foreign))
+
+    assert trial.calibration is not None
+    scorer, is_kept = Scorer(state.scorer.fused), ~torch.isin(held_out.labels, trial.classes)
+    kept = Labelled(held_out.scored.take(is_kept), held_out.labels[is_kept])
+    set_thresholds(scorer, state, kept, within_limit(trial.calibration))
+    # A trial has fewer calibration images, so their scores are stretched to the guard's number, and to its ranks.
+    scores = scorer.calibration[scorer.calibration.isfinite()].sort().values
+    places = torch.linspace(0, len(scores) - 1, len(state.calibration_features())).round().long()
+    scorer.calibration = with_fixed_alarms(scores[places], state.fixed_alarms)
+    scored = scorer.allowances(within_limit(trial.unknown).scored)
+    return _LeftOut(trial.unknown.labels, scored.is_foreign, scorer.rank(scored))

@@ -16,8 +16,9 @@ from dfc.files import check_exists
 from dfc.guard import storage
 from dfc.guard.discover import discover
 from dfc.guard.evaluate import evaluate, usable_rates
-from dfc.guard.fit import FitOptions, check_size, fit_split, read_images, screen_and_split
-from dfc.guard.inputs import Batch, chosen_mapping, read_labelled, read_unlabelled
+from dfc.guard.fit import FitOptions, check_size, fit_prepared, prepare_for_fit, read_images
+from dfc.guard.inputs import Encoded, read_labelled, read_unlabelled
+from dfc.guard.junk import JunkChoice, check_choice
 from dfc.guard.monitor import Monitor
 from dfc.guard.own_classifier import encoder_around
 from dfc.guard.report_card import report_card, with_cautions
@@ -29,6 +30,7 @@ from dfc.guard.update import calibrate, update
 from dfc.guard.verdicts import Verdict
 from dfc.networks import dinov2
 from dfc.ood.conformal import images_needed
+from dfc.prepare.mapping import chosen_mapping
 from dfc.runs.weights import is_checkpoint, resolve_network
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -101,10 +103,11 @@ class Guard:
         per_class: bool = False,
         speed: str = "exact",
         tune: bool = False,
+        junk: JunkChoice = "alarm",
     ) -> Self:
         """Fit a guard on images, with no examples of what it should reject. Nothing is trained unless you `tune`.
 
-        Blank frames, masks and clearly foreign images are left out and listed.
+        Blank frames, foreign images and doubtful labels are listed, and are not learnt.
 
         Args:
             images: A folder for each class, a table, an image list or an .npz. A flat folder gives a domain filter.
@@ -134,18 +137,21 @@ class Guard:
             speed: `exact`, `balanced` or `fast`. The faster ones catch less, and need the extra `onnx`.
             tune: First adapt the network to the classes, with the method `lora`. That takes minutes on a CPU, and
                 scoring costs no more afterwards. If validation shows harm, the frozen network is kept.
+            junk: What becomes of blank frames and plainly foreign images. As an `alarm` they count towards the rate.
+                `drop` says that they are no part of the source, and `genuine` that the guard must accept them.
 
         Returns:
             The calibrated guard.
 
         Raises:
-            DfcError: If there are too few distinct images for the rate, or if a trained network comes with neither
-                `unseen` nor `images_are_unseen`.
+            DfcError: If there are too few scenes for the rate, if junk would use the rate up, or if a trained network
+                comes with neither `unseen` nor `images_are_unseen`.
 
         Example:
             Guard.fit("my_images", false_alarm_rate=0.02).save("my_guard")
         """
         images_needed(false_alarm_rate)
+        check_choice(junk)
         pace, chosen = speed_named(speed), choose_device(device, classifier)
         name, weights = resolve_network(str(filter_model), filter_weights, named=filter_model != dinov2.NAME)
         is_trained = is_checkpoint(weights)
@@ -178,16 +184,17 @@ class Guard:
             seed=seed,
             per_class=per_class,
             groups_scenes=group_near_duplicates,
+            junk=junk,
             thumbnails=thumbnails,
             has_classifier=own is not None,
             is_tuned=is_trained,
             keeps_labels=True,
             classes=classes,
         )
-        batch, *others = (Batch.of_images(found, encoders, chosen) for found in sets)
-        split = screen_and_split(batch, next(iter(others), None), options)
-        state = replace(fit_split(split, options), encoders=encoders.to(chosen), device=chosen)
-        return cls(with_cautions(fit_tuned(state, split, options, exact, weights, pace) if tune else state))
+        batch, *others = (Encoded.of_images(found, encoders, chosen) for found in sets)
+        prepared = prepare_for_fit(batch, next(iter(others), None), options)
+        state = replace(fit_prepared(prepared, options), encoders=encoders.to(chosen), device=chosen)
+        return cls(with_cautions(fit_tuned(state, prepared, options, exact, weights, pace) if tune else state))
 
     @classmethod
     def fit_features(
@@ -200,6 +207,7 @@ class Guard:
         groups: Any = None,
         group_near_duplicates: bool = True,
         per_class: bool = False,
+        junk: JunkChoice = "alarm",
     ) -> Self:
         """Fit a guard on the features of any network. It is then called on such arrays.
 
@@ -211,6 +219,7 @@ class Guard:
             groups: For each row, its patient, slide or scene. The rows of a group count once.
             group_near_duplicates: Find related rows, and count each set once.
             per_class: Hold the rate for each class that has enough rows.
+            junk: As in `fit`.
 
         Returns:
             The calibrated guard.
@@ -222,12 +231,15 @@ class Guard:
             guard = Guard.fit_features(embeddings, labels)
             alarms = [verdict.is_alarm for verdict in guard(new_embeddings)]
         """
-        batch = Batch.of_rows(features, labels, groups)
+        check_choice(junk)
+        batch = Encoded.of_rows(features, labels, groups)
         if batch.frozen.shape[1] < 2:
             raise DfcError("`features` needs a width of at least 2, since a guard compares their directions.")
         check_size([batch.found], false_alarm_rate)
-        options = FitOptions(rate=false_alarm_rate, seed=seed, per_class=per_class, groups_scenes=group_near_duplicates)
-        return cls(with_cautions(fit_split(screen_and_split(batch, None, options), options)))
+        options = FitOptions(
+            rate=false_alarm_rate, seed=seed, per_class=per_class, groups_scenes=group_near_duplicates, junk=junk
+        )
+        return cls(with_cautions(fit_prepared(prepare_for_fit(batch, None, options), options)))
 
     @classmethod
     def load(
@@ -412,28 +424,35 @@ class Guard:
         return type(self)(update(state, read_labelled(state, images, labels, groups, reading)), self._versions)
 
     def calibrate(
-        self, images: Any, *, false_alarm_rate: float | None = None, group_near_duplicates: bool | None = None
+        self,
+        images: Any,
+        *,
+        false_alarm_rate: float | None = None,
+        group_near_duplicates: bool | None = None,
+        junk: JunkChoice = "alarm",
     ) -> Self:
         """Renew the promise for the source of some images. Rates for each class, and taught classes, are kept.
 
         Args:
-            images: As for calling the guard, and all of known classes. Plain junk is left out and listed.
+            images: As for calling the guard, and all of known classes.
             false_alarm_rate: The new guard's. By default this one's.
             group_near_duplicates: As in `fit`. By default as the guard was fitted.
+            junk: As in `fit`.
 
         Returns:
             A new guard.
 
         Raises:
-            DfcError: If too few distinct images remain, or if many are foreign.
+            DfcError: If there are too few scenes, if junk would use the rate up, or if the whole batch is foreign.
 
         Example:
             guard.calibrate("new_camera").save("site_guard")
         """
         rate = self.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
         images_needed(rate)
+        check_choice(junk)
         state = self._grouping(group_near_duplicates)
-        return type(self)(calibrate(state, read_unlabelled(state, images), rate), self._versions)
+        return type(self)(calibrate(state, read_unlabelled(state, images), rate, junk), self._versions)
 
     def evaluate(
         self,

@@ -13,26 +13,24 @@ from PIL import Image
 from torch import Tensor
 
 from dfc.data.collection import Collection, describe_skipped
-from dfc.data.images import ArrayImages, Images, texts
-from dfc.data.pixels.mapping import PixelMapping
-from dfc.data.pixels.threads import map_in_threads
+from dfc.data.images import ArrayImages, FeatureRows, texts
+from dfc.data.manifest import BLANK, Manifest
+from dfc.data.pixels.blank import is_blank
 from dfc.data.readers.listing import as_text
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.splits.near_duplicates import THUMBNAIL
-from dfc.data.splits.scenes import scene_numbers, with_scenes
 from dfc.errors import DfcError
 from dfc.features.encoder import Encoders
 from dfc.features.indexed import read_features
-from dfc.features.scenes import scenes_of
 from dfc.features.sets import ImageSet
 from dfc.features.streaming import stream_features
-from dfc.guard.blank import BlankRule, measure_pixels
 from dfc.guard.gallery import file_digest
 from dfc.guard.state import NO_CLASS, GuardState
 from dfc.ood.checks import checked_matrix
 from dfc.ood.detectors.fused import frozen_space
 from dfc.ood.features import Features, as_tensor
-from dfc.ood.scenes import find_scenes
+from dfc.prepare.checks.labels import spelt_alike
+from dfc.prepare.checks.scenes import group_scenes
 from dfc.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -41,29 +39,29 @@ _MOST_LISTED = 10
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Images with their features. Rows of features stand in for images in the same form."""
+class Encoded:
+    """A manifest with its images' features. Rows of features stand in for images in the same form."""
 
-    found: Collection
+    manifest: Manifest
     features: Features
-    measures: np.ndarray | None = None  # [N, 2] from `measure_pixels`; None for rows
 
     @classmethod
     def of_images(cls, found: Collection, encoders: Encoders, device: torch.device) -> Self:
         """Run the networks."""
-        features = read_features(encoders, ImageSet.of("the images", found.images), device)
-        return cls(found, features, measure_images(found.images, encoders.draft_side))
+        return cls(Manifest.unsplit(found), read_features(encoders, ImageSet.of("the images", found.images), device))
 
     @classmethod
-    def of_rows(cls, features: Any, labels: Any = None, groups: Any = None, width: int | None = None) -> Self:
-        """From a user's arrays, which take the frozen network's place."""
+    def of_rows(
+        cls, features: Any, labels: Any = None, groups: Any = None, width: int | None = None, known: Sequence[str] = ()
+    ) -> Self:
+        """From a user's arrays, which take the frozen network's place. Labels are spelt as the `known` classes."""
         matrix = as_matrix(features, width)
         names = texts([NO_CLASS] * len(matrix)) if labels is None else _as_names(labels, "labels", len(matrix))
         if labels is not None and NO_CLASS in names:
             raise DfcError("`labels` holds an empty name. Label every row, or give no labels.")
         groups = None if groups is None else _as_names(groups, "groups", len(matrix))
-        found = Collection(ArrayImages.of(matrix.numpy()[:, None]), names, groups=groups)
-        return cls(found, Features.of({"domain": matrix}))
+        found = Collection(FeatureRows.of(matrix.numpy()[:, None]), names, groups=groups)
+        return cls(Manifest.unsplit(spelt_alike(found, known)), Features.of({"domain": matrix}))
 
     def __len__(self) -> int:
         return len(self.features)
@@ -74,18 +72,17 @@ class Batch:
         return self.features.space(frozen_space(self.features.offers))
 
     @property
-    def scenes(self) -> np.ndarray:
-        """[N] as far as they have been found."""
-        return scene_numbers(self.found)
+    def found(self) -> Collection:
+        """The images, with their labels."""
+        return self.manifest.collection
 
     def take(self, rows: np.ndarray) -> Self:
         """Those images alone."""
-        measures = None if self.measures is None else self.measures[rows]
-        return type(self)(self.found.take(rows), self.features[rows], measures)
+        return type(self)(self.manifest.take(rows), self.features[rows])
 
-    def relabelled(self, labels: np.ndarray) -> Self:
-        """With other class names."""
-        return replace(self, found=replace(self.found, labels=labels))
+    def by_part(self) -> dict[str, Self]:
+        """The parts that have images."""
+        return {part: self.take(self.manifest.indices(part)) for part in sorted(set(self.manifest.parts))}
 
     def numbered(self, classes: Sequence[str]) -> np.ndarray | None:
         """Each label's position in `classes`, unless some image has none of them."""
@@ -95,13 +92,7 @@ class Batch:
 
     def grouped(self, is_wanted: bool = True) -> Self:
         """With related images in one scene."""
-        if not is_wanted:
-            return self
-        if self.measures is None:  # rows have no pixels to compare
-            scenes = find_scenes(self.frozen, self.found.labels.astype(str), self.scenes)
-        else:
-            scenes = scenes_of(self.found, self.features)
-        return replace(self, found=with_scenes(self.found, scenes))
+        return replace(self, manifest=group_scenes(self.manifest, self.frozen)) if is_wanted else self
 
     def without(self, is_left_out: np.ndarray, reason: str) -> Self:
         """Leave images out and list them, or refuse if none would remain. The `reason` follows "image(s)"."""
@@ -113,63 +104,41 @@ class Batch:
         log.warning(finding)
         return self.take(np.flatnonzero(~is_left_out))
 
-    def are_blank(self, rule: BlankRule) -> np.ndarray:
-        """[N]."""
-        if self.measures is None:
-            return np.zeros(len(self), dtype=bool)
-        return np.array([rule.reason(row) is not None for row in self.measures])
-
-    def without_blanks(self, rule: BlankRule) -> Self:
-        """A guard that learnt one black frame would accept a dead camera."""
-        return self.without(self.are_blank(rule), "are blank frames or masks, which are always alarms")
-
 
 def describe_left_out(names: Sequence[str] | np.ndarray, total: int, reason: str) -> str:
     """A heading, and the first names."""
+    return list_names(f"Left out: {len(names):,} of {total:,} image(s) {reason}", names)
+
+
+def list_names(heading: str, names: Sequence[str] | np.ndarray) -> str:
+    """The first ones, below that heading."""
     more = [f"and {len(names) - _MOST_LISTED:,} more"] if len(names) > _MOST_LISTED else []
-    return "\n  ".join([f"Left out: {len(names):,} of {total:,} image(s) {reason}:", *names[:_MOST_LISTED], *more])
+    return "\n  ".join([f"{heading}:", *names[:_MOST_LISTED], *more])
 
 
-def measure_images(images: Images, draft_side: int | None) -> np.ndarray:
-    """[N, 2], of each image as it is decoded for scoring."""
-    return np.stack(list(map_in_threads(lambda row: measure_pixels(images.open(row, draft_side)), range(len(images)))))
-
-
-def chosen_mapping(
-    found: Collection, bands: Sequence[int] | None, value_range: Sequence[float] | None, *, is_given: bool = False
-) -> PixelMapping | None:
-    """The pixel mapping, which is shown. For a user's own classifier it `is_given` by how that was trained."""
-    mapping = found.choose_mapping(bands, value_range)
-    if mapping is not None and is_given and value_range is None:
-        raise DfcError("These images are not 8-bit RGB. Give the `value_range` that your classifier was trained with.")
-    if mapping is not None:
-        log.info(f"Pixel mapping: {mapping}")
-    return mapping
-
-
-def read_labelled(state: GuardState, given: Any, labels: Any, groups: Any, reading: Mapping[str, Any]) -> Batch:
+def read_labelled(state: GuardState, given: Any, labels: Any, groups: Any, reading: Mapping[str, Any]) -> Encoded:
     """One path to labelled images for a guard of images, and rows with their `labels` for a guard of features."""
     if state.encoders is None and not isinstance(given, str | Path):
         if state.classes and labels is None:
             raise DfcError("This guard has classes, so the rows need them too: give `labels`.")
-        return Batch.of_rows(given, labels, groups, state.gallery.features.shape[1])
+        return Encoded.of_rows(given, labels, groups, state.gallery.features.shape[1], state.classes)
     encoders = state.image_encoders()
     if labels is not None or groups is not None or not isinstance(given, str | Path):
         raise DfcError("Give one path to labelled images, such as a folder that holds a folder for each class.")
     found = read_user_data(given, flat_label=None if state.classes else NO_CLASS, **reading).mapped(encoders.mapping)
     if found.skipped:
         log.warning(describe_skipped(found.skipped))
-    return Batch.of_images(found, encoders, state.device)
+    return Encoded.of_images(spelt_alike(found, state.classes), encoders, state.device)
 
 
-def read_unlabelled(state: GuardState, given: Any) -> Batch:
-    """Anything that the guard can be called on. Of each image only a thumbnail is kept."""
+def read_unlabelled(state: GuardState, given: Any) -> Encoded:
+    """Anything that the guard can be called on. Of each image only a thumbnail is kept, and blanks are flagged."""
     if state.encoders is None:
-        return Batch.of_rows(given, width=state.gallery.features.shape[1])
-    views: dict[str, Any] = {"thumbnail": THUMBNAIL, "measures": measure_pixels}
+        return Encoded.of_rows(given, width=state.gallery.features.shape[1])
+    views: dict[str, Any] = {"thumbnail": THUMBNAIL, "is_blank": is_blank}
     paths: list[str] = []
     skipped: dict[str, str] = {}
-    thumbnails, measures, batches = [], [], []
+    thumbnails, blanks, batches = [], [], []
     with progress_bar("Reading", None) as bar:
         for frames, features in stream_features(state.encoders, given, state.device, views):
             batches += [] if features is None else [features.spaces]
@@ -178,7 +147,7 @@ def read_unlabelled(state: GuardState, given: Any) -> Batch:
                 if frame.fault is None:
                     paths.append(path)
                     thumbnails.append(frame.views["thumbnail"].transpose(1, 2, 0))
-                    measures.append(frame.views["measures"])
+                    blanks.append(frame.views["is_blank"] and not state.accepts_blanks)
                 else:
                     skipped[as_text(path)] = frame.fault
             bar.update(len(frames))
@@ -190,7 +159,8 @@ def read_unlabelled(state: GuardState, given: Any) -> Batch:
     digests = [file_digest(path) or own for path, own in zip(paths, images.digests, strict=True)]
     images = replace(images, names=texts(list(map(as_text, paths))), digests=texts(digests))
     spaces = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
-    return Batch(Collection(images, texts([NO_CLASS] * len(paths))), Features.of(spaces), np.stack(measures))
+    manifest = Manifest.unsplit(Collection(images, texts([NO_CLASS] * len(paths))))
+    return Encoded(manifest.flagging(np.flatnonzero(blanks), BLANK), Features.of(spaces))
 
 
 def as_matrix(features: Any, width: int | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Guards of format versions 1 and 2, brought to today's format as they are loaded. They keep their verdicts."""
+"""Guards of format versions 1 to 3, brought to today's format as they are loaded. They keep their verdicts."""
 
 from pathlib import Path
 from typing import Any
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from dfc.errors import DfcError
+from dfc.guard.allowances import Scored
 from dfc.guard.networks import States
-from dfc.guard.scorer import Scored, Scorer
+from dfc.guard.scorer import Scorer
 from dfc.ood import kernel
 from dfc.ood.detector import Reading
 from dfc.ood.detectors.fused import CLASSIFIER_TERM, DOMAIN_TERM, Fused
@@ -61,7 +62,20 @@ class Version1Scorer(Scorer):
 
 
 def upgrade(description: dict[str, Any], states: States) -> None:
-    """Change both in place. The names of the training images are kept only until the guard is saved again."""
+    """Change both in place."""
+    if description["format_version"] < 3:
+        _to_version_3(description, states)
+    scorer = states["scorer"]
+    for name in ("held_out_scores", "held_out_labels"):
+        scorer.pop(name, None)
+    for name in ("takes_any_label", "takes_foreign"):
+        scorer[f"class_ranks.{name}"] = torch.ones(len(scorer["class_ranks.classes"]), dtype=torch.bool)
+    scorer["allowances.factors"], scorer["allowances.limits"] = torch.empty(0), torch.empty(0)
+    description["fixed_alarms"] = 0
+
+
+def _to_version_3(description: dict[str, Any], states: States) -> None:
+    """The names of the training images are kept only until the guard is saved again."""
     if description["format_version"] == 1:
         _describe_encoders(description)
     scorer, memory, gallery = states["judge"], states["memory"], description["gallery"]
@@ -69,7 +83,6 @@ def upgrade(description: dict[str, Any], states: States) -> None:
         memory = _examples_from_gallery(description, states)
     ranked, fitted = scorer["class_ranks.classes"], int(memory["fitted_classes"])
     scorer["class_ranks.is_promised"] = torch.ones(len(ranked), dtype=torch.bool)
-    scorer["held_out_scores"], scorer["held_out_labels"] = scorer["class_ranks.scores"], scorer["class_ranks.labels"]
     states["scorer"], states["forecast"] = scorer, states["rehearsal"]
     states["learnt"] = {"labels": memory["landmark_labels"], "scenes": memory["landmark_scenes"]}
     states["learnt"]["is_tuned_on"] = torch.zeros_like(memory["landmark_labels"], dtype=torch.bool)

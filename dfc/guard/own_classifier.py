@@ -10,7 +10,7 @@ from torch import nn
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.errors import DfcError
 from dfc.features.encoder import ClassifierEncoder
-from dfc.guard.inputs import Batch
+from dfc.guard.inputs import Encoded
 from dfc.guard.state import NO_CLASS
 from dfc.networks.classifier import ForeignClassifier, as_classifier
 
@@ -30,7 +30,7 @@ def encoder_around(
     return ClassifierEncoder(network, Preprocessing(size, fit, crop_fraction or 1.0))  # type: ignore[arg-type]
 
 
-def classes_by_output(parts: Mapping[str, Batch], named: Sequence[str] | None) -> list[str]:
+def classes_by_output(parts: Mapping[str, Encoded], named: Sequence[str] | None) -> list[str]:
     """The guard's classes: as `named`, or as a classifier's outputs clearly are, or else in alphabetical order."""
     train = parts["train"]
     classes = [str(name) for name in named] if named is not None and len(named) else train.found.classes

@@ -9,6 +9,7 @@ from dfc.features.int8 import Int8Encoder
 from dfc.guard.results import EvaluationResult
 from dfc.guard.state import GuardState
 from dfc.ood.conformal import images_needed, rate_margin
+from dfc.ood.remoteness import OTHER_DOMAIN
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +25,12 @@ _FEWEST_LEFT_OUT = 10  # images, for a class's own share to mean something
 
 def report_card(state: GuardState) -> list[str]:
     """Accuracy, false alarms and the forecast, as far as they were measured."""
+    return [*_figures(state), *_what_it_lets_pass(state)]
+
+
+def _figures(state: GuardState) -> list[str]:
     result, rate = state.forecast, state.false_alarm_rate
-    promise = [_false_alarms(state), *_of_ranked_classes(state)]
+    promise = [_false_alarms(state), *_of_fixed_alarms(state), *_of_rare_classes(state)]
     if len(state.classes) < 2:
         return [*promise, "Forecast: none, since that needs two classes or more, to leave one out."]
     if result is None:
@@ -84,19 +89,44 @@ def _false_alarms(state: GuardState) -> str:
     return f"{promise}. With {images:,} calibration images, this guard's own rate is likely {margin}."
 
 
-def _of_ranked_classes(state: GuardState) -> list[str]:
+def _of_fixed_alarms(state: GuardState) -> list[str]:
+    if not (count := int(state.scorer.calibration.isposinf().sum())):
+        return []
+    return [
+        f"  {count:,} of those count as alarms at any threshold. They stand for junk, or for classes with too few "
+        "scenes to calibrate on, and leave less of the rate for catching."
+    ]
+
+
+def _what_it_lets_pass(state: GuardState) -> list[str]:
+    """Signs of a threshold that catches little, which need no forecast and so serve every kind of guard."""
+    lines = ["Blank frames were declared genuine, so a dead camera may pass."] if state.accepts_blanks else []
+    if state.calibration is None:
+        return lines
+    scored = state.scored_calibration
+    is_remote = scored.is_foreign & (scored.remoteness > OTHER_DOMAIN)
+    if count := int((is_remote & (state.scorer.rank(scored) > state.false_alarm_rate)).sum()):
+        lines.append(
+            f"To keep its rate, it accepts {count:,} calibration image(s) that are as remote as another domain, so it "
+            "may catch little, even of other domains. Check it with `dfc guard evaluate`."
+        )
+    return lines
+
+
+def _of_rare_classes(state: GuardState) -> list[str]:
     """Small and taught classes, which rest on cross-validation."""
     promised, lines = {state.classes[label] for label in state.scorer.promised_classes}, []
     if held := [name for name in state.taught if name in promised]:
         lines.append(
             f"  It also holds for {_some(held)}, if the taught images were typical. Those that the guard mistakes for "
-            "another class may raise more alarms."
+            "another class or domain may raise more alarms."
         )
-    ranked = {state.classes[label] for label in state.scorer.class_ranks.classes.tolist() if not state.per_class}
-    if others := [name for name in state.classes if name in {*ranked, *state.taught} - promised]:
+    rare = {name for name, is_rare in zip(state.classes, state.is_rare, strict=False) if is_rare}
+    named = set(state.taught) if state.per_class else rare
+    if others := [name for name in state.classes if name in named - promised]:
         lines.append(
-            f"  It cannot be promised for {_some(others)}, with few distinct images. The guard accepts what is no more "
-            "unusual than those were, at some cost in catches. Add more with `dfc guard update`."
+            f"  It cannot be promised for {_some(others)}, with few distinct images. The guard is more lenient with "
+            "images that get such a label, at some cost in catches. Add more with `dfc guard update`."
         )
     return lines
 

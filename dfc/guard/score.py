@@ -11,7 +11,6 @@ from torch import Tensor
 from dfc.errors import DfcError
 from dfc.features.inputs import is_single
 from dfc.features.streaming import Frame, stream_features
-from dfc.guard.blank import measure_pixels
 from dfc.guard.inputs import as_matrix
 from dfc.guard.state import GuardState
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
@@ -44,7 +43,7 @@ def judge_batches(state: GuardState, inputs: Any, rate: float) -> Iterator[list[
         return (_judge(state, Features.of({"domain": rows}), rate) for rows in matrix.split(_ROWS))
     if state.device.type == "cuda" and torch.cuda._is_in_bad_fork():
         raise DfcError("A guard on a GPU cannot score in a forked process. Load it in each worker, after the fork.")
-    views: dict[str, Any] = {"measures": measure_pixels}
+    views: dict[str, Any] = {"blank": state.blank_rule}
     batches = stream_features(state.encoders, inputs, state.device, views)
     return (list(_judge_frames(state, frames, features, rate)) for frames, features in batches)
 
@@ -76,7 +75,7 @@ def _judge_frames(state: GuardState, frames: list[Frame], features: Features | N
             yield Judged(Verdict(UNREADABLE, path=frame.path, reason=frame.fault))
             continue
         one = next(readable)
-        verdict, reason = replace(one.verdict, path=frame.path), state.blank_rule.reason(frame.views["measures"])
+        verdict, reason = replace(one.verdict, path=frame.path), frame.views["blank"]
         if reason is not None:
             verdict = verdict.as_blank(reason, state.scorer.lowest_rate)
         yield one._replace(verdict=verdict, is_foreign=one.is_foreign or reason is not None)

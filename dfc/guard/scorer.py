@@ -4,8 +4,8 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from dfc.guard.allowances import Allowances, ClassRanks, Scored
 from dfc.ood.conformal import p_values
 from dfc.ood.detector import Reading, StatefulModule
 from dfc.ood.detectors.fused import CLASSIFIER_TERM, Fused
@@ -13,33 +13,9 @@ from dfc.ood.detectors.layered import Evidence, Layered
 from dfc.ood.detectors.mahalanobis import Mahalanobis
 from dfc.ood.features import Features
 from dfc.ood.geometry import Geometry
-from dfc.ood.suspects import OTHER_DOMAIN
+from dfc.ood.remoteness import OTHER_DOMAIN
 
 _TAUGHT_WEIGHT = 10.0  # turns a lead in the frozen outputs into one in logits; about what the votes' weights come to
-_PENALTY, _MOST_PENALTY = 3, 6
-_ROWS = 256  # compared with all the classes' scores at a time
-
-
-class Scored(NamedTuple):
-    """What the detectors say of each image, before any rate is chosen."""
-
-    scores: Tensor  # [N]
-    logits: Tensor  # [N, C]
-    remoteness: Tensor  # [N] the squared distance to the nearest class, in multiples of a known image's
-    is_foreign: Tensor  # [N] whether an alarm would be `out_of_domain`
-
-    @property
-    def labels(self) -> Tensor:
-        """[N] the likeliest classes."""
-        return self.logits.argmax(dim=1)
-
-    def as_each_class(self) -> Tensor:
-        """[N, C] the score plus a penalty for the odds against each class, so that a lax class shelters only its like.
-
-        The penalty is capped, or one plainly mislabelled calibration image would make its class lax.
-        """
-        odds = self.logits.amax(dim=1, keepdim=True) - self.logits
-        return self.scores[:, None] + (_PENALTY * odds).clamp(max=_MOST_PENALTY).double()
 
 
 class Decisions(NamedTuple):
@@ -52,45 +28,6 @@ class Decisions(NamedTuple):
     scores: Tensor
 
 
-class ClassRanks(StatefulModule):
-    """Ranks an image among the scores of some classes, as if it were of each, and keeps the best rank.
-
-    That is at least its rank in its true class, so the rate holds for that class however the image is labelled. A
-    class with too few scores for the rate accepts what is no more unusual than one of its own images.
-    """
-
-    classes: Tensor  # [K]
-    counts: Tensor  # [K] of their scores
-    is_promised: Tensor  # [K] whether the guard promises its rate for the class
-    labels: Tensor  # [n] sorted
-    scores: Tensor  # [n] each as a member of its own class
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._declare("classes", "counts", "is_promised", "labels", "scores")
-
-    def fit(self, scores: Tensor, labels: Tensor, promised: Tensor) -> None:
-        """From scores as members of their own classes; `promised` are some of those classes."""
-        self.labels, order = labels.sort(stable=True)
-        self.scores = scores[order]
-        self.classes, self.counts = self.labels.unique(return_counts=True)
-        self.is_promised = torch.isin(self.classes, promised)
-
-    def forward(self, scored: Scored, overall: Tensor) -> Tensor:
-        """[N] p-values, which are at least those `overall`, so that the promise over all classes holds too."""
-        if not len(self.classes):
-            return overall
-        scores = scored.as_each_class()
-        chunks = [scores] if torch.compiler.is_exporting() else scores.split(_ROWS)
-        return overall.maximum(torch.cat([self._best_rank(chunk) for chunk in chunks]))
-
-    def _best_rank(self, scores: Tensor) -> Tensor:
-        so_far = (self.scores >= scores[:, self.labels]).long().cumsum(dim=1)[:, self.counts.cumsum(dim=0) - 1]
-        as_high = so_far - functional.pad(so_far[:, :-1], (1, 0))  # [N, K]
-        ranks = (1 + as_high).double() / (1 + self.counts).double()
-        return (ranks * (self.is_promised | (as_high > 0)).double()).amax(dim=1)
-
-
 class Scorer(StatefulModule):
     """Ranks a fused score among calibration scores. The first term is `layered`, on the frozen network.
 
@@ -98,16 +35,14 @@ class Scorer(StatefulModule):
     later, so the frozen network alone judges their images.
     """
 
-    calibration: Tensor  # scores of images that nothing else has used
+    calibration: Tensor  # scores of images that nothing else has used; infinite for those that are always alarms
     vote_weights: Tensor  # the frozen network's, and the classifier's
     foreign_remoteness: Tensor
-    held_out_scores: Tensor  # of learnt images, by cross-validation, for the classes that have ranks of their own
-    held_out_labels: Tensor
 
     def __init__(self, fused: Fused) -> None:
         super().__init__()
-        self.fused, self.class_ranks = fused, ClassRanks()
-        self._declare("calibration", "vote_weights", "held_out_scores", "held_out_labels")
+        self.fused, self.allowances, self.class_ranks = fused, Allowances(), ClassRanks()
+        self._declare("calibration", "vote_weights")
         self.register_buffer("foreign_remoteness", torch.tensor(OTHER_DOMAIN))
 
     @property
@@ -140,19 +75,32 @@ class Scorer(StatefulModule):
     @property
     def lowest_rate(self) -> float:
         """The least p-value that it can give."""
-        return 1 / (min([len(self.calibration), *self.promised_classes.values()]) + 1)
+        pools = [
+            self.calibration,
+            *(self.class_ranks.scores[self.class_ranks.labels == c] for c in self.promised_classes),
+        ]
+        return max((1 + int(pool.isposinf().sum())) / (1 + len(pool)) for pool in pools)
+
+    @property
+    def high_score(self) -> Tensor:
+        """The score that a tenth of the known images pass, by `examine_frozen`."""
+        return self.fused.combine([cast("Tensor", self.fused.surprises[0].high_score)[None], *self._usual_scores(1)])[0]
 
     def frozen(self, batch: Features) -> Tensor:
         """[N, D] the features that examples are made of and compared by."""
         return batch.space(self.space)
 
     def examine(self, batch: Features) -> Scored:
-        """Run the detectors."""
+        """Run the detectors, and make the allowances."""
+        return self.allowances(self.examine_plainly(batch))
+
+    def examine_plainly(self, batch: Features) -> Scored:
+        """With no allowance."""
         evidence = self.layered.evidence(self.frozen(batch))
         return self._combine(evidence, self.votes(batch, evidence), [part(batch) for part in self.fused.parts[1:]])
 
     def examine_frozen(self, features: Tensor) -> Scored:
-        """As if any classifier found these images ordinary, and had no view on their labels."""
+        """With no allowance, and as if any classifier found these images ordinary, and had no view on their labels."""
         evidence = self.layered.evidence(features)
         scored = self._combine(evidence, {"frozen": evidence.outputs}, self._usual_scores(len(features)))
         return scored._replace(logits=_TAUGHT_WEIGHT * evidence.outputs) if self.has_classifier else scored

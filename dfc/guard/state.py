@@ -1,5 +1,6 @@
 """Everything that a guard holds: an encoder, its examples, and the scorer that was built from them."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,15 +11,17 @@ from torch import Tensor
 
 from dfc.errors import DfcError
 from dfc.features.encoder import Encoders
-from dfc.guard.blank import BlankRule
+from dfc.guard.allowances import Scored
+from dfc.guard.blank import BlankRule, GridRule
 from dfc.guard.gallery import Gallery
 from dfc.guard.results import EvaluationResult
-from dfc.guard.scorer import Scored, Scorer
+from dfc.guard.scorer import Scorer
 from dfc.ood.conformal import check_enough, images_needed
 from dfc.ood.features import Features
 from dfc.ood.scenes import one_of_each
 
 NO_CLASS = ""  # the label of every image of a domain filter
+_SMALL_SHARE, ENOUGH_SCENES = 0.5, 100  # a class is small if it is below both, the first being of the largest class
 _FEWEST_OF_A_CLASS = 5  # calibration images, for a taught class to count as among them
 
 
@@ -58,11 +61,12 @@ class GuardState:
     per_class: bool = False  # the rate is to hold for each class that has enough images
     groups_scenes: bool = True  # related images count once
     is_tuned: bool = False  # the network that gives the examples' features was trained on these classes
-    blank_rule: BlankRule = field(default_factory=BlankRule)
-    uncovered: float = 0.0  # the share of images in classes that were too small to give a calibration image
+    blank_rule: BlankRule | GridRule = field(default_factory=BlankRule)
+    uncovered: float = 0.0  # up to format version 3: the share of images in classes that gave no calibration image
 
     learnt: Examples
     calibration: Features | None  # one image of each scene, with or without labels; None in format version 1
+    fixed_alarms: int = 0  # further calibration images, which stand for junk and for classes that gave none
     gallery: Gallery
     scorer: Scorer
     forecast: EvaluationResult | None = None
@@ -75,6 +79,13 @@ class GuardState:
     def taught(self) -> list[str]:
         """The classes that `update` added."""
         return self.classes[self.fitted_classes :]
+
+    @property
+    def is_rare(self) -> Tensor:
+        """[classes] which are small, or were taught. The rate over all classes says little of those."""
+        sizes = self.learnt.class_sizes()
+        is_small = sizes < min(ENOUGH_SCENES, _SMALL_SHARE * sizes.max().item())
+        return is_small | (torch.arange(len(sizes)) >= self.fitted_classes)
 
     @cached_property
     def uncalibrated(self) -> list[str]:
@@ -89,6 +100,11 @@ class GuardState:
         """What the detectors say of the calibration images that it keeps."""
         return self.scorer.examine(self.calibration_features())
 
+    @property
+    def accepts_blanks(self) -> bool:
+        """Whether the user has declared blank frames genuine."""
+        return self.blank_rule == BlankRule(levels=None)
+
     def rate(self, asked: float | None = None) -> float:
         """The rate to score at, which the calibration images must be enough for."""
         rate = self.false_alarm_rate if asked is None else asked
@@ -100,6 +116,12 @@ class GuardState:
                 f"calibration images of each, and {short[0]!r} has fewer. Raise the rate, or {remedy}."
             )
         check_enough(len(self.scorer.calibration), rate)
+        if rate < self.scorer.lowest_rate:
+            lowest = math.ceil(1000 * self.scorer.lowest_rate) / 1000
+            raise DfcError(
+                "Some of this guard's calibration images are alarms at any threshold, such as junk, and they use up a "
+                f"false-alarm rate of {rate:g}. The lowest that it allows is {lowest:g}."
+            )
         return rate
 
     def image_encoders(self) -> Encoders:

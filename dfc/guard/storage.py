@@ -19,7 +19,7 @@ from dfc.errors import DfcError
 from dfc.features.encoder import Device, choose_device
 from dfc.files import refuse_foreign, write_file
 from dfc.guard import legacy
-from dfc.guard.blank import BlankRule
+from dfc.guard.blank import stored_rule
 from dfc.guard.gallery import Gallery
 from dfc.guard.networks import States, build_encoders, describe_encoders
 from dfc.guard.results import EvaluationResult
@@ -31,9 +31,18 @@ from dfc.ood.features import Features
 from dfc.ood.suite import make_detector
 from dfc.runs.folder import RunFolder
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _DESCRIPTION = "guard.json"
-_SETTINGS = ("classes", "fitted_classes", "false_alarm_rate", "per_class", "groups_scenes", "is_tuned", "uncovered")
+_SETTINGS = (
+    "classes",
+    "fitted_classes",
+    "false_alarm_rate",
+    "per_class",
+    "groups_scenes",
+    "is_tuned",
+    "uncovered",
+    "fixed_alarms",
+)
 
 Versions = dict[Path, str]  # for the folder that a guard was loaded from, the digest of what it last saw there
 
@@ -166,7 +175,7 @@ def _build(
     scorer.load_state_dict(states["scorer"])
     return GuardState(
         **{name: description[name] for name in _SETTINGS},
-        blank_rule=BlankRule(**description["blank_rule"]),
+        blank_rule=stored_rule(description["blank_rule"]),
         learnt=Examples(scorer.geometry.landmark_features(), **states["learnt"]),
         calibration=_unpacked(states["calibration"]) if states["calibration"] else None,
         gallery=Gallery(**description["gallery"], **states["gallery"]),

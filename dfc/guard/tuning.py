@@ -14,11 +14,11 @@ from dfc.features.encoder import DomainEncoder, Encoders
 from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
 from dfc.guard.build import rebuild
-from dfc.guard.fit import FitOptions, Part, Split, fit_split
+from dfc.guard.fit import FitOptions, Prepared, are_learnable, fit_prepared
+from dfc.guard.inputs import Encoded
 from dfc.guard.speeds import Speed, at_speed
 from dfc.guard.state import GuardState
 from dfc.ood.detectors.layered import Layered
-from dfc.ood.features import required
 from dfc.ood.precision import full_precision
 
 log = logging.getLogger(__name__)
@@ -39,45 +39,44 @@ def check_tunable(exact: DomainEncoder, classes: list[str]) -> None:
 
 
 def fit_tuned(
-    frozen: GuardState, split: Split, options: FitOptions, exact: DomainEncoder, weights: str | None, speed: Speed
+    frozen: GuardState, prepared: Prepared, options: FitOptions, exact: DomainEncoder, weights: str | None, speed: Speed
 ) -> GuardState:
     """The tuned guard, or the `frozen` one if validation shows harm. `exact` was built from those `weights`."""
-    check_tunable(exact, split.classes)
-    pool = split.batches["train"]
-    splits = split_collection(replace(pool.found, given_splits=None), options.seed, shares=_SHARES)
+    check_tunable(exact, frozen.classes)
+    manifest = prepared.images.manifest
+    pool = manifest.indices("train")
+    pool = pool[are_learnable(manifest.flags[pool], manifest.collection.labels[pool])]
+    splits = split_collection(replace(manifest.collection.take(pool), given_splits=None), options.seed, shares=_SHARES)
     splits.require(list(_SHARES))
-    batches = split.batches | {name: pool.take(splits.indices(name)) for name in _SHARES}
-    before = split._replace(batches=batches, pooled=list(batches))
+    parts = manifest.parts.copy()
+    parts[pool] = splits.parts
+    before = replace(prepared.images, manifest=replace(manifest, parts=parts))
 
     # Imported by name and only here, since nothing else in a guard may need Lightning.
     training = importlib.import_module("dfc.training.tuning")
-    start = batches["train"].frozen
+    start = before.frozen[pool[splits.indices("train")]]
     network = training.tune_backbone(exact, weights, speed.depth, splits, start, options.seed, frozen.device)
     encoders = Encoders(domain=at_speed(DomainEncoder(network, exact.preprocessing), speed, is_alone=True))
-    tuned_batches = {}
-    for name, batch in batches.items():
-        images = ImageSet.of(f"the {name} images", batch.found.images)
-        tuned_batches[name] = replace(batch, features=read_features(encoders, images, frozen.device))
-    after = before._replace(batches=tuned_batches)
+    images = ImageSet.of("the images", manifest.collection.images)
+    after = replace(before, features=read_features(encoders, images, frozen.device))
 
-    was_right, is_right = _validate(before), _validate(after)
+    was_right, is_right = _validate(before.take(pool)), _validate(after.take(pool))
     gained, lost = int((is_right & ~was_right).sum()), int((was_right & ~is_right).sum())
     counts = f"{is_right.sum()} of {len(is_right)} validation images correctly, and the frozen one {was_right.sum()}"
     if lost - gained > math.sqrt(lost + gained):  # a standard error, in McNemar's test
         log.warning(f"Tuning did harm, so the frozen network is kept. The tuned one classifies {counts}.")
         return frozen
     log.info(f"The tuned network classifies {counts}.")
-    state = fit_split(after, replace(options, is_tuned=True))
+    state = fit_prepared(prepared._replace(images=after), replace(options, is_tuned=True))
     state.scorer.foreign_remoteness = frozen.scorer.foreign_remoteness
     state = replace(state, forecast=frozen.forecast, encoders=encoders.to(frozen.device), device=frozen.device)
     return rebuild(state, "calibration")
 
 
 @full_precision(torch.device("cpu"))
-def _validate(split: Split) -> Tensor:
+def _validate(images: Encoded) -> Tensor:
     """[N] whether a guard that learnt the training images classifies each validation image correctly."""
-    parts = (Part.of(name, split.batches[name], split.classes) for name in _SHARES)
-    train, val = (part.features.reading("layers") for part in parts)
-    detector = Layered()
-    detector.fit(train, val)
-    return detector.evidence(val.features).outputs.argmax(dim=1) == required(val.labels, "labels")
+    labels, detector = torch.from_numpy(images.manifest.labels), Layered()
+    train, val = (images.manifest.indices(name) for name in _SHARES)
+    detector.learn(images.frozen[train], labels[train])
+    return detector.outputs(images.frozen[val]).argmax(dim=1) == labels[val]

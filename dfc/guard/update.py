@@ -2,45 +2,47 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dfc.data.collection import fixed_sample
+from dfc.data.images import texts
+from dfc.data.manifest import BLANK, JUNK, NO_FLAG, are_junk
 from dfc.errors import DfcError
 from dfc.features.sets import ImageSet
+from dfc.guard.blank import BlankRule
 from dfc.guard.build import rebuild
 from dfc.guard.gallery import Gallery
-from dfc.guard.inputs import Batch
-from dfc.guard.labels import spelt_alike
-from dfc.guard.screening import (
-    are_copies,
-    are_seen,
-    without_foreign,
-    without_junk,
-    without_learnt,
-    without_single_images,
-)
+from dfc.guard.inputs import Encoded
+from dfc.guard.junk import JunkChoice, count_fixed_alarms, log_flags, settle_junk
+from dfc.guard.screening import are_copies, are_seen, without_learnt, without_single_images
 from dfc.guard.state import NO_CLASS, Examples, GuardState
 from dfc.ood import kernel
 from dfc.ood.conformal import check_enough
 from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
+from dfc.ood.remoteness import OTHER_DOMAIN, Foreign, find_foreign
 from dfc.ood.scenes import find_scenes, one_of_each
+from dfc.prepare.checks.blank import flag_blanks
+from dfc.prepare.checks.foreign import flag_foreign
 
 log = logging.getLogger(__name__)
 
 _MANY_ALARMS = 0.25
+_ORDINARY = 0.25  # this quantile of a batch stands for its ordinary images, even if most of it is junk
 
 
 @full_precision(torch.device("cpu"))
-def update(state: GuardState, batch: Batch) -> GuardState:
+def update(state: GuardState, batch: Encoded) -> GuardState:
     """A copy that has also learnt these labelled images."""
     batch = _fit_to_learn(state, batch)
     classes = [*state.classes, *sorted(set(batch.found.labels) - {*state.classes, NO_CLASS})]
     members = ImageSet.of("the new images", batch.found.images, labels=batch.numbered(classes))
     old, features = state.learnt, state.scorer.frozen(batch.features)
-    new_scenes = torch.from_numpy(batch.scenes) + old.scenes.max() + 1
+    new_scenes = torch.from_numpy(batch.manifest.scenes) + old.scenes.max() + 1
     is_tuned_on = np.zeros(len(batch), dtype=bool)
     if old.is_tuned_on.any():
         is_tuned_on = are_copies(features, old.features[old.is_tuned_on])
@@ -60,6 +62,7 @@ def update(state: GuardState, batch: Batch) -> GuardState:
     added = Gallery.of(members, batch.features.space("domain"), classes, thumbnails=has_thumbnails)
     gallery = state.gallery.with_digests().updated_by(added)
     state = rebuild(replace(state, classes=classes, learnt=learnt, gallery=gallery), "learning")
+    state = state if state.accepts_blanks else replace(state, blank_rule=BlankRule())
 
     share = _share_of_alarms(state, batch.features)
     if share > max(_MANY_ALARMS, 2 * state.false_alarm_rate):
@@ -69,33 +72,89 @@ def update(state: GuardState, batch: Batch) -> GuardState:
 
 
 @full_precision(torch.device("cpu"))
-def calibrate(state: GuardState, batch: Batch, rate: float) -> GuardState:
+def calibrate(state: GuardState, batch: Encoded, rate: float, junk: JunkChoice) -> GuardState:
     """A copy that ranks its scores among those of these images, which are of known classes but have no labels."""
     check_enough(len(batch), rate)
-    batch = without_junk(state, without_learnt(state, batch.without_blanks(state.blank_rule)))
-    calibration = batch.features[one_of_each(batch.grouped(state.groups_scenes).scenes)]
-    check_enough(len(calibration), rate)
+    batch = without_learnt(state, batch).grouped(state.groups_scenes)
+    _check_scenes(batch, rate)
+    if junk != "genuine":
+        _check_is_same_domain(state, batch)
+    batch, rule = settle_junk(batch, partial(_flagged_for_calibration, state), junk, rate, seed=0)
+    is_junk = are_junk(batch.manifest.flags)
+    log_flags(batch.manifest, (BLANK, JUNK), "and count as alarms")
+    ordinary = batch.take(np.flatnonzero(~is_junk))
+    calibration = ordinary.features[one_of_each(ordinary.manifest.scenes)]
+    fixed_alarms = count_fixed_alarms(is_junk.mean(), len(calibration), seed=0)
     if (share := _share_of_alarms(state, calibration)) > max(_MANY_ALARMS, 5 * state.false_alarm_rate):
         log.warning(
             f"{share:.0%} of these images are alarms to the present guard, and the new one will accept images like "
             "them, so make sure that they are of known classes. After so large a change, it may catch few unknown "
             "classes: check it with `dfc guard evaluate`, or fit a new guard on such images."
         )
-    return rebuild(replace(state, calibration=calibration, false_alarm_rate=rate, uncovered=0.0), "calibration")
+    state = replace(state, calibration=calibration, fixed_alarms=fixed_alarms, false_alarm_rate=rate, uncovered=0.0)
+    return rebuild(state if state.accepts_blanks else replace(state, blank_rule=rule), "calibration")
 
 
-def _fit_to_learn(state: GuardState, batch: Batch) -> Batch:
-    calibration = state.calibration_features()
+def _check_scenes(batch: Encoded, rate: float) -> None:
+    try:
+        check_enough(len(set(batch.manifest.scenes)), rate)
+    except DfcError as error:
+        if not batch.manifest.has_related:
+            raise
+        raise DfcError(f"{error} If each image shows another subject, add --no-group-near-duplicates.") from None
+
+
+def _flagged_for_calibration(state: GuardState, batch: Encoded) -> Encoded:
+    """A new camera may move every image, so junk is what is remote beside the batch's own images."""
+    manifest = replace(batch.manifest, parts=texts(["calibration"] * len(batch)))
+    rows = np.flatnonzero(manifest.flags == NO_FLAG)
+    if len(rows):
+        remoteness = state.scorer.examine(batch.features[rows]).remoteness
+        manifest = flag_foreign(manifest, rows, Foreign.of(remoteness / remoteness.quantile(_ORDINARY).clamp(min=1)))
+    return replace(batch, manifest=manifest)
+
+
+def _check_is_same_domain(state: GuardState, batch: Encoded) -> None:
+    """Refuse a batch that is foreign as a whole, even once the images of each label are moved onto that class."""
+    scored, learnt = state.scorer.examine(batch.features), state.learnt
+    if scored.remoteness.quantile(_ORDINARY) <= OTHER_DOMAIN or are_junk(batch.manifest.flags).mean() > 0.5:
+        return
+    features = state.scorer.frozen(batch.features).clone()
+    for label in scored.labels.unique():
+        own = scored.labels == label
+        features[own] += learnt.features[learnt.labels == label].mean(dim=0) - features[own].mean(dim=0)
+    moved = Features.of(batch.features.spaces | {state.scorer.space: features})
+    if state.scorer.examine(moved).remoteness.median() > OTHER_DOMAIN:
+        raise DfcError(
+            "These images are unlike those that the guard knows, and no shift of the whole batch explains it. "
+            "Calibrating on them would make it accept foreign images. If they are what you mean to guard, fit anew."
+        )
+
+
+def _fit_to_learn(state: GuardState, batch: Encoded) -> Encoded:
+    calibration, manifest = state.calibration_features(), batch.manifest
     if not state.classes and batch.found.classes != [NO_CLASS]:
         log.warning("This guard is a domain filter. It learns to accept these images, and not their labels.")
-        batch = batch.relabelled(np.full(len(batch), NO_CLASS, dtype=object))
-    batch = batch.relabelled(spelt_alike(batch.found.labels, state.classes)).without_blanks(state.blank_rule)
+        manifest = replace(manifest, collection=replace(batch.found, labels=texts([NO_CLASS] * len(batch))))
+    batch = replace(batch, manifest=manifest if state.accepts_blanks else flag_blanks(manifest))
+    batch = batch.without(batch.manifest.flags != NO_FLAG, "are blank, and a guard never learns those")
     # A calibration image that was learnt would score too low, and the rate would no longer hold.
     features, calibrating = state.scorer.frozen(batch.features), state.scorer.frozen(calibration)
     is_seen = are_seen(features, calibrating, calibration.labels, groups_scenes=state.groups_scenes)
     batch = batch.without(is_seen, "calibrate the guard, or show the same scenes, so that its rate rests on them")
-    batch = without_foreign(batch.grouped(state.groups_scenes), state.learnt)
+    batch = batch.grouped(state.groups_scenes)
+    is_foreign = _are_foreign(batch, state.learnt).numpy()
+    batch = batch.without(is_foreign, "are foreign to the others, and the guard would learn to accept their like")
     return without_single_images(batch, [*state.classes, NO_CLASS])
+
+
+def _are_foreign(batch: Encoded, learnt: Examples) -> Tensor:
+    """The batch's classes count as further ones, since it may teach a class quite a new look."""
+    classes, numbers = np.unique(batch.found.labels.astype(str), return_inverse=True)
+    labels = torch.cat([torch.from_numpy(numbers), learnt.labels + len(classes)])
+    scenes = torch.cat([torch.from_numpy(batch.manifest.scenes), learnt.scenes + len(batch)])
+    features = torch.cat([batch.frozen, learnt.features])
+    return find_foreign(features, labels, scenes, torch.arange(len(labels))).is_foreign[: len(batch)]
 
 
 def _share_of_alarms(state: GuardState, features: Features) -> float:

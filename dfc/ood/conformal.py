@@ -49,7 +49,8 @@ def check_enough(calibration_images: int, rate: float) -> None:
     if calibration_images < images_needed(rate):
         raise DfcError(
             f"A false-alarm rate of {rate:g} needs at least {images_needed(rate):,} calibration images, and there "
-            f"are {calibration_images:,}, counting each scene or group once. Add images or raise the rate."
+            f"are {calibration_images:,}, counting each scene or group once. Add images of other subjects, or raise "
+            "the rate."
         )
 
 

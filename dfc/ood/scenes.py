@@ -65,6 +65,20 @@ def find_scenes(features: Tensor, classes: np.ndarray, linked: np.ndarray) -> np
     return _join(linked, links, links.chance < limits)
 
 
+def subjects_among(features: Tensor) -> np.ndarray | None:
+    """[N] scenes within a set that looks like one, if nearly every image is far nearer to a few than to the rest.
+
+    The frames of one subject are all about equally near, and so are single images of subjects that look alike. No
+    distance tells those two apart, so both give None.
+    """
+    if len(features) <= _RANK:
+        return None
+    links = _candidate_links(features.float().cpu(), np.zeros(len(features), dtype=int))
+    scenes = _join(np.arange(len(features)), links, links.chance < _CERTAIN)
+    is_alone = np.bincount(scenes)[scenes] == 1
+    return scenes if is_alone.mean() <= _STRAY_LINKS else None
+
+
 def related_to(features: Tensor, known: Tensor, known_classes: np.ndarray) -> np.ndarray:
     """[N] whether each image shows the subject of a `known` one. A few such links are put down to chance."""
     if len(features) + len(known) < _FEWEST_IMAGES:
@@ -135,10 +149,13 @@ def _spacings(points: Tensor) -> tuple[Tensor, float, float]:
     sample = _sample(len(points), _SAMPLE)
     rank = min(_RANK, (len(sample) - 1) // 2)
     chunks = (_distances(points, rows, sample) for rows in torch.arange(len(points)).split(kernel.CHUNK))
-    near, far = torch.cat([chunk.topk(2 * rank, largest=False).values[:, [rank - 1, -1]] for chunk in chunks]).T
-    growth = (far / near).log().median().item()  # of the squared distance, while the neighbours double
+    ring = torch.cat([chunk.topk(2 * rank, largest=False).values[:, rank - 1 :] for chunk in chunks])
+    steps = ring.log().diff(dim=1)  # of the squared distance, while the neighbours double
+    whole, largest = steps.sum(dim=1), steps.amax(dim=1)
+    # One step that makes most of the growth is the edge of a small class, and says nothing of the space.
+    growth = whole.where(largest < whole / 2, whole - largest).median().item()
     dimensions = 2 * math.log(2) / max(growth, 2 * math.log(2) / _MOST_DIMENSIONS)
-    return near.clone(), rank * len(points) / len(sample), dimensions
+    return ring[:, 0].clone(), rank * len(points) / len(sample), dimensions
 
 
 def _neighbours(points: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:

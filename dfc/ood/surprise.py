@@ -6,7 +6,7 @@ from torch import Tensor
 from dfc.ood.detector import StatefulModule
 
 _KNOTS = 64
-_TAIL_SHARE = 0.1
+TAIL_SHARE = 0.1
 
 
 class Surprise(StatefulModule):
@@ -25,7 +25,7 @@ class Surprise(StatefulModule):
 
     def fit(self, scores: Tensor) -> None:
         scores = scores.double()
-        shares = torch.linspace(0, 1 - _TAIL_SHARE, _KNOTS, dtype=torch.float64, device=scores.device)
+        shares = torch.linspace(0, 1 - TAIL_SHARE, _KNOTS, dtype=torch.float64, device=scores.device)
         self.knots, self.levels = scores.quantile(shares), -(1 - shares).log()
         excess = (scores - self.knots[-1]).clamp(min=0).sum() / (scores > self.knots[-1]).sum().clamp(min=1)
         self.tail_scale = excess.clamp(min=1e-6 * (1 + self.knots[-1].abs().item()))
@@ -34,6 +34,11 @@ class Surprise(StatefulModule):
     def usual_score(self) -> Tensor:
         """One that about half of the in-distribution images pass."""
         return self.knots[_KNOTS // 2]
+
+    @property
+    def high_score(self) -> Tensor:
+        """One that a tenth of them pass."""
+        return self.knots[-1]
 
     def forward(self, scores: Tensor) -> Tensor:
         # A sum of ramps rather than a sorted search, which ONNX lacks.

@@ -6,23 +6,17 @@ import torch
 from torch import Tensor
 
 from dfc.ood import kernel
-from dfc.ood.geometry import Geometry
 from dfc.ood.held_out import held_out_outputs
 from dfc.ood.neighbours import kth_distances
+from dfc.ood.remoteness import FEWEST_SCENES, first_rows, geometry_of, held_out_distances, over_typical
 
-FEWEST_IMAGES = 20
-FEWEST_OF_A_CLASS = 5  # below which the others of its class say too little about an image's label
+FEWEST_OF_A_CLASS = 5  # images, below which the others of its class say too little about an image's label
+DOUBTFUL_MARGIN = 0.25
 
-OTHER_DOMAIN = 3.0  # times a typical squared distance to the nearest class; other domains nearly always lie past it
-
-_FOREIGN_REMOTENESS, _DOUBTFUL_REMOTENESS = 2.3, 1.5
-_WELL_KNOWN_CLASS = 30  # scenes
-_UNEXPLAINED = 0.8  # of that level, since junk explains a little of other junk
+_FOREIGN_REMOTENESS = 2.3
 _NEIGHBOUR = 30  # so that fewer images of one kind of junk cannot vouch for each other
-_DOUBTFUL_MARGIN = 0.25
-_RIDGE = 0.3  # far more than a guard's, since some of the labels are wrong
 _ORDINARY_SHARE = 0.9  # of each class, which alone set the scale: junk would otherwise vouch for itself
-_MOST_MEASURED = 1024  # images that a geometry is fitted on
+_RIDGE = 0.3  # far more than a guard's, since some of the labels are wrong
 
 
 class Suspects(NamedTuple):
@@ -40,7 +34,7 @@ class Suspects(NamedTuple):
     @property
     def mislabelled(self) -> Tensor:
         """Rows, worst first. A foreign image has no right label, and is not among them."""
-        return _worst_above(self.margins.where(self.remoteness <= _FOREIGN_REMOTENESS, 0), _DOUBTFUL_MARGIN)
+        return _worst_above(self.margins.where(self.remoteness <= _FOREIGN_REMOTENESS, 0), DOUBTFUL_MARGIN)
 
 
 def find_suspects(features: Tensor, outputs: Tensor, labels: Tensor, scenes: Tensor) -> Suspects:
@@ -48,89 +42,51 @@ def find_suspects(features: Tensor, outputs: Tensor, labels: Tensor, scenes: Ten
 
     Images that share a number in `scenes` cannot vouch for each other.
     """
-    firsts, scene_of = _first_rows(scenes)
-    ordinary = firsts[_are_ordinary(features, labels, firsts)]
+    firsts = first_rows(scenes)[0]
     fitted = firsts[kernel.choose_landmarks(labels[firsts], kernel.MOST_LANDMARKS)]
+    remoteness = torch.ones(len(labels))
+    if len(firsts) >= FEWEST_SCENES:
+        to_classes = held_out_distances(features, labels, scenes, _ordinary_among(features, labels, firsts))
+        (to_neighbours,) = kth_distances(outputs[fitted], outputs, [min(_NEIGHBOUR, len(fitted) // 4)])
+        remoteness = over_typical(to_classes * to_neighbours, labels, firsts).sqrt()
+    return Suspects(remoteness, *label_margins(features, labels, scenes, torch.arange(len(labels))))
 
-    to_classes = _held_out_distances(features, labels, scenes, ordinary)
-    (to_neighbours,) = kth_distances(outputs[fitted], outputs, [min(_NEIGHBOUR, len(fitted) // 4)])
-    remoteness = _over_typical(to_classes * to_neighbours, labels, firsts).sqrt()
 
-    votes = held_out_outputs(_fitted(features, labels, ordinary), features, labels, fitted, _RIDGE, scene_of)
+def label_margins(features: Tensor, labels: Tensor, scenes: Tensor, witnesses: Tensor) -> tuple[Tensor, Tensor]:
+    """The `margins` and `likelier` of Suspects, from the rows `witnesses` alone.
+
+    The other images of a scene cannot vouch for a label, since the whole scene may be misfiled, but they can speak
+    against it. So each image is judged without its scene, and again with it, and the worse result counts.
+    """
+    margins, likelier = _margins(features, labels, scenes, witnesses)
+    if len(scenes.unique()) == len(scenes):
+        return margins, likelier
+    singly, other = _margins(features, labels, torch.arange(len(labels)), witnesses)
+    return margins.maximum(singly), likelier.where(margins >= singly, other)
+
+
+def _margins(features: Tensor, labels: Tensor, scenes: Tensor, witnesses: Tensor) -> tuple[Tensor, Tensor]:
+    firsts = witnesses[first_rows(scenes[witnesses])[0]]
+    if len(firsts) < FEWEST_SCENES or not labels.any():
+        return torch.zeros(len(labels)), labels
+    fitted = firsts[kernel.choose_landmarks(labels[firsts], kernel.MOST_LANDMARKS)]
+    geometry = geometry_of(features, labels, _ordinary_among(features, labels, firsts))
+    votes = held_out_outputs(geometry, features, labels, fitted, _RIDGE, first_rows(scenes)[1])
     best_other, likelier = votes.scatter(1, labels[:, None], -1).max(dim=1)
     margins = best_other - votes.gather(1, labels[:, None])[:, 0]
     is_judged = labels[firsts].bincount(minlength=votes.shape[1])[labels] >= FEWEST_OF_A_CLASS
-    return Suspects(remoteness, margins.where(is_judged & (votes.shape[1] > 1), 0), likelier)
+    return margins.where(is_judged, 0), likelier
 
 
-def clearly_foreign(features: Tensor, labels: Tensor, scenes: Tensor, suspects: Suspects) -> Tensor:
-    """[N] which suspects are as remote as another domain, and are not explained by other images either.
-
-    A rare but real look, such as another stain, is far from the ordinary images too, but its images explain each other.
-    """
-    firsts = _first_rows(scenes)[0]
-
-    def remoteness(learnt: Tensor) -> Tensor:
-        return _over_typical(_held_out_distances(features, labels, scenes, learnt), labels, firsts)
-
-    # A few scenes show only some of a class's looks, so beside them an image must be plainly foreign.
-    class_sizes = labels[firsts].bincount(minlength=int(labels.max()) + 1)[labels]
-    least = torch.where(class_sizes >= _WELL_KNOWN_CLASS, _DOUBTFUL_REMOTENESS, _FOREIGN_REMOTENESS)
-    is_foreign = (class_sizes >= FEWEST_OF_A_CLASS) & (suspects.remoteness > least)
-    if not is_foreign.any():
-        return is_foreign
-    from_all = remoteness(firsts)
-    # Distances vary widely in few dimensions. The upper quartile shows by how much, whatever the junk.
-    level = max(OTHER_DOMAIN, from_all[firsts].quantile(0.75).item() ** 4)
-    is_foreign &= from_all > _UNEXPLAINED * level
-    return is_foreign & (remoteness(firsts[~is_foreign[firsts]]) > level)
-
-
-def _first_rows(scenes: Tensor) -> tuple[Tensor, Tensor]:
-    """The first row of each scene, and each image's place among those."""
-    _, scene_of = scenes.unique(return_inverse=True)
-    firsts = torch.full((int(scene_of.max()) + 1,), len(scenes))
-    return firsts.scatter_reduce_(0, scene_of, torch.arange(len(scenes)), "amin"), scene_of
-
-
-def _held_out_distances(features: Tensor, labels: Tensor, scenes: Tensor, learnt: Tensor) -> Tensor:
-    """[N] to the nearest class of the rows `learnt`. Each half judges the other: a learnt image lies too near."""
-    firsts, scene_of = _first_rows(scenes)
-    half = torch.zeros_like(firsts)
-    half[labels[firsts].argsort(stable=True)] = torch.arange(len(firsts)) % 2
-    distances = features.new_empty(len(labels))
-    for own in (0, 1):
-        rows = torch.nonzero(half[scene_of] == own)[:, 0]
-        geometry = _fitted(features, labels, learnt[half[scene_of[learnt]] != own])
-        chunks = rows.split(kernel.CHUNK)
-        distances[rows] = torch.cat([geometry(features[chunk]).to_classes.amin(dim=1) for chunk in chunks])
-    return distances
-
-
-def _over_typical(values: Tensor, labels: Tensor, firsts: Tensor) -> Tensor:
-    """In multiples of the median, or of the class's own if that is higher: a varied class is not foreign as a whole."""
-    typical = values[firsts].median().clamp(min=1e-12).repeat(int(labels.max()) + 1)
-    for label in torch.nonzero(labels[firsts].bincount() >= FEWEST_OF_A_CLASS)[:, 0]:
-        typical[label] = typical[label].maximum(values[firsts[labels[firsts] == label]].median())
-    return values / typical[labels]
-
-
-def _are_ordinary(features: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
-    """Of `rows`, those among the nearest to the centre of all in their class."""
-    geometry = _fitted(features, labels, rows)
+def _ordinary_among(features: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
+    """Those of `rows` that are among the nearest to the centre of all in their class."""
+    geometry = geometry_of(features, labels, rows)
     lengths = torch.cat([geometry.standardise(features[chunk]).norm(dim=1) for chunk in rows.split(kernel.CHUNK)])
     is_ordinary = torch.empty(len(rows), dtype=torch.bool)
     for label in labels[rows].unique():
         own = labels[rows] == label
         is_ordinary[own] = lengths[own] <= lengths[own].quantile(_ORDINARY_SHARE)
-    return is_ordinary
-
-
-def _fitted(features: Tensor, labels: Tensor, rows: Tensor) -> Geometry:
-    rows = rows[kernel.choose_landmarks(labels[rows], _MOST_MEASURED)]
-    geometry = Geometry()
-    geometry.fit(features[rows], labels[rows].unique(return_inverse=True)[1], torch.arange(len(rows)))
-    return geometry
+    return rows[is_ordinary]
 
 
 def _worst_above(scores: Tensor, level: float) -> Tensor:

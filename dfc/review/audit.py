@@ -9,16 +9,19 @@ import pandas as pd
 import torch
 
 from dfc.data.collection import Collection, positions_by_key
+from dfc.data.manifest import BLANK, FOREIGN, JUNK, Manifest
 from dfc.data.splits.scenes import near_duplicate_scenes
-from dfc.guard.blank import BlankRule
-from dfc.guard.inputs import Batch
 from dfc.ood import suspects
+from dfc.ood.detectors.fused import frozen_space
+from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
+from dfc.ood.remoteness import FEWEST_SCENES
+from dfc.prepare.steps import prepare
 
 COLUMNS = ("path", "label", "issue", "score", "detail")
 ISSUES = {  # in the order of the table and the page: a heading, and what to do about such images
     "foreign": ("Foreign images", "These are unlike all the others. A model would learn to accept images like them."),
-    "blank": ("Blank frames and masks", "A guard never learns these. Leave them out before you train a classifier."),
+    "blank": ("Blank frames", "A guard never learns these. Leave them out before you train a classifier."),
     "wrong_label": ("Doubtful labels", "Each image is shown beside images of the class that it resembles."),
     "conflicting_labels": ("Copies with different labels", "At most one label of each set of copies can be right."),
     "near_duplicate": ("Copies and near-copies", "dfc keeps copies on one side of a split, so they do no harm here."),
@@ -66,49 +69,49 @@ class Audit(NamedTuple):
         if (scenes := len(set(self.scenes))) < images:
             lines.append(
                 f"The images show {scenes:,} scenes. A scene is a set of related images, such as several views of one "
-                "part. No image was judged by others of its own scene."
+                "part. No image can vouch for another of its own scene."
             )
-        sizes = Counter(self.found.labels[np.unique(self.scenes)])
-        if scenes < suspects.FEWEST_IMAGES:
-            lines.append(f"Finding wrong labels and foreign images takes at least {suspects.FEWEST_IMAGES} scenes.")
-        elif small := [name for name in self.found.classes if sizes[name] < suspects.FEWEST_OF_A_CLASS]:
+        if scenes < FEWEST_SCENES:
+            lacking = "wrong labels and foreign images" if images < FEWEST_SCENES else "foreign images"
+            lines.append(f"Finding {lacking} takes at least {FEWEST_SCENES} scenes.")
+        sizes = Counter(self.found.labels)
+        small = [name for name in self.found.classes if sizes[name] < suspects.FEWEST_OF_A_CLASS]
+        if small and images >= FEWEST_SCENES:
             named = ", ".join(small[:5]) + (", ..." if len(small) > 5 else "")
-            lines.append(f"{len(small):,} class(es) show too few scenes for their labels to be checked: {named}.")
+            lines.append(f"{len(small):,} class(es) have too few images for their labels to be checked: {named}.")
         return lines
 
 
-def audit_batch(batch: Batch, *, groups_scenes: bool) -> Audit:
+def audit_images(found: Collection, features: Features, *, groups_scenes: bool) -> Audit:
     """A user's own groups play no part: only what the images show does."""
-    ungrouped, blanks = replace(batch, found=replace(batch.found, groups=None)), _blanks(batch)
-    scenes = ungrouped.grouped(groups_scenes).scenes
+    ungrouped = replace(found, groups=None)
+    manifest = prepare(ungrouped, features.space(frozen_space(features.offers)), groups_scenes=groups_scenes)
     # Scenes are generous, since they only keep related images together. A person is asked about copies alone.
-    findings = _copies(batch.found, near_duplicate_scenes(ungrouped.found) if groups_scenes else scenes)
-    if len(set(scenes)) >= suspects.FEWEST_IMAGES:
-        findings += _suspects(batch, scenes)
-    findings = [*blanks.values(), *(one for one in findings if one.row not in blanks)]
-    findings += [Finding("unreadable", 1, reason, None, skipped=name) for name, reason in batch.found.skipped.items()]
+    copies = _copies(found, near_duplicate_scenes(ungrouped) if groups_scenes else manifest.scenes)
+    is_blank = manifest.flags == BLANK
+    findings = [Finding("blank", 1, "it is blank", row) for row in np.flatnonzero(is_blank).tolist()]
+    findings += [one for one in copies + _suspects(manifest, features) if not is_blank[one.row]]
+    findings += [Finding("unreadable", 1, reason, None, skipped=name) for name, reason in found.skipped.items()]
     findings.sort(key=lambda one: (list(ISSUES).index(one.issue), -one.score))
-    return Audit(batch.found, findings, scenes)
+    return Audit(found, findings, manifest.scenes)
 
 
-def _blanks(batch: Batch) -> dict[int, Finding]:
-    assert batch.measures is not None
-    reasons = map(BlankRule.fit(batch.measures, batch.found.labels).reason, batch.measures)
-    return {row: Finding("blank", 1, reason, row) for row, reason in enumerate(reasons) if reason}
-
-
-def _suspects(batch: Batch, scenes: np.ndarray) -> list[Finding]:
-    classes, labels = np.unique(batch.found.labels, return_inverse=True)
-    richest, last = batch.frozen, batch.features.space("domain")
+def _suspects(manifest: Manifest, features: Features) -> list[Finding]:
+    """A person can judge more than is flagged, so images that are merely far from their neighbours are listed too."""
+    classes, labels = np.unique(manifest.collection.labels, return_inverse=True)
+    richest, last = features.space(frozen_space(features.offers)), features.space("domain")
     with full_precision(last.device):
-        measured = suspects.find_suspects(richest, last, torch.from_numpy(labels), torch.from_numpy(scenes))
+        measured = suspects.find_suspects(richest, last, torch.from_numpy(labels), torch.from_numpy(manifest.scenes))
+    foreign = {*measured.foreign.tolist(), *np.flatnonzero(np.isin(manifest.flags, (JUNK, FOREIGN))).tolist()}
     findings = []
-    for row in measured.foreign.tolist():
+    for row in sorted(foreign):
         times = measured.remoteness[row].item()
         findings.append(Finding("foreign", times, f"{times:.1f} times as remote as a typical image", row))
     for row in measured.mislabelled.tolist():
-        likelier = classes[int(measured.likelier[row])]
-        findings.append(Finding("wrong_label", measured.margins[row].item(), likelier, row))
+        if row not in foreign:
+            findings.append(
+                Finding("wrong_label", measured.margins[row].item(), classes[int(measured.likelier[row])], row)
+            )
     return findings
 
 

@@ -13,12 +13,15 @@ from dfc.data.images import FileImages
 from dfc.data.pixels.preprocessing import shows_whole
 from dfc.data.readers.user_data import read_user_data
 from dfc.features.encoder import Device, DomainEncoder, Encoders, choose_device
-from dfc.guard.inputs import Batch, chosen_mapping
+from dfc.features.indexed import read_features
+from dfc.features.sets import ImageSet
 from dfc.guard.state import NO_CLASS
 from dfc.networks import dinov2
 from dfc.ood.neighbours import unit
+from dfc.prepare.checks.labels import spelt_alike
+from dfc.prepare.mapping import chosen_mapping
 from dfc.review import page
-from dfc.review.audit import COLUMNS, ISSUES, Audit, Finding, audit_batch
+from dfc.review.audit import COLUMNS, ISSUES, Audit, Finding, audit_images
 from dfc.review.page import Card, ImageRoots, Picture, Section
 from dfc.runs.weights import resolve_network
 
@@ -72,14 +75,14 @@ def audit(
     found = read_user_data(
         path, image_root=image_root, group_column=group_column, group_pattern=group_pattern, flat_label=NO_CLASS
     )
-    found = found.mapped(chosen_mapping(found, bands, value_range))
+    found = spelt_alike(found).mapped(chosen_mapping(found, bands, value_range))
     whole = shows_whole(found.images.sizes, whole_images)
     encoder = DomainEncoder.pretrained(name, filter_image_size, weights, whole=whole).to(chosen)
-    batch = Batch.of_images(found, Encoders(domain=encoder), chosen)
-    result = audit_batch(batch, groups_scenes=group_near_duplicates)
+    features = read_features(Encoders(domain=encoder), ImageSet.of("the images", found.images), chosen)
+    result = audit_images(found, features, groups_scenes=group_near_duplicates)
     table, lines = result.table(), result.summary()
     if folder is not None:
-        content = _AuditPage(result, batch.features.space("domain"))
+        content = _AuditPage(result, features.space("domain"))
         values = {"lines": lines, "images": [page.public_name(Path(path))], "table": content.labels_table()}
         classes = [name for name in found.classes if name != NO_CLASS]
         html = page.render_page("audit.html", content.sections(), encoder, chosen, classes=classes, **values)

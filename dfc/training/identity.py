@@ -66,7 +66,7 @@ def first_record(start: Start, data: ImageDataModule) -> Record:
 def present_images(data: ImageDataModule) -> Collection:
     """What a new run would split, before related images are grouped."""
     if isinstance(data, OwnData):
-        return replace(data.splits.collection, groups=None)
+        return replace(data.labelled_images(), groups=None)
     return data.usable_images().sample(data.max_images)
 
 
@@ -101,7 +101,7 @@ def _data_variant(data: ImageDataModule) -> dict[str, Any]:
     """What sets two uses of the same images and labels apart, whatever the seed. It is empty for the benchmarks."""
     variant = {
         "given_splits": _given(data.fixed_splits),
-        "near_duplicates": data.has_near_duplicates,
+        "near_duplicates": data.splits.has_related,
         "whole_images": data.shows_whole,
         "mapped": data.mapping is not None,  # not its range, which follows the seed's training images
     }

@@ -11,8 +11,9 @@ import numpy as np
 from lightning.pytorch import LightningModule
 
 from dfc.data.images import texts
-from dfc.data.splits.stratified import Splits
-from dfc.datamodules.base import ImageDataModule
+from dfc.data.manifest import Manifest
+from dfc.data.splits.scenes import group_near_duplicates
+from dfc.datamodules.base import FrozenNetwork, ImageDataModule, Trained
 from dfc.datamodules.own import OwnData, image_data
 from dfc.datamodules.seeding import seeded
 from dfc.errors import DfcError
@@ -21,8 +22,10 @@ from dfc.features.encoder import ClassifierEncoder
 from dfc.features.sets import ImageSet
 from dfc.models.base import ClassifierModule
 from dfc.models.own import encoder_of, model_config_of
+from dfc.prepare.checks.blank import flag_blanks_among
 from dfc.runs.checkpoints import read_checkpoint, settings_in
 from dfc.runs.folder import RunFolder
+from dfc.runs.record import Record
 from dfc.training.command import Command
 from dfc.training.identity import has_data_of
 from dfc.training.layering import split_flags
@@ -31,61 +34,73 @@ from dfc.training.start import Start
 log = logging.getLogger(__name__)
 
 
-def use_trained_splits(start: Start, data: ImageDataModule) -> None:
-    """Give the data the splits that the command's checkpoint was trained on, or refuse."""
-    if start.origin is None or start.checkpoint_path is None:
-        return
-    data.mapping = start.origin.mapping
+def prepared_data(start: Start, data: ImageDataModule, network: FrozenNetwork) -> ImageDataModule:
+    """The data with its manifest: a new one, or that which the command's checkpoint was trained on."""
+    if start.origin is None or start.checkpoint is None or start.checkpoint_path is None:
+        return data.serving(data.make_manifest(network))
     run, is_fit = RunFolder.around(start.checkpoint_path), start.command.name == "fit"
-    lent, data.scene_encoder = data.scene_encoder, None  # stored splits need no network, and older runs used none
+    classes = classes_of(run.record()) if run else start.checkpoint.get("classes", ())
+    data, fingerprint = data.reading_as(Trained(start.origin.mapping, classes)), start.origin.splits_fingerprint
     # A user's own loaders would train on whatever they hold by now.
     may_restore = run and not (is_fit and isinstance(data, OwnData) and not has_data_of(run, data))
-    if run and may_restore:
-        _restore_splits(data, run, start.origin.splits_fingerprint)
-    if lent and data.splits.fingerprint != start.origin.splits_fingerprint:
-        data.scene_encoder = lent
-        del data.splits
-    if data.splits.fingerprint == start.origin.splits_fingerprint:
-        return
+    manifest = _stored_manifest(data, run, fingerprint) if run and may_restore else None
+    manifest = manifest or data.make_manifest(network)
+    if manifest.fingerprint != fingerprint and (by_pixels := data.make_manifest()).fingerprint == fingerprint:
+        manifest = by_pixels  # it was trained with no frozen network
+    if manifest.fingerprint == fingerprint:
+        return data.serving(manifest)
     saved, known = settings_in(start.checkpoint), run.dataset_digests() if run else set()
     is_elsewhere = saved is not None and not start.settings.has_data_of(saved)
-    if is_fit or not (is_elsewhere and known and known.isdisjoint(data.splits.collection.images.digests)):
+    if is_fit or not (is_elsewhere and known and known.isdisjoint(manifest.collection.images.digests)):
         way_out = "start a new run" if run else "use the checkpoint in its run's folder, which lists the splits"
         raise DfcError(
             f"The images or labels have changed since this checkpoint was trained. Restore them, or {way_out}."
         )
     log.info("This dataset shares no image with the one that trained the checkpoint, so it gets new splits.")
+    return data.serving(manifest)
 
 
-def _restore_splits(data: ImageDataModule, run: RunFolder, fingerprint: str) -> None:
-    """Assign the stored splits, if all their images are there unchanged. Newer images are left out."""
+def as_trained(data: ImageDataModule, record: Record) -> ImageDataModule:
+    """The data, reading images and labels as that run did."""
+    return data.reading_as(Trained(record.mapping, classes_of(record)))
+
+
+def classes_of(record: Record) -> list[str]:
+    """All that its dataset had."""
+    return [*record.classes, *record.held_out_classes]
+
+
+def _stored_manifest(data: ImageDataModule, run: RunFolder, fingerprint: str) -> Manifest | None:
+    """That of splits.csv, if all its images are there unchanged. Newer images are left out."""
     record, stored = run.record(), run.splits()
     if not {"sample", "label", "split"} <= stored.keys():
-        return
+        return None
     if isinstance(data, OwnData):
-        present = data.splits
+        present = data.make_manifest()
     else:
-        present = Splits(data.load().mapped(data.mapping), texts([]), record.held_out_classes)
+        present = Manifest(data.labelled_images().mapped(data.mapping), texts([]), record.held_out_classes)
     whole, target = present.collection, record.target_domain
     if whole.domains is not None:
         present = replace(present, target_domains=(target,) if target in whole.domains else tuple(target.split("+")))
     rows = {key: row for row, key in enumerate(zip(whole.images.names, whole.labels, strict=True))}
     named = np.array([rows.get(key, 0) for key in zip(stored["sample"], stored["label"], strict=True)])
+    columns = {"parts": texts(stored["split"]), "flags": texts(stored.get("flag", []))}
     for collection in (whole.sample(data.max_images), whole.take(named)):  # the first serves if files were renamed
-        splits = replace(present, collection=collection, parts=texts(stored["split"]))
-        if splits.fingerprint != fingerprint:
+        manifest = replace(present, collection=collection, **columns)  # type: ignore[arg-type]
+        if manifest.fingerprint != fingerprint:
             continue
-        has_near_duplicates = bool((record.data_variant or {}).get("near_duplicates"))
+        has_related = bool((record.data_variant or {}).get("near_duplicates"))
         if "scene" in stored:
             collection = replace(collection, groups=texts(stored["scene"]))
-        elif has_near_duplicates and not isinstance(data, OwnData):  # an older run, which grouped them by thumbnails
-            collection = data.split(collection, record.held_out_classes).collection
-        data.splits, data.has_near_duplicates = replace(splits, collection=collection), has_near_duplicates
+        elif has_related and not isinstance(data, OwnData):  # an older run, which grouped them by thumbnails
+            collection = group_near_duplicates(collection)
         added = len(whole.sample(data.max_images).images) - len(collection.images)
-        log.info(f"{data.name}, with the splits of {run}: {splits.describe()}")
+        log.info(f"{data.name}, with the splits of {run}: {manifest.describe()}")
         if added > 0:
             log.warning(f"{added:,} image(s) were added since {run} was split, and are left out.")
-        return
+        manifest = replace(manifest, collection=collection, has_related=has_related)
+        return manifest if "flag" in stored else flag_blanks_among(manifest, manifest.indices("calibration"))
+    return None
 
 
 class RestoredRun:
@@ -109,19 +124,21 @@ class RestoredRun:
         command.continue_as(settings)
         with seeded(settings.values["seed_everything"]):
             parts = command.instantiate()
-            self._data, module = image_data(parts.data), with_weights(parts.model, checkpoint)
-            self._data.mapping = self._record.mapping
+            self._data, module = as_trained(image_data(parts.data), self._record), with_weights(parts.model, checkpoint)
             self.classifier: ClassifierEncoder = encoder_of(module, self._data)
-        self._data.name = self._record.dataset  # by default it follows the path, which may have changed
         self.model_config = model_config_of(module, settings.config["model"])
 
     @cached_property
     def parts(self) -> dict[str, ImageSet]:
         """The run's own splits."""
-        _restore_splits(self._data, self._folder, self._record.splits_fingerprint)
-        if self._data.splits.fingerprint != self._record.splits_fingerprint:
+        fingerprint = self._record.splits_fingerprint
+        manifest = _stored_manifest(self._data, self._folder, fingerprint) or self._data.make_manifest()
+        if manifest.fingerprint != fingerprint:
             raise DfcError(f"The images or labels have changed since {self._folder} was made. Restore them.")
-        return dataset_parts(self._data.splits, self._data.domains)
+        domains = manifest.collection.domains  # the dataset's name follows its path, which may have changed
+        return dataset_parts(
+            manifest, texts([self._record.dataset] * len(manifest.parts)) if domains is None else domains
+        )
 
 
 def with_weights(module: LightningModule, checkpoint: dict[str, Any]) -> LightningModule:

@@ -16,7 +16,6 @@ from lightning.pytorch import LightningModule, Trainer
 
 import dfc
 from dfc.callbacks.ood import OODEvaluation, RunOwner
-from dfc.data.splits.scenes import scene_numbers
 from dfc.datamodules.own import image_data
 from dfc.files import write_file
 from dfc.finishing import Conclusion, save_run
@@ -112,7 +111,9 @@ class RunKeeper(RunOwner):
         folder.write_settings(self.settings)
         splits = image_data(trainer.datamodule).splits  # type: ignore[attr-defined]
         table = {"sample": splits.collection.images.names, "label": splits.collection.labels, "split": splits.parts}
-        write_file(folder.table("splits"), csv_text(pd.DataFrame(table | {"scene": scene_numbers(splits.collection)})))
+        write_file(
+            folder.table("splits"), csv_text(pd.DataFrame(table | {"scene": splits.scenes, "flag": splits.flags}))
+        )
         write_file(folder.digests, "\n".join(sorted(self._evaluation.dataset_digests)))
         log.info(f"Run folder: {folder}")
 

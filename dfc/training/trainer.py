@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from dfc.data.pixels.ahead import decoding_workers
 from dfc.datamodules.base import ImageDataModule
-from dfc.datamodules.own import OwnData, image_data
+from dfc.datamodules.own import OwnData, for_trainer, image_data
 from dfc.datamodules.single_domain import SingleDomainDataModule
 from dfc.errors import DfcError
 from dfc.models.base import ClassifierModule
@@ -24,7 +24,7 @@ from dfc.training.cluster import check_processes, choose_environment
 from dfc.training.interruption import Interruptible
 from dfc.training.optimizers import configure_chosen
 from dfc.training.progress_lines import ProgressLines
-from dfc.training.restoring import use_trained_splits
+from dfc.training.restoring import prepared_data
 from dfc.training.run_keeper import RunKeeper
 from dfc.training.start import Start
 from dfc.training.stopping import Stopping
@@ -41,8 +41,8 @@ def run_trainer(start: Start, parts: Any) -> None:
         find_weights(*parts.ood.filter_network())
     data = image_data(datamodule)
     trainer = _make_trainer(start, parts)
-    parts.ood.lend_filter(data, trainer.strategy.root_device)
-    use_trained_splits(start, data)
+    data = prepared_data(start, data, partial(parts.ood.frozen_network, trainer.strategy.root_device))
+    datamodule = for_trainer(data)
     data.setup(name)
     if isinstance(model, ClassifierModule):
         model.build_for(data)

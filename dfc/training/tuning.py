@@ -12,7 +12,8 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
 from tqdm import tqdm
 
-from dfc.data.splits.stratified import Splits
+from dfc.data.manifest import Manifest
+from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.datamodules.base import ImageDataModule
 from dfc.features.encoder import DomainEncoder
 from dfc.models.base import Task
@@ -36,6 +37,14 @@ class _FirstBlocks(LoraModule):
         return super().build_network(backbone, task)
 
 
+class _TuningData(ImageDataModule):
+    name = "tuning"
+
+    def __init__(self, view: Preprocessing, seed: int) -> None:
+        super().__init__(view.size, BATCH_SIZE, AUGMENTATION, seed=seed)  # type: ignore[arg-type]
+        self.whole_images = view.fit == "squash"
+
+
 class _Progress(Callback):
     def __init__(self, bar: tqdm) -> None:
         self.bar = bar
@@ -48,7 +57,7 @@ def tune_backbone(
     frozen: DomainEncoder,
     weights: str | None,
     depth: float,
-    splits: Splits,
+    splits: Manifest,
     layers: Tensor,
     seed: int,
     device: torch.device,
@@ -67,8 +76,7 @@ def tune_backbone(
     Returns:
         The tuned network, on the CPU.
     """
-    data = ImageDataModule(frozen.preprocessing.size, BATCH_SIZE, AUGMENTATION, seed=seed)  # type: ignore[arg-type]
-    data.name, data.splits, data.shows_whole = "tuning", splits, frozen.preprocessing.fit == "squash"
+    data = _TuningData(frozen.preprocessing, seed).serving(splits)
     lightning_log = logging.getLogger("lightning.pytorch")
     level = lightning_log.level
     with torch.random.fork_rng(), warnings.catch_warnings(), progress_bar("Tuning", STEPS, "steps") as bar:

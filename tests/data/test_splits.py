@@ -9,7 +9,7 @@ from dfc.data.collection import Collection
 from dfc.data.images import ArrayImages, texts
 from dfc.data.readers.folders import read_domain_folders
 from dfc.data.splits.domainbed import split_domains
-from dfc.data.splits.stratified import SHARES, choose_held_out, split_collection
+from dfc.data.splits.stratified import SHARES, choose_held_out, split_collection, split_scenes
 from tests.support import write_classes
 
 
@@ -75,3 +75,13 @@ def test_domainbed_splits_survive_an_unreadable_file_and_a_missing_class(seed, t
         assert {part_of.get(file, out) for file in files[:cut]} == {out}
         assert {part_of.get(file, inside) for file in files[cut:]} == {inside}
     assert set(splits.labels[collection.domains == "b"]) == {0, 2}
+
+
+def test_large_scenes_are_as_likely_to_calibrate_as_single_images():
+    groups = texts([f"burst{number // 5}" for number in range(100)] + [""] * 200)
+    images = ArrayImages.of(np.arange(300, dtype=np.int32).reshape(-1, 1, 1))
+    collection, shares = Collection(images, texts(["a", "b"] * 150), groups=groups), {"train": 0.8, "calibration": 0.2}
+    parts = np.stack([split_scenes(collection, seed, shares).parts for seed in range(40)])
+    assert (parts[:, :100].reshape(40, 20, 5) == parts[:, :100:5, None]).all()
+    calibrates = parts == "calibration"
+    assert [calibrates[:, :100].mean(), calibrates[:, 100:].mean()] == pytest.approx([0.2, 0.2], abs=0.04)

@@ -1,6 +1,7 @@
 """Exposures of one subject differ in their pixels, so only the frozen network can keep them in one split."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -44,9 +45,8 @@ def evaluation(program):
     return OODEvaluation(k=5, sets=[], tuning_set=None, save_guard=False, **program.filter)
 
 
-def lent(program, data):
-    evaluation(program).lend_filter(data, torch.device("cpu"))
-    return data
+def prepared(program, data):
+    return data.serving(data.make_manifest(partial(evaluation(program).frozen_network, torch.device("cpu"))))
 
 
 def test_fit_keeps_them_together_and_so_does_its_checkpoint_alone(program):
@@ -67,15 +67,15 @@ def test_a_checkpoint_that_was_split_by_pixels_alone_keeps_those_splits(program)
 
 @pytest.mark.parametrize("path", ["x", "x.csv"])
 def test_folders_and_tables_are_grouped_unless_that_is_turned_off(program, path):
-    assert straddling_in(lent(program, FolderDataModule(path))) == 0
-    assert straddling_in(lent(program, FolderDataModule(path, group_near_duplicates=False))) > SUBJECTS / 3
+    assert straddling_in(prepared(program, FolderDataModule(path))) == 0
+    assert straddling_in(prepared(program, FolderDataModule(path, group_near_duplicates=False))) > SUBJECTS / 3
 
 
 def test_a_users_datamodule_is_not_evaluated_on_subjects_that_it_trains_on(program):
     grouped, ungrouped = own.Folders("x"), own.Folders("x")
     ungrouped.group_near_duplicates = False
-    assert straddling_in(lent(program, image_data(grouped))) == 0
-    assert straddling_in(lent(program, image_data(ungrouped))) > SUBJECTS / 3
+    assert straddling_in(prepared(program, image_data(grouped))) == 0
+    assert straddling_in(prepared(program, image_data(ungrouped))) > SUBJECTS / 3
 
 
 def test_a_users_trainer_groups_them_too(program):
@@ -86,5 +86,5 @@ def test_a_users_trainer_groups_them_too(program):
 
 
 def test_a_published_dataset_keeps_its_splits(program, passes):
-    assert lent(program, DemoDataModule()).splits.fingerprint == DemoDataModule().splits.fingerprint
+    assert prepared(program, DemoDataModule()).splits.fingerprint == DemoDataModule().splits.fingerprint
     assert not passes

@@ -51,10 +51,18 @@ def test_calibrating_leaves_out_what_the_guard_was_fitted_on(guard):
     assert guard.calibrate(np.tile(rows(np.random.default_rng(3), np.arange(30) % 3), (4, 1))).calibration_images == 30
 
 
-def test_many_tiny_classes_are_refused():
-    random, labels = np.random.default_rng(0), np.concatenate([np.arange(150) % 3, 3 + np.arange(40) // 2])
-    with pytest.raises(DfcError, match=r"20 class\(es\), with 21.\d% of the images, are too small"):
-        Guard.fit_features(random.normal(size=(190, 8)), labels)
+def test_classes_of_one_scene_are_paid_for_out_of_the_rate_or_refused():
+    def fit(tiny_classes):
+        random, labels = np.random.default_rng(0), np.r_[np.arange(600) % 3, 3 + np.arange(4 * tiny_classes) // 4]
+        means, groups = 3 * random.normal(size=(len(set(labels)), 16)), np.r_[np.arange(600), 600 + labels[600:]]
+        return Guard.fit_features(means[labels] + random.normal(size=(len(labels), 16)), labels, groups=groups)
+
+    paid = fit(3)  # 12 of 612 images, so 2 or 3 beside 120 calibration images
+    assert paid.calibration_images in (122, 123) and "count as alarms at any threshold" in paid.report_card
+    with pytest.raises(DfcError, match=r"The lowest that it allows is 0\.0[23]"):
+        paid(MEANS, false_alarm_rate=0.02)
+    with pytest.raises(DfcError, match=r"10 class\(es\), with 6.2% of the images, have too few scenes.*on 600 images"):
+        fit(10)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def write_bursts(root, scenes, frames, seed):
 
 def test_bursts_count_once_in_fitting_and_in_calibrating(program):
     guard = Guard.fit(write_bursts("bursts", 120, 3, seed=0), **program.filter)
-    assert guard.calibration_images == 24
+    assert guard.calibration_images == 42  # of 120 scenes, so that two ranks raise an alarm
     assert guard.calibrate(write_bursts("site", 30, 4, seed=1)).calibration_images == 30
     with pytest.raises(DfcError, match="there are 9, counting each scene"):
         guard.calibrate(write_bursts("few", 9, 4, seed=2))

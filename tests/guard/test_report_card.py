@@ -76,7 +76,7 @@ def test_evaluate_without_images_gives_the_forecast_until_the_guard_is_calibrate
 
 def test_evaluate_leaves_out_training_images_and_joins_a_misspelt_class(program, warnings):
     guard = Guard.fit(write_classes("known", each=40), **program.filter)
-    assert overall(guard.evaluate("known"), "known")["images"] == 24 and "96 of 120" in warnings.pop()
+    assert overall(guard.evaluate("known"), "known")["images"] == 42 and "78 of 120" in warnings.pop()
     assert overall(guard.evaluate(write_classes("later", names=["Class0"], seed=2)), "known")["images"] == 12
     assert "read 'Class0' as 'class0'" in warnings.pop()
 
@@ -116,7 +116,6 @@ def test_small_and_much_flagged_classes_are_announced(warnings):
     assert "cannot be promised for 2," in Guard.fit_features(*blobs(random, [200, 200, 8], 6)).report_card
     groups = np.concatenate([np.arange(400), 400 + np.arange(200) // 25])
     assert "promised for 2," in Guard.fit_features(*blobs(random, [200, 200, 200], 6), groups=groups).report_card
-    assert "or 9.3% counting the classes" in Guard.fit_features(*blobs(random, [200, 200] + [2] * 9, 6)).report_card
     assert "Forecast: none" in Guard.fit_features(*blobs(random, [200, 6], 6)).report_card
     Guard.fit_features(*blobs(random, [150] * 8, 6, noise=[1] * 7 + [2.5]))
     assert re.search(r": 7 \(\d+ alarms among 30", warnings.pop())
@@ -162,7 +161,7 @@ def test_a_rate_for_each_class_is_stored_and_has_limits():
     with pytest.raises(DfcError, match="49 calibration images of each, and '0' has fewer"):
         guard(rows, false_alarm_rate=0.02)
     assert "each class's label but 2" in guard.calibrate(blobs(random, [30, 30], 6)[0]).report_card
-    with pytest.raises(DfcError, match="the largest has 10"):
+    with pytest.raises(DfcError, match="the largest has 15"):
         Guard.fit_features(*blobs(random, [50] * 3, 6), per_class=True)
 
 
@@ -192,7 +191,7 @@ def test_a_users_poor_classifier_keeps_its_labels_and_is_announced(program):
     assert "Accuracy: 33.3%" in guard.report_card and "needs none, and is more accurate" in guard.report_card
 
 
-def test_one_class_two_classes_a_flat_folder_and_classes_of_two_images(fit, refused, capsys):
+def test_one_class_two_classes_a_flat_folder_and_classes_of_two_images(fit, capsys):
     assert "needs two classes or more" in Guard.fit_features(*blobs(np.random.default_rng(0), [100], 1)).report_card
     expected = {1: "needs two classes or more", 2: "a rough guide"}
     for classes, words in expected.items():
@@ -206,4 +205,5 @@ def test_one_class_two_classes_a_flat_folder_and_classes_of_two_images(fit, refu
     for number, file in enumerate(sorted(Path("known2").rglob("*.png"))):
         Path(f"pairs/{number // 2}").mkdir(parents=True, exist_ok=True)
         shutil.copy(file, f"pairs/{number // 2}/{number}.png")
-    assert "in classes of five or more" in refused(*fit("pairs"))
+    dfc(*fit("pairs"))  # one image of each class is learnt, and the card shows how little that gives
+    assert re.search(r"Accuracy: \d\.\d% on 100 calibration images", capsys.readouterr().out)

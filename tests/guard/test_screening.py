@@ -1,20 +1,13 @@
-"""Untidy data: related images, junk, misspelt labels and small classes."""
+"""Untidy data: related images, misspelt labels and small classes."""
 
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from dfc import Guard
-from tests.support import alarms, blobs, dfc, picture, save, write_classes, write_noise
-
-BLACK = np.zeros((32, 32, 3), np.uint8)
-
-
-def mask(seed):
-    return np.random.default_rng(seed).integers(0, 2, (4, 4), dtype=np.uint8).repeat(8, 0).repeat(8, 1) * 255
+from dfc import DfcError, Guard
+from tests.support import alarms, blobs, dfc, picture, save, write_classes
 
 
 def frames_of(random, subjects, frames):
@@ -30,29 +23,6 @@ def test_frames_of_one_subject_break_the_rate_only_if_the_search_for_them_is_off
     assert grouped.calibrate(site).calibration_images <= 60 < ungrouped.calibrate(site).calibration_images
     again = known[0][::4] + random.normal(0, 0.4, (210, 96))  # a new frame of each subject, of which it learnt 80%
     assert grouped.calibrate(again).calibration_images < 50
-
-
-def test_blank_frames_masks_and_foreign_images_are_listed_and_stay_alarms(program, caplog):
-    known = write_classes("known", each=60)
-    junk = [save(known / "class0/black.png", BLACK), *(save(known / f"class1/m{n}.png", mask(n)) for n in range(4))]
-    junk += sorted(write_noise(Path("noise"), 3).iterdir())
-    junk[5:] = [Path(shutil.move(file, known / "class2" / f"foreign{file.name}")) for file in junk[5:]]
-    guard = Guard.fit(known, **program.filter)
-    assert all(file.name in caplog.text for file in junk) and len(guard.state.learnt.labels) == 144
-    taught = guard.update(write_classes(shutil.copytree(known / "class0", "more/class0").partition("/")[0], seed=3))
-    for one in (guard, taught, guard.calibrate([write_classes("site", each=20, seed=1), *junk])):
-        assert {verdict.verdict for verdict in one([*junk, BLACK + 255])} == {"out_of_domain"}
-    assert one.calibration_images == 60 and guard(BLACK, false_alarm_rate=0.03).reason == "it is blank"
-
-
-def test_unusual_images_stay_among_the_calibration_images():
-    random = np.random.default_rng(0)
-
-    def heavy_tailed(each):
-        return blobs(random, [each] * 3, 6, noise=1)[0] + random.standard_t(5, (3 * each, 1)) * np.ones(16)
-
-    guard = Guard.fit_features(heavy_tailed(200), np.arange(3).repeat(200))
-    assert guard.calibrate(heavy_tailed(300)).calibration_images > 0.97 * 900
 
 
 def test_defects_under_test_are_not_learnt_and_evaluate_tells_them_from_the_good_folder(program):
@@ -98,3 +68,59 @@ def test_an_unreadable_image_is_an_alarm_and_a_batch_of_them_fails(finished_run,
     assert pd.read_csv("verdicts.csv")["verdict"].tolist() == ["unreadable"]
     save(Path("batch/good.png"), picture(0, np.random.default_rng(0)))
     dfc("guard", "score", finished_run, "batch")
+
+
+@pytest.mark.parametrize("is_taught", [False, True])
+def test_an_allowance_shelters_no_image_with_another_label_or_from_another_domain(is_taught):
+    random = np.random.default_rng(0)
+    rows, labels = blobs(random, [200, 200, 14], 7, noise=[1, 1, 1.6])
+    guard = Guard.fit_features(*(part[: 400 if is_taught else None] for part in (rows, labels)))
+    guard = guard.update(rows[400:], labels[400:]) if is_taught else guard
+    assert alarms(guard, blobs(random, [0, 0, 200], 7, noise=1.6)[0]) < 0.25
+    assert alarms(guard, blobs(random, [200, 200], 7, noise=1.6)[0]) > 0.5  # as varied, but of the other classes
+    remote = blobs(random, [0, 0, 200], 7)[0] + 20 * np.eye(16)[9]
+    assert {verdict.verdict for verdict in guard(remote)} == {"out_of_domain"}
+
+
+def test_many_small_classes_leave_none_of_the_rate_unused():
+    sizes, rates = [100] + [30] * 15, []
+    for seed in range(8):
+        random = np.random.default_rng(seed)
+        guard = Guard.fit_features(*blobs(random, sizes, 5), false_alarm_rate=0.1, seed=seed)
+        rates.append(alarms(guard, blobs(random, sizes, 5)[0]))
+    assert np.mean(rates) == pytest.approx(0.1, abs=0.03)  # which is 2.7 standard errors
+
+
+def test_classes_with_few_visits_are_fitted_and_keep_the_rate_on_new_visits():
+    def visits(random, counts):
+        labels = np.repeat(np.arange(len(counts)), counts)
+        return centres[labels] + random.normal(0, 0.5, (len(labels), 64)), labels
+
+    rates = []
+    for seed in range(8):
+        random = np.random.default_rng(seed)
+        centres, counts = random.normal(size=(30, 64)), 2 + np.arange(30) % 3
+        rows, labels = (part.repeat(8, axis=0) for part in visits(random, counts))
+        guard = Guard.fit_features(rows + random.normal(0, 0.1, rows.shape), labels, false_alarm_rate=0.1, seed=seed)
+        rates.append(alarms(guard, visits(random, 4 * counts)[0] + random.normal(0, 0.1, (360, 64))))
+    assert np.mean(rates) < 0.15
+
+
+def part_on_a_fixture(random, label):
+    """A plate with a pattern of its own, too faint for a thumbnail, before a ground that is the same for all."""
+    pixels = 60.0 + 100 * (np.random.default_rng(label).random((8, 8, 3)) > 0.5).repeat(12, axis=0).repeat(12, axis=1)
+    pixels[24:72, 24:72] += random.uniform(-13, 13, (6, 6, 3)).repeat(8, axis=0).repeat(8, axis=1)
+    return pixels
+
+
+def test_parts_on_one_fixture_stay_apart_if_they_repeat_and_are_otherwise_left_to_the_user(program):
+    random = np.random.default_rng(0)
+    for number in range(120):
+        pixels = part_on_a_fixture(random, number % 2)
+        for frame in range(3):
+            noisy = (pixels + random.normal(0, 1, pixels.shape)).astype(np.uint8)
+            save(Path(f"{'once' if frame == 0 else 'twice'}/c{number % 2}/{number}_{frame}.png"), noisy)
+    assert 39 <= Guard.fit("twice", **program.filter).calibration_images <= 48  # of 120 scenes, and not of 240 or 2
+    with pytest.raises(DfcError, match=r"120 images show \d scene.*--no-group-near-duplicates"):
+        Guard.fit("once", **program.filter)
+    assert Guard.fit("once", group_near_duplicates=False, **program.filter).calibration_images == 42

@@ -38,6 +38,13 @@ def test_the_frames_of_a_subject_are_one_scene_under_any_light(frames):
     assert adjusted_rand_score(truth, found(frames_of(rows, frames), labels.repeat(frames))) > 0.9
 
 
+def test_bursts_are_found_in_classes_that_are_smaller_than_the_neighbourhood():
+    random, labels = np.random.default_rng(0), np.arange(90) // 3
+    visits = random.normal(size=(30, 64))[labels] + random.normal(0, 0.5, (90, 64))
+    frames = visits.repeat(8, axis=0) + random.normal(0, 0.1, (720, 64))
+    assert adjusted_rand_score(np.arange(90).repeat(8), found(frames, labels.repeat(8))) > 0.95
+
+
 def test_a_small_compact_class_is_not_one_scene():
     rows, labels = subjects(300)
     compact = 20 * np.eye(96)[9] + 0.3 * subjects(12, seed=2)[0]

@@ -12,12 +12,11 @@ from dfc import Guard
 from dfc.data.collection import fixed_sample
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.sources.catalogue import DATASETS
-from dfc.data.splits.scenes import scene_numbers
 from dfc.features.encoder import DomainEncoder
-from dfc.features.scenes import group_scenes
 from dfc.networks import dinov2
 from dfc.networks.backbone import Backbone
 from dfc.networks.weights import find_weights
+from dfc.prepare.steps import frozen_features, prepare
 from tests.support import dfc, table
 
 pytestmark = pytest.mark.real
@@ -90,5 +89,5 @@ def test_dinov2_equals_the_publishers_implementation(size):
 
 def test_photographs_of_similar_objects_are_not_taken_for_a_set_of_repeats(real):
     photographs = read_user_data(real("trash6")).sample(400)
-    grouped = group_scenes(photographs, DomainEncoder.pretrained(dinov2.NAME, 112, whole=True))
-    assert len(set(scene_numbers(grouped))) > 0.8 * len(photographs.labels)
+    frozen = frozen_features(photographs, DomainEncoder.pretrained(dinov2.NAME, 112, whole=True))
+    assert len(set(prepare(photographs, frozen).scenes)) > 0.8 * len(photographs.labels)

@@ -59,7 +59,7 @@ def test_each_kind_of_fault_is_found_and_no_file_changes(spoilt, flags, program,
 
 def test_guard_fit_names_the_worst_doubtful_labels(spoilt, flags, monkeypatch):
     said = []
-    monkeypatch.setattr("dfc.guard.screening.log.warning", said.append)
+    monkeypatch.setattr("dfc.prepare.checks.doubtful.log.warning", said.append)
     dfc("guard", "fit", "images", "--out=guard", *flags)
     assert "=blue/stray.png looks like red, not =blue" in "\n".join(said)
 
@@ -84,6 +84,14 @@ def test_an_image_is_judged_on_its_own_features_and_without_its_scene():
     scenes = torch.arange(120) // 2 * 2  # each links two classes, as a generous scene may
     features[91], labels[90:92] = features[90], 1  # copies of a class 0 image, which must not vouch for each other
     assert sorted(find_suspects(features, features, labels, scenes).mislabelled.tolist()) == [90, 91]
+
+
+def test_a_wrong_label_inside_a_burst_is_found_in_classes_of_few_scenes():
+    generator, scenes = torch.Generator().manual_seed(0), torch.arange(240) // 10
+    features = torch.randn(24, 32, generator=generator)[scenes] + 0.3 * torch.randn(240, 32, generator=generator)
+    labels = scenes // 3
+    labels[[0, 55, 139]] = torch.tensor([4, 6, 0])
+    assert sorted(find_suspects(features, features, labels, scenes).mislabelled.tolist()) == [0, 55, 139]
 
 
 def test_a_flat_folder_with_many_foreign_images_casts_doubt_on_the_majority(program):

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import unicodedata
 from collections.abc import Sequence
 
 log = logging.getLogger(__name__)
@@ -24,15 +23,7 @@ def first_multi_label(classes: Sequence[str]) -> str | None:
 
 def warn_of_odd_classes(classes: Sequence[str]) -> None:
     """Say what is doubtful and go on, since each of these can be meant."""
-    spellings: dict[str, list[str]] = {}
-    for name in classes:
-        plain = re.sub(r"[\s_]+|\.0*$", "", unicodedata.normalize("NFKC", name)).casefold()
-        spellings.setdefault(plain, []).append(name)
-    if respelled := [names for names in spellings.values() if len(names) > 1]:
-        log.warning(
-            f"These are read as different classes: {respelled[:5]}. If they are not, give them the same spelling."
-        )
-    if blanks := [name for plain, names in spellings.items() if plain in _NO_LABEL for name in names]:
+    if blanks := [name for name in classes if re.sub(r"[\s_]+", "", name).casefold() in _NO_LABEL]:
         log.warning(f"{blanks} is read as a class. If it marks images with no label, remove those images.")
     known = set(classes)
     if joined := [name for name in classes if ";" in name or _joins_classes(name, r"[\s,+&/]", known)]:

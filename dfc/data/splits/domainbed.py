@@ -7,7 +7,8 @@ import numpy as np
 
 from dfc.data.collection import Collection
 from dfc.data.images import texts
-from dfc.data.splits.stratified import Splits, split_collection
+from dfc.data.manifest import Manifest
+from dfc.data.splits.stratified import split_collection
 from dfc.errors import DfcError
 
 _OUT_SHARE = 0.2
@@ -21,7 +22,7 @@ def split_domains(
     sources: Sequence[str] | None = None,
     held_out: Sequence[str] = (),
     held_back_fraction: float = 0,
-) -> Splits:
+) -> Manifest:
     """Sources give `train` (DomainBed's "in") and `val` ("out"); a target's "in" part is `test`.
 
     `held_back_fraction` of the sources' "in" images become `calibration` and `test` for OOD evaluation.
@@ -49,7 +50,7 @@ def split_domains(
         half = held_back_fraction / 2
         shares = {"train": 1 - held_back_fraction, "calibration": half, "test": half}
         parts[train] = split_collection(collection.take(train), seed, shares=shares).parts
-    return Splits(collection, parts, sorted(held_out), tuple(targets))
+    return Manifest(collection, parts, sorted(held_out), tuple(targets))
 
 
 def _out_places(seed: int, domain_number: int, count: int) -> np.ndarray:

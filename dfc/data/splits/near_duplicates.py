@@ -42,6 +42,12 @@ def near_duplicate_groups(thumbnails: np.ndarray) -> np.ndarray:
     return firsts[numbers]
 
 
+def is_still(thumbnails: np.ndarray) -> bool:
+    """Whether most of these images differ by sensor noise alone, with nothing moved."""
+    deviations = np.abs(thumbnails - np.median(thumbnails, axis=0)).max(axis=(1, 2, 3))
+    return bool(np.median(deviations) <= _TOLERANCE / 2)
+
+
 class _Groups:
     """Groups that grow by joining. Each is known by its leader, the image that it grew from."""
 

@@ -9,7 +9,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from dfc.data.collection import Collection
-from dfc.data.images import texts
+from dfc.data.images import Images, texts
 from dfc.data.splits.near_duplicates import THUMBNAIL, near_duplicate_groups
 
 log = logging.getLogger(__name__)
@@ -25,11 +25,19 @@ def scene_numbers(collection: Collection) -> np.ndarray:
 
 def near_duplicate_scenes(collection: Collection) -> np.ndarray:
     """The same, with each burst of almost equal images linked too."""
+    return joined_by(collection, near_duplicate_groups(thumbnails_of(collection.images)))
+
+
+def joined_by(collection: Collection, sets: np.ndarray) -> np.ndarray:
+    """As `scene_numbers`, with the images that share a number in `sets` linked too."""
+    return _first_linked(len(sets), [scene_numbers(collection).tolist(), sets.tolist()])
+
+
+def thumbnails_of(images: Images) -> np.ndarray:
+    """uint8 [N, 3, 24, 24], from the cache."""
     from dfc.data.pixels.store import StoredPixels  # it imports torch, which splitting alone does not need
 
-    thumbnails = StoredPixels(collection.images, THUMBNAIL)[np.arange(len(collection.images))]
-    bursts = near_duplicate_groups(thumbnails.numpy())
-    return _first_linked(len(bursts), [scene_numbers(collection).tolist(), bursts.tolist()])
+    return StoredPixels(images, THUMBNAIL)[np.arange(len(images))].numpy()
 
 
 def with_scenes(collection: Collection, scenes: np.ndarray) -> Collection:

@@ -3,79 +3,16 @@
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from dfc.data.collection import Collection, positions_by_key
-from dfc.data.images import content_hash, texts
+from dfc.data.images import texts
+from dfc.data.manifest import Manifest
 from dfc.data.splits.scenes import scene_numbers
 from dfc.errors import DfcError
 
 SHARES = {"train": 0.65, "val": 0.10, "calibration": 0.10, "test": 0.15}
-PARTS = (*SHARES, "adjacent_val", "adjacent", "unused")
-
-
-@dataclass(frozen=True, eq=False)
-class Splits:
-    """A collection, with the part that each image is in."""
-
-    collection: Collection
-    parts: np.ndarray  # [N] one of PARTS
-    held_out: list[str]
-    target_domains: tuple[str, ...] = ()
-
-    @cached_property
-    def classes(self) -> list[str]:
-        """The classes that the model learns; a label is a position in this list."""
-        return [name for name in self.collection.classes if name not in self.held_out]
-
-    @cached_property
-    def labels(self) -> np.ndarray:
-        """[N], with -1 for held-out classes."""
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        return np.array([numbers.get(name, -1) for name in self.collection.labels])
-
-    @cached_property
-    def fingerprint(self) -> str:
-        assignment = "\0".join([*self.collection.labels, *self.parts])
-        return content_hash((self.collection.images.fingerprint + assignment).encode()).hexdigest()
-
-    def indices(self, part: str) -> np.ndarray:
-        return np.flatnonzero(self.parts == part)
-
-    def in_target(self, indices: np.ndarray) -> np.ndarray:
-        if self.collection.domains is None:
-            return np.zeros(len(indices), dtype=bool)
-        return np.isin(self.collection.domains[indices], self.target_domains)
-
-    def describe(self) -> str:
-        counts = Counter(self.parts)
-        sizes = ", ".join(f"{counts[part]:,} {part}" for part in PARTS if counts[part])
-        held_out = f" Held out: {', '.join(self.held_out)}." if self.held_out else ""
-        return f"{len(self.classes)} classes; {sizes}.{held_out}"
-
-    def require(self, parts: Sequence[str]) -> None:
-        """Refuse splits that cannot train a classifier, or that leave one of `parts` empty."""
-        if len(self.classes) < 2:
-            raise DfcError(
-                f"Training needs at least two classes, but there is only {self.classes}. Add a class or hold out "
-                "fewer; for a single class, `dfc guard fit` makes a domain filter with no training."
-            )
-        for part in parts:
-            if not len(self.indices(part)):
-                raise DfcError(
-                    f"Too few images for the splits: `{part}` would be empty ({len(self.parts)} images in all). Give "
-                    "each class at least ten distinct images, or ten groups if images are grouped. "
-                    "Related images count as one group, unless --data.group_near_duplicates is false."
-                )
-        trained = set(self.collection.labels[self.indices("train")])
-        if untrained := [name for name in self.classes if name not in trained]:
-            raise DfcError(
-                f"The classes {untrained} have no training image. Add some, or hold them out with "
-                "--data.held_out_classes."
-            )
 
 
 def choose_held_out(classes: list[str], seed: int, fraction: float, named: Sequence[str] | None = None) -> list[str]:
@@ -93,7 +30,7 @@ def choose_held_out(classes: list[str], seed: int, fraction: float, named: Seque
 
 def split_collection(
     collection: Collection, seed: int, held_out: Sequence[str] = (), shares: dict[str, float] = SHARES
-) -> Splits:
+) -> Manifest:
     """Stratify by class, keeping copies and groups whole and any given `val` and `test` as they are."""
     _check_seed(seed)
     units = scene_numbers(collection)
@@ -119,7 +56,19 @@ def split_collection(
         "unused",
     )
     parts[unknown] = adjacent[unknown].tolist()
-    return Splits(collection, parts, sorted(held_out))
+    return Manifest(collection, parts, sorted(held_out))
+
+
+def split_scenes(collection: Collection, seed: int, shares: dict[str, float]) -> Manifest:
+    """Stratify the scenes by class, whatever their sizes, so that each part is a fair sample of them.
+
+    Shares of images would not do: a small part fills up with single images, and never has room for a larger scene.
+    """
+    _check_seed(seed)
+    scenes = scene_numbers(collection)
+    rows = np.array([own[0] for own in positions_by_key(zip(scenes.tolist(), collection.labels, strict=True)).values()])
+    part_of = dict(zip(scenes[rows], _split(scenes[rows], collection.labels[rows], shares, seed), strict=True))
+    return Manifest(collection, texts([part_of[scene] for scene in scenes]))
 
 
 def _check_seed(seed: int) -> None:

@@ -72,6 +72,10 @@ class Layered(Detector):
         parts = [_WEIGHTS[place] * surprise(terms[:, place]) for place, surprise in enumerate(self.surprises)]
         return Evidence(torch.stack(parts).sum(dim=0), outputs, terms[:, -1] / self.usual_distance)
 
+    def outputs(self, features: Tensor) -> Tensor:
+        """Those of `evidence`, which need `learn` alone."""
+        return self._measure(features).outputs
+
     def forward(self, batch: Features) -> Tensor:
         return self.evidence(batch.features).scores
 

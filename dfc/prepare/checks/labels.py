@@ -1,24 +1,31 @@
-"""Labels as people type them and as spreadsheets save them."""
+"""The one rule for the spelling of labels, as people type them and as spreadsheets save them."""
 
 import logging
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from dfc.data.collection import Collection
 from dfc.data.images import texts
 from dfc.errors import DfcError
 
 log = logging.getLogger(__name__)
 
 
-def spelt_alike(labels: np.ndarray, known: Sequence[str] = ()) -> np.ndarray:
-    """The labels, with those that differ only in case, spacing or leading zeros joined to one class.
+def spelt_alike(collection: Collection, known: Sequence[str] = ()) -> Collection:
+    """With the labels that differ only in case, spacing or leading zeros joined to one class.
 
     That class is the `known` one, or else the commonest spelling. Known classes are never joined to each other.
     """
+    return replace(collection, labels=respelt(collection.labels, known))
+
+
+def respelt(labels: Sequence[str] | np.ndarray, known: Sequence[str]) -> np.ndarray:
+    """The same for any names."""
     spellings: dict[tuple[str, ...], list[str]] = {}
     for name in known:
         spellings.setdefault(_key(name), []).append(name)

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from dfc.data.collection import Collection, describe_skipped
+from dfc.data.manifest import BLANK, PARTS, Manifest
 from dfc.data.pixels.preprocessing import shows_whole
-from dfc.data.splits import scenes
-from dfc.data.splits.stratified import PARTS, Splits, choose_held_out, split_collection
+from dfc.data.splits.stratified import choose_held_out, split_collection
+from dfc.prepare.checks.labels import respelt, spelt_alike
+from dfc.prepare.steps import prepare
 
 _WITH_A_NETWORK = "Training also finds related images with a network, so its splits may differ from these."
 
@@ -18,16 +21,18 @@ def check_collection(
     held_out_classes: Sequence[str] | None = None,
     whole_images: bool | None = None,
     group_near_duplicates: bool = True,
-) -> tuple[str, Splits]:
+) -> tuple[str, Manifest]:
     """The report's text, and the splits that training would use if it found no more related images with its network."""
-    held_out = choose_held_out(collection.classes, seed, 0, held_out_classes)
-    grouped = scenes.group_near_duplicates(collection) if group_near_duplicates else collection
-    splits = split_collection(grouped, seed, held_out)
+    collection = spelt_alike(collection)
+    named = held_out_classes and list(respelt(held_out_classes, collection.classes))
+    split = partial(split_collection, seed=seed, held_out=choose_held_out(collection.classes, seed, 0, named))
+    splits = prepare(collection, None, split, groups_scenes=group_near_duplicates)
     lines = [
         f"{len(collection.images):,} images in {len(collection.classes)} classes.",
         *_describe_pixels(collection, whole_images),
         describe_skipped(collection.skipped, most=None),
-        *_describe_scenes(collection, grouped),
+        *_describe_blanks(splits),
+        *_describe_scenes(collection, splits),
         _WITH_A_NETWORK if group_near_duplicates else "",
         *_describe_splits(splits),
     ]
@@ -48,7 +53,12 @@ def _describe_pixels(collection: Collection, whole_images: bool | None) -> Itera
         yield f"Pixel mapping: {collection.images.mapping} (see --bands and --value-range)."
 
 
-def _describe_scenes(given: Collection, grouped: Collection) -> Iterator[str]:
+def _describe_blanks(manifest: Manifest) -> Iterator[str]:
+    if len(names := manifest.collection.images.names[manifest.flags == BLANK]):
+        yield f"{len(names):,} image(s) are blank, such as {names[0]}. A guard counts those as alarms."
+
+
+def _describe_scenes(given: Collection, manifest: Manifest) -> Iterator[str]:
     images = given.images
     if copies := len(images) - len(set(images.digests)):
         labelled = Counter(digest for digest, _ in set(zip(images.digests, given.labels, strict=True)))
@@ -56,12 +66,12 @@ def _describe_scenes(given: Collection, grouped: Collection) -> Iterator[str]:
         yield f"{copies:,} images are exact copies and stay with their originals; {conflicts:,} have two labels."
     if given.groups is not None:
         yield f"{len(set(given.groups) - {''}):,} groups, each kept within one split."
-    if grouped is not given:
-        count = len(set(scenes.scene_numbers(grouped)))
+    if manifest.has_related:
+        count = len(set(manifest.scenes))
         yield f"With near-duplicates kept together there are {count:,} scenes (see --data.group_near_duplicates)."
 
 
-def _describe_splits(splits: Splits) -> Iterator[str]:
+def _describe_splits(splits: Manifest) -> Iterator[str]:
     collection = splits.collection
     if collection.given_splits is not None:
         yield f"The data has its own splits: {', '.join(sorted(set(collection.given_splits)))}."
