@@ -51,7 +51,7 @@ def test_the_guard(finished_run):
     description = json.loads((finished_run / "guard/guard.json").read_text())
     assert description.pop("format_version") == 4
     fields = "tensors_sha256 classes false_alarm_rate encoders terms gallery forecast checksum"
-    fields += " fitted_classes per_class groups_scenes is_tuned uncovered fixed_alarms blank_rule"
+    fields += " fitted_classes per_class groups_scenes is_tuned uncovered fixed_alarms junk_shares blank_rule"
     assert description.keys() == set(fields.split())
     view = description["encoders"]["domain"]["preprocessing"]
     assert view.keys() == {"size", "fit", "crop_fraction", "interpolation", "draft_side"}

@@ -54,7 +54,7 @@ def main(argv: list[str]) -> int:
         add_scenes_option(command, "yes" if command is fit else "as the guard was fitted")
     for command in (fit, calibrate):
         about = "blank and plainly foreign images: `alarm` counts them towards the rate (default), `drop` leaves them "
-        about += "out as no part of your source, and `genuine` makes the guard accept them"
+        about += "out as no part of your source, and `genuine` treats them as any others, but blanks only if need be"
         command.add_argument("--junk", choices=("alarm", "drop", "genuine"), help=about)
 
     fit.add_argument("images", help="class folders, a flat folder, a CSV, an image list or a MedMNIST .npz")
@@ -80,6 +80,7 @@ def main(argv: list[str]) -> int:
     discover.add_argument("--false-discovery-rate", type=float, default=0.1, help="default: 0.1")
     update.add_argument("images", help="labelled, as for fit; or the labels.csv that a review page saves")
     add_reading_options(update)
+    update.add_argument("--junk", choices=("alarm", "genuine"), help="`genuine` learns foreign images too")
     export.add_argument("--out", type=Path, default=Path("guard.onnx"), help="default: guard.onnx")
     arguments = parser.parse_args(argv)
     check_inputs(arguments)

@@ -79,9 +79,13 @@ class OwnData(ImageDataModule):
     def labelled_images(self) -> Collection:
         return self._loaded.collection
 
+    def manifest_of(self, collection: Collection, parts: np.ndarray) -> Manifest:
+        """With the classes in the order of the user's own labels."""
+        return _LabelledManifest(collection, parts, names=self._loaded.classes)
+
     def make_manifest(self, network: FrozenNetwork | None = None) -> Manifest:
         def split(collection: Collection) -> Manifest:
-            return _LabelledManifest(collection, _parts(collection, self.seed), names=self._loaded.classes)
+            return self.manifest_of(collection, _parts(collection, self.seed))
 
         splits = self._checked(self._loaded.collection, split, network)
         if not all(len(splits.indices(part)) for part in ("val", "test")):

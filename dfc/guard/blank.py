@@ -1,6 +1,6 @@
 """The images that are alarms whatever their score. The exported guard uses this too, so it imports no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +19,11 @@ class BlankRule:
 
     levels: float | None = BLANK_LEVELS
 
-    def __call__(self, image: Image.Image) -> str | None:
-        """Why this RGB image is an alarm, if it is."""
-        return _IS_BLANK if self.levels is not None and is_blank(image, self.levels) else None
+    def __call__(self, image: Image.Image, in_full: Callable[[], Image.Image]) -> str | None:
+        """Why an RGB image is an alarm, if it is. Reducing it may have hidden noise or spots, which show `in_full`."""
+        if self.levels is None or not is_blank(image, self.levels):
+            return None
+        return _IS_BLANK if is_blank(in_full(), self.levels) else None
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class GridRule:
     contrast: float = 0
     colours: float = 1
 
-    def __call__(self, image: Image.Image) -> str | None:
+    def __call__(self, image: Image.Image, in_full: Callable[[], Image.Image]) -> str | None:
         """Why this RGB image is an alarm, if it is."""
         grid = image.resize((_GRID, _GRID), Image.Resampling.NEAREST)
         if np.asarray(grid, dtype=np.float32).reshape(-1, 3).std(axis=0).max() <= self.contrast:

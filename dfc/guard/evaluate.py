@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,7 +68,9 @@ def _are_blank(state: GuardState, images: Images) -> Tensor:
     if state.encoders is None:
         return torch.zeros(len(images), dtype=torch.bool)
     side = state.encoders.draft_side
-    reasons = map_in_threads(lambda row: state.blank_rule(images.open(row, side)), range(len(images)))
+    reasons = map_in_threads(
+        lambda row: state.blank_rule(images.open(row, side), partial(images.open, row)), range(len(images))
+    )
     return torch.tensor([reason is not None for reason in reasons])
 
 

@@ -137,6 +137,7 @@ class ExportedGuard:
         path = inputs.path_of(image)
         try:
             opened = inputs.open_image(image, self._draft_side, self._mapping)
+            reason = self._blank_rule(opened, partial(inputs.open_image, image, None, self._mapping))
         except UnreadableImage as error:
             return Verdict(UNREADABLE, path=path, reason=str(error))
         outputs = self._session.run(None, self._feed(opened))
@@ -145,7 +146,6 @@ class ExportedGuard:
             return Verdict(UNREADABLE, path=path, reason=inputs.NOT_FINITE)
         name, confidence = (self.classes[label], confidence) if self.classes else (None, None)
         verdict = Verdict(KINDS[kind], name, confidence, p_value, score, path)
-        reason = self._blank_rule(opened)
         return verdict if reason is None else verdict.as_blank(reason, self._lowest_rate)
 
 

@@ -134,8 +134,8 @@ def prepare_for_fit(images: Encoded, unseen: Encoded | None, options: FitOptions
         pool, plan = unseen.without(is_seen, reason), splitting.UNSEEN
     pool, rule = settle_junk(pool, partial(_split, plan, options), options.junk, options.rate, options.seed)
     log_flags(pool.manifest, (BLANK, JUNK, FOREIGN), "and are not learnt")
-    if unseen is None:
-        return Prepared(pool, None, rule)
+    if unseen is None:  # dropping junk may have left a class with one image
+        return Prepared(pool if options.has_classifier else without_single_images(pool), None, rule)
     images = replace(images, manifest=prepare(images.found, images.frozen, groups_scenes=options.groups_scenes))
     images = as_genuine(images, rule) if options.junk == "genuine" else images
     log_flags(images.manifest, (BLANK, JUNK, FOREIGN), "and are not learnt")
@@ -197,6 +197,7 @@ def fit_parts(
         learnt=learnt,
         calibration=calibration,
         fixed_alarms=fixed_alarms,
+        junk_shares=_junk_shares([parts[name] for name in pooled], len(classes)),
         gallery=gallery,
         scorer=scorer,
     )
@@ -240,10 +241,21 @@ def _calibration(
     return calibration, fixed_alarms
 
 
+def _junk_shares(pooled: list[Part], classes: int) -> list[float]:
+    if any(part.listing.labels is None for part in pooled):
+        return []
+    labels = np.concatenate([np.asarray(part.listing.labels) for part in pooled])
+    junk = labels[are_junk(np.concatenate([part.flags for part in pooled]))]
+    return [np.count_nonzero(junk == label) / (1 + np.count_nonzero(labels == label)) for label in range(classes)]
+
+
 def _check_classes(train: Features, classes: list[str]) -> None:
     learnt = set(required(train.labels, "labels").tolist())
     if missing := [name for label, name in enumerate(classes) if label not in learnt]:
-        raise DfcError(f"The classes {missing} have no training image that is neither blank nor junk. Add some.")
+        raise DfcError(
+            f"The classes {missing} have no training image that is not blank. Add some, or drop such frames with "
+            "`--junk drop`, which leaves them alarms."
+        )
     if train.logits is not None and train.logits.shape[1] != len(classes):
         raise DfcError(f"The classifier has {train.logits.shape[1]} outputs, but the classes are {classes}.")
 

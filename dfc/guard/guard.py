@@ -26,7 +26,7 @@ from dfc.guard.score import is_one_input, judge_batches
 from dfc.guard.speeds import at_speed, speed_line, speed_named
 from dfc.guard.state import GuardState
 from dfc.guard.tuning import LARGEST_TUNED_SIZE, check_tunable, fit_tuned
-from dfc.guard.update import calibrate, update
+from dfc.guard.update import calibrate, update, with_todays_blank_rule
 from dfc.guard.verdicts import Verdict
 from dfc.networks import dinov2
 from dfc.ood.conformal import images_needed
@@ -138,7 +138,8 @@ class Guard:
             tune: First adapt the network to the classes, with the method `lora`. That takes minutes on a CPU, and
                 scoring costs no more afterwards. If validation shows harm, the frozen network is kept.
             junk: What becomes of blank frames and plainly foreign images. As an `alarm` they count towards the rate.
-                `drop` says that they are no part of the source, and `genuine` that the guard must accept them.
+                `drop` says that they are no part of the source, and `genuine` that they are ordinary images. Blank
+                frames stay alarms even then, unless they are too many for the rate.
 
         Returns:
             The calibrated guard.
@@ -397,6 +398,7 @@ class Guard:
         group_column: str | None = None,
         group_pattern: str | None = None,
         group_near_duplicates: bool | None = None,
+        junk: JunkChoice = "alarm",
     ) -> Self:
         """Learn more classes or examples, with neither training nor the old images.
 
@@ -408,6 +410,7 @@ class Guard:
             group_column: As in `fit`.
             group_pattern: As in `fit`.
             group_near_duplicates: As in `fit`. By default as the guard was fitted.
+            junk: Images that are foreign to the others are learnt only if this is `genuine`.
 
         Returns:
             A new guard, calibrated again.
@@ -418,10 +421,11 @@ class Guard:
         Example:
             guard.update("labels.csv").save("new_guard")
         """
+        check_choice(junk)
         reading = {"image_root": image_root, "group_column": group_column, "group_pattern": group_pattern}
         state = self._grouping(group_near_duplicates)
         state.calibration_features()
-        return type(self)(update(state, read_labelled(state, images, labels, groups, reading)), self._versions)
+        return type(self)(update(state, read_labelled(state, images, labels, groups, reading), junk), self._versions)
 
     def calibrate(
         self,
@@ -452,6 +456,8 @@ class Guard:
         images_needed(rate)
         check_choice(junk)
         state = self._grouping(group_near_duplicates)
+        if junk == "drop" or not state.accepts_blanks:
+            state = with_todays_blank_rule(state)
         return type(self)(calibrate(state, read_unlabelled(state, images), rate, junk), self._versions)
 
     def evaluate(

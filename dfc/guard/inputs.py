@@ -15,7 +15,6 @@ from torch import Tensor
 from dfc.data.collection import Collection, describe_skipped
 from dfc.data.images import ArrayImages, FeatureRows, texts
 from dfc.data.manifest import BLANK, Manifest
-from dfc.data.pixels.blank import is_blank
 from dfc.data.readers.listing import as_text
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.splits.near_duplicates import THUMBNAIL
@@ -135,19 +134,20 @@ def read_unlabelled(state: GuardState, given: Any) -> Encoded:
     """Anything that the guard can be called on. Of each image only a thumbnail is kept, and blanks are flagged."""
     if state.encoders is None:
         return Encoded.of_rows(given, width=state.gallery.features.shape[1])
-    views: dict[str, Any] = {"thumbnail": THUMBNAIL, "is_blank": is_blank}
     paths: list[str] = []
     skipped: dict[str, str] = {}
     thumbnails, blanks, batches = [], [], []
     with progress_bar("Reading", None) as bar:
-        for frames, features in stream_features(state.encoders, given, state.device, views):
+        for frames, features in stream_features(
+            state.encoders, given, state.device, {"thumbnail": THUMBNAIL}, state.blank_rule
+        ):
             batches += [] if features is None else [features.spaces]
             for frame in frames:
                 path = frame.path or f"image {len(paths) + len(skipped) + 1:,}"
                 if frame.fault is None:
                     paths.append(path)
                     thumbnails.append(frame.views["thumbnail"].transpose(1, 2, 0))
-                    blanks.append(frame.views["is_blank"] and not state.accepts_blanks)
+                    blanks.append(frame.finding is not None)
                 else:
                     skipped[as_text(path)] = frame.fault
             bar.update(len(frames))

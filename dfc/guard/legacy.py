@@ -71,7 +71,7 @@ def upgrade(description: dict[str, Any], states: States) -> None:
     for name in ("takes_any_label", "takes_foreign"):
         scorer[f"class_ranks.{name}"] = torch.ones(len(scorer["class_ranks.classes"]), dtype=torch.bool)
     scorer["allowances.factors"], scorer["allowances.limits"] = torch.empty(0), torch.empty(0)
-    description["fixed_alarms"] = 0
+    description |= {"fixed_alarms": 0, "junk_shares": []}
 
 
 def _to_version_3(description: dict[str, Any], states: States) -> None:

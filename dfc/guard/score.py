@@ -43,8 +43,7 @@ def judge_batches(state: GuardState, inputs: Any, rate: float) -> Iterator[list[
         return (_judge(state, Features.of({"domain": rows}), rate) for rows in matrix.split(_ROWS))
     if state.device.type == "cuda" and torch.cuda._is_in_bad_fork():
         raise DfcError("A guard on a GPU cannot score in a forked process. Load it in each worker, after the fork.")
-    views: dict[str, Any] = {"blank": state.blank_rule}
-    batches = stream_features(state.encoders, inputs, state.device, views)
+    batches = stream_features(state.encoders, inputs, state.device, check=state.blank_rule)
     return (list(_judge_frames(state, frames, features, rate)) for frames, features in batches)
 
 
@@ -75,7 +74,7 @@ def _judge_frames(state: GuardState, frames: list[Frame], features: Features | N
             yield Judged(Verdict(UNREADABLE, path=frame.path, reason=frame.fault))
             continue
         one = next(readable)
-        verdict, reason = replace(one.verdict, path=frame.path), frame.views["blank"]
+        verdict, reason = replace(one.verdict, path=frame.path), frame.finding
         if reason is not None:
             verdict = verdict.as_blank(reason, state.scorer.lowest_rate)
         yield one._replace(verdict=verdict, is_foreign=one.is_foreign or reason is not None)

@@ -102,8 +102,8 @@ def explain_too_few(manifest: Manifest, frozen: Tensor, given_scenes: int, plan:
 def _needs(plan: Plan, rate: float) -> str:
     needed = images_needed(rate)
     return (
-        f"A false-alarm rate of {rate:g} needs at least {needed:,} calibration images from different scenes, so about "
-        f"{math.ceil(needed / max(plan.calibration_shares)):,} scenes in all"
+        f"A false-alarm rate of {rate:g} needs at least {needed:,} calibration images from different scenes, so "
+        f"{math.ceil(needed / max(plan.calibration_shares)):,} scenes or more in all"
     )
 
 

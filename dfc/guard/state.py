@@ -67,6 +67,7 @@ class GuardState:
     learnt: Examples
     calibration: Features | None  # one image of each scene, with or without labels; None in format version 1
     fixed_alarms: int = 0  # further calibration images, which stand for junk and for classes that gave none
+    junk_shares: list[float] = field(default_factory=list)  # by class, if the calibration images have labels
     gallery: Gallery
     scorer: Scorer
     forecast: EvaluationResult | None = None

@@ -42,6 +42,7 @@ _SETTINGS = (
     "is_tuned",
     "uncovered",
     "fixed_alarms",
+    "junk_shares",
 )
 
 Versions = dict[Path, str]  # for the folder that a guard was loaded from, the digest of what it last saw there

@@ -36,12 +36,12 @@ def set_thresholds(scorer: Scorer, state: GuardState, held_out: Labelled, calibr
     pools, for_any_label = {}, set()
     for label in range(len(state.classes)):
         is_taught = label >= state.fitted_classes
-        if state.per_class and (pool := _calibrated_pool(own, label, state.false_alarm_rate)) is not None:
+        if state.per_class and (pool := _calibrated_pool(own, label, state)) is not None:
             pools[label] = pool
             for_any_label.add(label)
         elif is_taught and (pool := _taught_pool([held_out, own], label, state.false_alarm_rate)) is not None:
             pools[label] = pool
-        elif len(scores := held_out.scored.scores[_are_sheltered(held_out, label)]):
+        elif len(scores := held_out.scored.scores[_are_sheltered(held_out, label)]) > 1:
             scorer.allowances.factors[label] = (scorer.high_score / _high(scores)).clamp(max=1)
     scorer.class_ranks.fit(pools, for_any_label)
     scorer.calibration = with_fixed_alarms(scorer.allowances(calibration.scored).scores, state.fixed_alarms)
@@ -67,12 +67,13 @@ def _are_sheltered(images: Labelled, label: int) -> Tensor:
     return (images.labels == label) & (images.scored.labels == label) & ~images.scored.is_foreign
 
 
-def _calibrated_pool(calibration: Labelled, label: int, rate: float) -> Tensor | None:
-    """The class's calibration scores, if they can promise the rate. Its foreign images may be alarms in any case."""
+def _calibrated_pool(calibration: Labelled, label: int, state: GuardState) -> Tensor | None:
+    """The class's calibration scores, if they can promise the rate. Junk and foreign images may always be alarms."""
     own = calibration.scored.take(calibration.labels == label)
-    if (1 + int(own.is_foreign.sum())) / (1 + len(own.scores)) > rate:
-        return None
-    return own.as_each_class()[:, label].where(~own.is_foreign, torch.inf)
+    share = state.junk_shares[label] if label < len(state.junk_shares) else 0
+    scores = own.as_each_class()[:, label].where(~own.is_foreign, torch.inf)
+    pool = with_fixed_alarms(scores, round(len(scores) * share / (1 - share)))
+    return pool if (1 + int(pool.isposinf().sum())) / (1 + len(pool)) <= state.false_alarm_rate else None
 
 
 def _taught_pool(parts: list[Labelled], label: int, rate: float) -> Tensor | None:

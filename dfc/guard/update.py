@@ -13,7 +13,7 @@ from dfc.data.images import texts
 from dfc.data.manifest import BLANK, JUNK, NO_FLAG, are_junk
 from dfc.errors import DfcError
 from dfc.features.sets import ImageSet
-from dfc.guard.blank import BlankRule
+from dfc.guard.blank import BlankRule, GridRule
 from dfc.guard.build import rebuild
 from dfc.guard.gallery import Gallery
 from dfc.guard.inputs import Encoded
@@ -36,9 +36,9 @@ _ORDINARY = 0.25  # this quantile of a batch stands for its ordinary images, eve
 
 
 @full_precision(torch.device("cpu"))
-def update(state: GuardState, batch: Encoded) -> GuardState:
+def update(state: GuardState, batch: Encoded, junk: JunkChoice) -> GuardState:
     """A copy that has also learnt these labelled images."""
-    batch = _fit_to_learn(state, batch)
+    batch = _fit_to_learn(state, batch, junk)
     classes = [*state.classes, *sorted(set(batch.found.labels) - {*state.classes, NO_CLASS})]
     members = ImageSet.of("the new images", batch.found.images, labels=batch.numbered(classes))
     old, features = state.learnt, state.scorer.frozen(batch.features)
@@ -62,7 +62,7 @@ def update(state: GuardState, batch: Encoded) -> GuardState:
     added = Gallery.of(members, batch.features.space("domain"), classes, thumbnails=has_thumbnails)
     gallery = state.gallery.with_digests().updated_by(added)
     state = rebuild(replace(state, classes=classes, learnt=learnt, gallery=gallery), "learning")
-    state = state if state.accepts_blanks else replace(state, blank_rule=BlankRule())
+    state = state if state.accepts_blanks else with_todays_blank_rule(state)
 
     share = _share_of_alarms(state, batch.features)
     if share > max(_MANY_ALARMS, 2 * state.false_alarm_rate):
@@ -91,8 +91,16 @@ def calibrate(state: GuardState, batch: Encoded, rate: float, junk: JunkChoice) 
             "them, so make sure that they are of known classes. After so large a change, it may catch few unknown "
             "classes: check it with `dfc guard evaluate`, or fit a new guard on such images."
         )
-    state = replace(state, calibration=calibration, fixed_alarms=fixed_alarms, false_alarm_rate=rate, uncovered=0.0)
+    state = replace(state, calibration=calibration, fixed_alarms=fixed_alarms, false_alarm_rate=rate)
+    state = replace(state, uncovered=0.0, junk_shares=[])
     return rebuild(state if state.accepts_blanks else replace(state, blank_rule=rule), "calibration")
+
+
+def with_todays_blank_rule(state: GuardState) -> GuardState:
+    """The rule that a new guard has."""
+    if isinstance(state.blank_rule, GridRule):
+        log.info("This guard's rule for masks and dim frames is replaced: only nearly constant frames count as blank.")
+    return replace(state, blank_rule=BlankRule())
 
 
 def _check_scenes(batch: Encoded, rate: float) -> None:
@@ -131,7 +139,7 @@ def _check_is_same_domain(state: GuardState, batch: Encoded) -> None:
         )
 
 
-def _fit_to_learn(state: GuardState, batch: Encoded) -> Encoded:
+def _fit_to_learn(state: GuardState, batch: Encoded, junk: JunkChoice) -> Encoded:
     calibration, manifest = state.calibration_features(), batch.manifest
     if not state.classes and batch.found.classes != [NO_CLASS]:
         log.warning("This guard is a domain filter. It learns to accept these images, and not their labels.")
@@ -143,8 +151,9 @@ def _fit_to_learn(state: GuardState, batch: Encoded) -> Encoded:
     is_seen = are_seen(features, calibrating, calibration.labels, groups_scenes=state.groups_scenes)
     batch = batch.without(is_seen, "calibrate the guard, or show the same scenes, so that its rate rests on them")
     batch = batch.grouped(state.groups_scenes)
-    is_foreign = _are_foreign(batch, state.learnt).numpy()
-    batch = batch.without(is_foreign, "are foreign to the others, and the guard would learn to accept their like")
+    if junk != "genuine":
+        reason = "are foreign to the others. To have the guard accept their like, add `--junk genuine`"
+        batch = batch.without(_are_foreign(batch, state.learnt).numpy(), reason)
     return without_single_images(batch, [*state.classes, NO_CLASS])
 
 

@@ -9,6 +9,7 @@ from dfc.ood import kernel
 from dfc.ood.geometry import Geometry
 
 FEWEST_SCENES = 20  # below which nothing is typical
+FEWEST_OF_A_CLASS = 5  # scenes, below which they say too little about each other
 OTHER_DOMAIN = 3.0  # other domains nearly always lie past this, and hardly any images of known classes do
 FARTHEST_CLASS = 8.0  # very distinct classes and rare looks of one domain can lie as far as this
 
@@ -21,13 +22,24 @@ _MOST_MEASURED = 1024  # images that a geometry is fitted on
 class Foreign(NamedTuple):
     """Each tensor has one entry for each image."""
 
+    remoteness: Tensor  # in multiples of a typical image's squared distance
     is_foreign: Tensor  # as remote as another domain, which the end of a heavy tail is too
     is_junk: Tensor  # foreign, and beyond a gap
 
     @classmethod
     def of(cls, remoteness: Tensor) -> "Foreign":
-        """From multiples of a typical image's squared distance."""
-        return cls(remoteness > OTHER_DOMAIN, _beyond_a_gap(remoteness))
+        """By remoteness alone."""
+        return cls(remoteness, remoteness > OTHER_DOMAIN, _beyond_a_gap(remoteness))
+
+    def sparing(self, is_spared: Tensor) -> "Foreign":
+        """With those images neither foreign nor junk."""
+        return self._replace(is_foreign=self.is_foreign & ~is_spared, is_junk=self.is_junk & ~is_spared)
+
+    def sparing_nearest(self, labels: Tensor, rows: Tensor) -> "Foreign":
+        """Spares the least remote of `rows` in each class. A tiny class may be foreign throughout, and is a class."""
+        nearest_first = rows[self.remoteness[rows].argsort(stable=True)]
+        spared = nearest_first[first_rows(labels[nearest_first])[0]]
+        return self.sparing(torch.isin(torch.arange(len(labels)), spared))
 
 
 def find_foreign(features: Tensor, labels: Tensor, scenes: Tensor, witnesses: Tensor) -> Foreign:
@@ -53,8 +65,7 @@ def find_foreign(features: Tensor, labels: Tensor, scenes: Tensor, witnesses: Te
     from_all, foreign = judged_by(firsts), firsts[found.is_foreign[firsts]]
     if len(foreign) >= _LOOK_SHARE * len(firsts) and from_all[foreign].median() <= _EXPLAINED:
         return Foreign.of(from_all)
-    is_rare_look = (remoteness <= FARTHEST_CLASS) & (from_all <= _EXPLAINED)
-    return Foreign(found.is_foreign & ~is_rare_look, found.is_junk & ~is_rare_look)
+    return found.sparing((remoteness <= FARTHEST_CLASS) & (from_all <= _EXPLAINED))  # a rare look
 
 
 def _beyond_a_gap(remoteness: Tensor) -> Tensor:
@@ -98,11 +109,10 @@ def held_out_distances(features: Tensor, labels: Tensor, scenes: Tensor, learnt:
 
 
 def over_typical(values: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
-    """In multiples of the median of `rows`, or of a class's own if that is higher: no class is foreign as a whole."""
+    """In multiples of the median of `rows`, or of a class's own if that is higher: a varied class is not foreign."""
     typical = values[rows].median().clamp(min=1e-12).repeat(int(labels.max()) + 1)
-    for label in labels.unique():
-        own = rows[labels[rows] == label]
-        typical[label] = typical[label].maximum(values[own if len(own) else labels == label].median())
+    for label in torch.nonzero(labels[rows].bincount() >= FEWEST_OF_A_CLASS)[:, 0]:
+        typical[label] = typical[label].maximum(values[rows[labels[rows] == label]].median())
     return values / typical[labels]
 
 

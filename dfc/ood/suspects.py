@@ -8,9 +8,15 @@ from torch import Tensor
 from dfc.ood import kernel
 from dfc.ood.held_out import held_out_outputs
 from dfc.ood.neighbours import kth_distances
-from dfc.ood.remoteness import FEWEST_SCENES, first_rows, geometry_of, held_out_distances, over_typical
+from dfc.ood.remoteness import (
+    FEWEST_OF_A_CLASS,
+    FEWEST_SCENES,
+    first_rows,
+    geometry_of,
+    held_out_distances,
+    over_typical,
+)
 
-FEWEST_OF_A_CLASS = 5  # images, below which the others of its class say too little about an image's label
 DOUBTFUL_MARGIN = 0.25
 
 _FOREIGN_REMOTENESS = 2.3

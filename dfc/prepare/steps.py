@@ -37,6 +37,7 @@ def prepare(
     split: Callable[[Collection], Manifest] = Manifest.unsplit,
     *,
     groups_scenes: bool = True,
+    checks_labels: bool = True,
 ) -> Manifest:
     """Find the scenes, split them, and flag images.
 
@@ -45,6 +46,7 @@ def prepare(
         frozen: [N, D] a frozen network's richest features. Without them, only pixels are checked.
         split: Assigns the parts, and keeps scenes whole.
         groups_scenes: Search for related images. Copies and named groups stay together in any case.
+        checks_labels: Flag doubtful labels, and name the worst. The audit ranks them all itself.
 
     Returns:
         A manifest with a row for each of the images, in their order.
@@ -52,7 +54,7 @@ def prepare(
     unsplit = Manifest.unsplit(collection)
     grouped = group_scenes(unsplit, frozen) if groups_scenes else unsplit
     manifest = flag_blanks(replace(split(grouped.collection), has_related=grouped.has_related))
-    return manifest if frozen is None else _flag_by_features(manifest, frozen)
+    return manifest if frozen is None else _flag_by_features(manifest, frozen, checks_labels)
 
 
 def frozen_features(collection: Collection, encoder: Encoder) -> Tensor:
@@ -65,7 +67,7 @@ def frozen_features(collection: Collection, encoder: Encoder) -> Tensor:
 
 
 @full_precision(torch.device("cpu"))
-def _flag_by_features(manifest: Manifest, frozen: Tensor) -> Manifest:
+def _flag_by_features(manifest: Manifest, frozen: Tensor, checks_labels: bool) -> Manifest:
     rows = np.flatnonzero(np.isin(manifest.parts, _CHECKED_PARTS) & (manifest.flags == NO_FLAG))
     # Unseen images have no `train` among them.
     is_witness = manifest.parts[rows] == ("train" if "train" in manifest.parts else "val")
@@ -73,7 +75,10 @@ def _flag_by_features(manifest: Manifest, frozen: Tensor) -> Manifest:
         return manifest
     classes, numbers = np.unique(manifest.collection.labels[rows].astype(str), return_inverse=True)
     images = frozen[rows], torch.from_numpy(numbers), torch.from_numpy(manifest.scenes[rows])
-    manifest = flag_foreign(manifest, rows, find_foreign(*images, torch.from_numpy(np.flatnonzero(is_witness))))
+    witnesses = torch.from_numpy(np.flatnonzero(is_witness))
+    manifest = flag_foreign(manifest, rows, find_foreign(*images, witnesses).sparing_nearest(images[1], witnesses))
+    if not checks_labels:
+        return manifest
 
     is_witness &= manifest.flags[rows] == NO_FLAG
     margins, likelier = label_margins(*images, torch.from_numpy(np.flatnonzero(is_witness)))

@@ -15,7 +15,7 @@ from dfc.ood import suspects
 from dfc.ood.detectors.fused import frozen_space
 from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
-from dfc.ood.remoteness import FEWEST_SCENES
+from dfc.ood.remoteness import FEWEST_OF_A_CLASS, FEWEST_SCENES
 from dfc.prepare.steps import prepare
 
 COLUMNS = ("path", "label", "issue", "score", "detail")
@@ -75,7 +75,7 @@ class Audit(NamedTuple):
             lacking = "wrong labels and foreign images" if images < FEWEST_SCENES else "foreign images"
             lines.append(f"Finding {lacking} takes at least {FEWEST_SCENES} scenes.")
         sizes = Counter(self.found.labels)
-        small = [name for name in self.found.classes if sizes[name] < suspects.FEWEST_OF_A_CLASS]
+        small = [name for name in self.found.classes if sizes[name] < FEWEST_OF_A_CLASS]
         if small and images >= FEWEST_SCENES:
             named = ", ".join(small[:5]) + (", ..." if len(small) > 5 else "")
             lines.append(f"{len(small):,} class(es) have too few images for their labels to be checked: {named}.")
@@ -85,7 +85,8 @@ class Audit(NamedTuple):
 def audit_images(found: Collection, features: Features, *, groups_scenes: bool) -> Audit:
     """A user's own groups play no part: only what the images show does."""
     ungrouped = replace(found, groups=None)
-    manifest = prepare(ungrouped, features.space(frozen_space(features.offers)), groups_scenes=groups_scenes)
+    richest = features.space(frozen_space(features.offers))
+    manifest = prepare(ungrouped, richest, groups_scenes=groups_scenes, checks_labels=False)
     # Scenes are generous, since they only keep related images together. A person is asked about copies alone.
     copies = _copies(found, near_duplicate_scenes(ungrouped) if groups_scenes else manifest.scenes)
     is_blank = manifest.flags == BLANK

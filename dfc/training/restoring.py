@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -45,8 +46,10 @@ def prepared_data(start: Start, data: ImageDataModule, network: FrozenNetwork) -
     may_restore = run and not (is_fit and isinstance(data, OwnData) and not has_data_of(run, data))
     manifest = _stored_manifest(data, run, fingerprint) if run and may_restore else None
     manifest = manifest or data.make_manifest(network)
-    if manifest.fingerprint != fingerprint and (by_pixels := data.make_manifest()).fingerprint == fingerprint:
-        manifest = by_pixels  # it was trained with no frozen network
+    if manifest.fingerprint != fingerprint:  # it may have been trained with no frozen network
+        with suppress(DfcError):  # pixels alone can leave too few scenes
+            by_pixels = data.make_manifest()
+            manifest = by_pixels if by_pixels.fingerprint == fingerprint else manifest
     if manifest.fingerprint == fingerprint:
         return data.serving(manifest)
     saved, known = settings_in(start.checkpoint), run.dataset_digests() if run else set()
@@ -76,7 +79,7 @@ def _stored_manifest(data: ImageDataModule, run: RunFolder, fingerprint: str) ->
     if not {"sample", "label", "split"} <= stored.keys():
         return None
     if isinstance(data, OwnData):
-        present = data.make_manifest()
+        present = data.manifest_of(data.labelled_images(), texts([]))
     else:
         present = Manifest(data.labelled_images().mapped(data.mapping), texts([]), record.held_out_classes)
     whole, target = present.collection, record.target_domain

@@ -161,7 +161,9 @@ def test_unseen_images_need_labels_only_without_a_classifier(program):
 
 
 def test_requests_that_cannot_be_met(fit, refused, finished_run, shared):
-    assert "at least 19 calibration images from different scenes, so about 48" in refused(*fit(write_classes("few")))
+    assert "at least 19 calibration images from different scenes, so 48 scenes or more" in refused(
+        *fit(write_classes("few"))
+    )
     noise = ["guard", "score", finished_run, shared / "noise"]
     assert "at least 999" in refused(*noise, "--false-alarm-rate=0.001")
     assert "between 0 and 1" in refused(*noise, "--false-alarm-rate=5")

@@ -1,5 +1,6 @@
 """Blank and foreign images among a source's: they are not learnt, the rate pays for them, or the user decides."""
 
+import io
 import re
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from dfc import DfcError, Guard
+from dfc import DfcError, ExportedGuard, Guard
 from dfc.data.pixels.blank import is_blank
 from tests.support import alarms, blobs, dfc, picture, record, save, table, write_classes, write_noise
 
@@ -114,6 +115,32 @@ def test_blank_frames_pass_only_if_they_are_declared_genuine_and_are_too_many_to
     guard = Guard.load("guard")
     assert guard(BLACK + 40).label == "empty" and not guard(BLACK + 40).is_alarm
     assert "a dead camera may pass" in guard.report_card
+
+
+def test_a_class_whose_junk_uses_up_its_rate_gets_no_promise_of_its_own():
+    random = np.random.default_rng(0)
+    rows, labels = blobs(random, [300] * 3, 7)
+    rows[:300:12] = random.normal(0, 8, (25, 16))
+    assert "for each class but 0," in Guard.fit_features(rows, labels, per_class=True).report_card
+
+
+@pytest.mark.slow
+def test_a_frame_is_blank_only_if_it_is_so_before_a_faster_speed_reduces_it(program):
+    guard = Guard.fit(write_classes("known", each=40), speed="fast", **program.filter)
+    guard.export("guard.onnx")
+    night = np.random.default_rng(0).normal(8, 1.5, (1080, 1920, 3)).round().clip(0).astype(np.uint8)
+    files = [save(Path("night.png"), night), save(Path("dead.png"), 0 * night)]
+    for one in (guard, ExportedGuard("guard.onnx")):
+        for given in (files, [night, 0 * night], [io.BytesIO(file.read_bytes()) for file in files]):
+            assert [verdict.reason for verdict in one(given)] == [None, "it is blank"]
+
+
+def test_update_learns_a_remote_example_only_if_it_is_declared_genuine():
+    random = np.random.default_rng(0)
+    guard, odd = Guard.fit_features(*blobs(random, [100] * 3, 7)), blobs(random, [1], 7)[0] + 12 * np.eye(16)[9]
+    with pytest.raises(DfcError, match=r"foreign to the others.*--junk genuine"):
+        guard.update(odd, [0])
+    assert guard.update(odd, [0], junk="genuine")(odd[0]).score < guard(odd[0]).score / 2
 
 
 def test_a_heavy_tail_is_neither_refused_nor_trimmed():

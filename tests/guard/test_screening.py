@@ -82,6 +82,21 @@ def test_an_allowance_shelters_no_image_with_another_label_or_from_another_domai
     assert {verdict.verdict for verdict in guard(remote)} == {"out_of_domain"}
 
 
+@pytest.mark.parametrize("is_taught", [False, True])
+def test_a_stray_from_a_near_domain_in_a_tiny_class_does_not_let_that_domain_pass(is_taught):
+    def other_domain(count):
+        return random.normal(size=(count, 32)) + 3 * (np.arange(32) >= 20)
+
+    for seed in range(6):
+        random = np.random.default_rng(seed)
+        rows, labels = blobs(random, [100, 100, 3], 7, width=32)
+        rows, labels = np.r_[rows, other_domain(1)], np.r_[labels, 2]
+        guard = Guard.fit_features(*(part[: 200 if is_taught else None] for part in (rows, labels)), seed=seed)
+        guard = guard.update(rows[200:], labels[200:]) if is_taught else guard
+        assert alarms(guard, other_domain(100)) >= 0.95
+    assert alarms(guard.update(np.r_[other_domain(2), rows[:1] + 0.5], [0] * 3), other_domain(100)) >= 0.95
+
+
 def test_many_small_classes_leave_none_of_the_rate_unused():
     sizes, rates = [100] + [30] * 15, []
     for seed in range(8):

@@ -97,7 +97,7 @@ def read_files(
         groups=texts([as_text(group) for group in groups])[kept] if groups else None,
         skipped=skipped,
     )
-    # Manifest follow this order, so it must not depend on how a table's rows happen to be sorted.
+    # Splits follow this order, so it must not depend on how a table's rows happen to be sorted.
     return collection.take(np.argsort(images.names, kind="stable"))
 
 
@@ -149,7 +149,7 @@ def _given_splits(tree: Tree) -> dict[str, str] | None:
 
 
 def _renamed_splits(root: Path, tree: Tree, tops: set[str]) -> dict[str, str] | None:
-    """Manifest under other names than the plain ones, or without class folders."""
+    """Splits under other names than the plain ones, or without class folders."""
     roles = split_folders(tops)
     if not roles:
         return None
