@@ -18,6 +18,7 @@ from dfc.guard.results import EvaluationResult
 from dfc.guard.scorer import Scorer
 from dfc.ood.conformal import check_enough, images_needed
 from dfc.ood.features import Features
+from dfc.ood.precision import full_precision
 from dfc.ood.scenes import one_of_each
 
 NO_CLASS = ""  # the label of every image of a domain filter
@@ -99,7 +100,8 @@ class GuardState:
     @cached_property
     def scored_calibration(self) -> Scored:
         """What the detectors say of the calibration images that it keeps."""
-        return self.scorer.examine(self.calibration_features())
+        with full_precision(torch.device("cpu")):
+            return self.scorer.examine(self.calibration_features())
 
     @property
     def accepts_blanks(self) -> bool:

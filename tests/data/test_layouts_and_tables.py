@@ -229,7 +229,7 @@ def test_an_npz_with_a_false_header(shape):
 def test_doubtful_classes_get_a_warning(capsys):
     dfc("data", "check", write_classes("x", names=["cat", "Cat", "dog", "cat dog", "unlabeled"]), "--k=5")
     warnings = capsys.readouterr().err
-    assert all(names in warnings for names in ("['Cat', 'cat']", "['cat dog']", "['unlabeled']"))
+    assert all(names in warnings for names in ("read 'cat' as 'Cat'", "['cat dog']", "['unlabeled']"))
 
 
 @pytest.mark.parametrize(

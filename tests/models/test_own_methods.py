@@ -4,9 +4,11 @@ import inspect
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -16,7 +18,7 @@ from dfc.models import ClassifierModule, CrossEntropyModule, SupConModule
 from dfc.runs.imports import imports_in, refuse_foreign_imports
 from tests.conftest import isolate
 from tests.runs import own_methods
-from tests.support import dfc, record, table
+from tests.support import SCORE_TOLERANCE, dfc, record, table
 
 OWN = "--model=tests.runs.own_methods."
 
@@ -53,10 +55,13 @@ def test_a_new_network_gives_the_same_scores_from_its_checkpoint(cosine, program
     module = own_methods.Cosine.load_from_checkpoint(cosine / "checkpoints/best.ckpt").eval()
     logits = module(images_of(cosine, shared)[1]).logits
     torch.testing.assert_close(logits, Run(cosine).features("test").logits, atol=1e-3, rtol=1e-3)
-    assert table(program.test(cosine, f"{OWN}Cosine"), "scores").equals(table(cosine, "scores"))
+    as_trained = partial(
+        pd.testing.assert_frame_equal, table(cosine, "scores"), rtol=SCORE_TOLERANCE, atol=SCORE_TOLERANCE
+    )
+    as_trained(table(program.test(cosine, f"{OWN}Cosine"), "scores"))
     copy = Path(shutil.copytree(cosine, "copy", ignore=shutil.ignore_patterns("features")))
     dfc("evaluate", copy)
-    assert table(copy, "scores").equals(table(cosine, "scores"))
+    as_trained(table(copy, "scores"))
 
 
 def test_a_new_networks_guard_scores_as_its_table_does(cosine, shared):

@@ -44,7 +44,7 @@ def taught(program, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         isolate(patch, tmp_path_factory.mktemp("taught"))
         flags = ["--trainer.max_epochs=6", "--ood.every_n_epochs=6", "--ood.detectors=[knn, disagreement]"]
-        flags.append("--data.group_near_duplicates=false")  # or finding scenes would fill the cache first
+        flags.append("--data.group_near_duplicates=false")
         return program.fit(*flags, "--model.teacher_weight=3", "--data.augmentation=none", method="tgt")
 
 
@@ -67,13 +67,16 @@ def test_the_loss_compares_each_image_with_its_own_target(taught, program):
     assert logged != pytest.approx(cosines(guesses, targets[::-1]).mean(), abs=2e-5)
 
 
-def test_the_student_learns_from_a_teacher_that_shares_the_filters_cache(taught):
+def test_the_student_learns_from_its_teacher(taught):
     curves = table(taught, "metrics").dropna(subset="train/loss")
     assert curves["train/loss_teacher"].iloc[-1] < curves["train/loss_teacher"].iloc[0] - 0.05
     weighted = curves["train/loss_class"] + 3 * curves["train/loss_teacher"]
     np.testing.assert_allclose(curves["train/loss"], weighted, rtol=1e-4)
-    others = (table(taught, "splits")["split"] != "train").sum() + 37 + 23  # and the two out-of-domain folders
-    assert record(taught)["filter_images_computed"] == others
+
+
+def test_the_teacher_shares_the_filters_cache(program, passes):
+    run = program.fit("--ood.every_n_epochs=0", method="tgt")
+    assert passes["test_vit"] == len(table(run, "splits")) + 37 + 23  # and the two out-of-domain folders
 
 
 def test_the_score_is_the_students_loss(taught):
