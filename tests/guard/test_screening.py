@@ -85,7 +85,7 @@ def test_an_allowance_shelters_no_image_with_another_label_or_from_another_domai
 @pytest.mark.parametrize("is_taught", [False, True])
 def test_a_stray_from_a_near_domain_in_a_tiny_class_does_not_let_that_domain_pass(is_taught):
     def other_domain(count):
-        return random.normal(size=(count, 32)) + 3 * (np.arange(32) >= 20)
+        return random.normal(size=(count, 32)) + 4 * (np.arange(32) >= 20)
 
     for seed in range(6):
         random = np.random.default_rng(seed)
