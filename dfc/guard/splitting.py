@@ -20,6 +20,7 @@ from dfc.ood.precision import full_precision
 
 _FOLDS, _MOST_TRIED = 5, 2000
 _MOST_NAMED = 5
+_MOST_UNUSED = 0.03  # of the rate
 
 
 class Plan(NamedTuple):
@@ -53,7 +54,7 @@ def split_for_rate(collection: Collection, plan: Plan, rate: float, seed: int) -
         shares = {name: own * (1 - share) for name, own in plan.others.items()} | {"calibration": share}
         tried.append(_with_every_class_learnt(split_scenes(collection, seed, shares)))
         if _ranks_left(tried[-1], rate) >= 2:
-            return tried[-1]
+            return _filling_the_rate(tried[-1], max(plan.calibration_shares), rate, seed)
     best = max(tried, key=lambda manifest: math.floor(_ranks_left(manifest, rate)))
     if _calibrating(best) < images_needed(rate) or not can_pay_for(
         _uncovered(best).mean(), _calibrating(best), rate, seed
@@ -105,6 +106,20 @@ def _needs(plan: Plan, rate: float) -> str:
         f"A false-alarm rate of {rate:g} needs at least {needed:,} calibration images from different scenes, so "
         f"{math.ceil(needed / max(plan.calibration_shares)):,} scenes or more in all"
     )
+
+
+def _filling_the_rate(manifest: Manifest, most_share: float, rate: float, seed: int) -> Manifest:
+    """With further calibration scenes, drawn at random, if too few for a whole rank would leave some rate unused.
+
+    At 5%, 118 calibration images give five alarming ranks, or 4.2%, and 119 give six.
+    """
+    count, spare = _calibrating(manifest), np.unique(manifest.scenes[manifest.indices("train")])
+    ranks = round(rate * (count + 1), 6)
+    wanted = math.ceil(round(math.ceil(ranks) / rate, 6)) - 1
+    if math.floor(ranks) >= (1 - _MOST_UNUSED) * ranks or wanted > most_share * len(set(manifest.scenes)):
+        return manifest
+    is_drawn = np.isin(manifest.scenes, np.random.RandomState(seed).permutation(spare)[: wanted - count])
+    return _with_every_class_learnt(replace(manifest, parts=np.where(is_drawn, "calibration", manifest.parts)))
 
 
 def _with_every_class_learnt(manifest: Manifest) -> Manifest:

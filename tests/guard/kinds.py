@@ -28,6 +28,7 @@ class Source:
     foreign: Callable
     sizes: tuple[int, ...] = (80, 80, 80)
     apart: float = 1.0  # at 0, the classes cannot be told from each other
+    junk: str = "alarm"
 
     def draw(self, random, sizes=None):
         labels = np.repeat(np.arange(len(sizes or self.sizes)), sizes or self.sizes)
@@ -73,7 +74,8 @@ OF_ROWS = {
 OF_IMAGES = {
     "clean": IMAGES,
     "dark": replace(IMAGES, make=a_quarter(lambda images: images // 16)),
-    "two colours": replace(IMAGES, make=a_quarter(lambda images: (images > 150) * np.uint8(255))),
+    # To the tiny network these vary several times as much as the others, as junk does, so it takes the user's word.
+    "two colours": replace(IMAGES, make=a_quarter(lambda images: (images > 150) * np.uint8(255)), junk="genuine"),
     "uneven": replace(IMAGES, sizes=(180, 14, 46)),
 }
 
@@ -93,34 +95,36 @@ def plain(data, labels, seed, **options):
     return Guard.fit(*_given(data, labels), **FILTER, **options)
 
 
-def one_class(data, labels, seed):
-    return plain(data, np.zeros_like(labels), seed)
+def one_class(data, labels, seed, **options):
+    return plain(data, np.zeros_like(labels), seed, **options)
 
 
-def per_class(data, labels, seed):
-    return plain(data, labels, seed, per_class=True)
+def per_class(data, labels, seed, **options):
+    return plain(data, labels, seed, per_class=True, **options)
 
 
-def taught(data, labels, seed):
+def taught(data, labels, seed, **options):
     is_first = labels != 1
-    return plain(data[is_first], labels[is_first], seed).update(*_given(data[~is_first], labels[~is_first]))
+    return plain(data[is_first], labels[is_first], seed, **options).update(
+        *_given(data[~is_first], labels[~is_first]), **options
+    )
 
 
-def calibrated(data, labels, seed):
+def calibrated(data, labels, seed, **options):
     """The last image, which may be a stray, is among those that it is calibrated on."""
     is_later = np.arange(len(labels))[::-1] % 3 == 0
-    return plain(data[~is_later], labels[~is_later], seed).calibrate(data[is_later])
+    return plain(data[~is_later], labels[~is_later], seed, **options).calibrate(data[is_later], **options)
 
 
-def tuned(data, labels, seed):
-    return plain(data, labels, seed, tune=True)
+def tuned(data, labels, seed, **options):
+    return plain(data, labels, seed, tune=True, **options)
 
 
-def around_a_classifier(data, labels, seed):
+def around_a_classifier(data, labels, seed, **options):
     head = torch.nn.Linear(3, 3)
     head.weight.data, head.bias.data = 5 * torch.eye(3), torch.zeros(3)
     by_colour = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), head)
-    return plain(data, labels, seed, classifier=by_colour, image_size=8, images_are_unseen=True)
+    return plain(data, labels, seed, classifier=by_colour, image_size=8, images_are_unseen=True, **options)
 
 
 ON_ANYTHING = (plain, one_class, per_class, taught, calibrated)

@@ -45,6 +45,14 @@ def test_the_rate_holds_for_new_rows_and_new_groups(frames):
     assert guard.calibration_images == 30 and np.mean(rates) == pytest.approx(3 / 31, abs=3 * stats.sem(rates))
 
 
+@pytest.mark.parametrize(("count", "rate"), [(590, 0.05), (400, 0.05), (333, 0.1), (1300, 0.01), (700, 0.03)])
+def test_the_number_of_calibration_rows_leaves_hardly_any_of_the_rate_unused(count, rate):
+    ranks = (
+        1 + Guard.fit_features(rows(np.random.default_rng(0), [0] * count), false_alarm_rate=rate).calibration_images
+    )
+    assert 0.97 * rate <= sum(rank / ranks <= rate for rank in range(1, ranks)) / ranks <= rate
+
+
 def test_calibrating_leaves_out_what_the_guard_was_fitted_on(guard):
     own = rows(np.random.default_rng(1), np.arange(300) % 3)
     assert guard.calibrate(own).calibration_images == 60  # its `calibration` rows

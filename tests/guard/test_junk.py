@@ -143,13 +143,29 @@ def test_update_learns_a_remote_example_only_if_it_is_declared_genuine():
     assert guard.update(odd, [0], junk="genuine")(odd[0]).score < guard(odd[0]).score / 2
 
 
+@pytest.mark.parametrize(
+    "change",
+    [lambda pixels: pixels // 16, lambda pixels: (pixels.mean(axis=-1) > 90) * np.uint8(255)],
+    ids=["dark", "scans"],
+)
+def test_a_quarter_of_another_look_is_learnt(program, change):
+    def source(count):
+        return [change(picture(n % 3, random)) if n % 4 == 0 else picture(n % 3, random) for n in range(count)]
+
+    random = np.random.default_rng(0)
+    for number, pixels in enumerate(source(300)):
+        save(Path(f"known/class{number % 3}/{number}.png"), pixels)
+    guard = Guard.fit("known", **program.filter)
+    assert alarms(guard, source(300)) < 0.12 and guard(BLACK).is_alarm and alarms(guard, program.shared / "noise") > 0.9
+
+
 def test_a_heavy_tail_is_neither_refused_nor_trimmed():
     for seed in range(6):
         random = np.random.default_rng(seed)
         rows, labels = blobs(random, [300] * 3, 0)
         rows = 7 * np.eye(16)[labels] + rows * np.sqrt(3 / random.chisquare(3, (900, 1)))
         guard = Guard.fit_features(rows[::2], labels[::2], seed=seed, group_near_duplicates=False)
-        assert abs(guard.calibration_images - 90) <= 1 and guard.calibrate(rows[1::2]).calibration_images == 450
+        assert guard.calibration_images == 99 and guard.calibrate(rows[1::2]).calibration_images == 450
 
 
 @pytest.mark.slow

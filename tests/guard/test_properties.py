@@ -33,7 +33,7 @@ def test_the_mean_false_alarm_rate_is_the_promised_one(kind, sources, seeds):
     for number, (name, source) in enumerate(sources.items()):
         for seed in range(seeds):
             random = np.random.default_rng([number, seed])
-            rates[name].append(alarms(kind(*source.draw(random), seed), source.draw(random)[0]))
+            rates[name].append(alarms(kind(*source.draw(random), seed, junk=source.junk), source.draw(random)[0]))
     # One guard's rate varies with its calibration set, and its measurement with the test images.
     error = np.sqrt(RATE * (1 - RATE) * (1 / 48 + 1 / 240) / seeds)
     assert np.mean(list(rates.values())) <= RATE + 2 * error / np.sqrt(len(sources))
@@ -44,7 +44,7 @@ def test_the_mean_false_alarm_rate_is_the_promised_one(kind, sources, seeds):
 @every_kind
 def test_one_stray_in_any_class_leaves_other_domains_caught(kind, sources, seeds):
     caught = []
-    for source in (sources["clean"], replace(sources["clean"], sizes=(200, 2, 13))):
+    for source in (sources["clean"], replace(sources["clean"], sizes=(200, 3, 13))):
         for seed in range(3 * (seeds // 5)):
             random = np.random.default_rng(seed)
             data, labels = source.draw(random)

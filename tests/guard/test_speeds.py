@@ -155,7 +155,7 @@ def test_what_is_no_exported_guard_is_refused(fast, refused):
     content[content.index(weights) + 5] ^= 1
     Path("flipped.onnx").write_bytes(content)
     described = {entry.key: entry.value for entry in model.metadata_props}
-    assert json.loads(described["format_version"]) == 2
+    assert json.loads(described["format_version"]) == 3
     assert " ".join(described) == "verdicts classes false_alarm_rate views format_version blank_rule lowest_rate sha256"
     del model.metadata_props[:]
     onnx.save(model, "other.onnx")
