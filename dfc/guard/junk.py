@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 
 JunkChoice = Literal["alarm", "drop", "genuine"]
 REMEDY = (
-    "If they do not belong to your source, add `--junk drop`. If they do, as night frames or black and white scans "
-    "may, add `--junk genuine`, and the guard will accept as many as its rate needs. In Python the argument is `junk`."
+    "If they belong to your source, as night frames or black and white scans may, add `--junk genuine`, and the guard "
+    "accepts as many as its rate needs. If they do not, add `--junk drop`. In Python the argument is `junk`."
 )
 _MOST_NAMED = 5
 
@@ -85,7 +85,7 @@ def too_much_junk(names: np.ndarray, flags: np.ndarray, rate: float, remedy: str
     return DfcError(
         f"{len(junk):,} of {len(names):,} image(s) are {' or '.join(kinds)}: {', '.join(junk[:_MOST_NAMED])}{more}. "
         f"They would use up the alarms that a rate of {100 * rate:g}% allows for so many images, and the guard would "
-        f"accept such junk. {remedy}"
+        f"accept such junk.\n{remedy}"
     )
 
 

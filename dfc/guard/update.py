@@ -150,11 +150,12 @@ def _fit_to_learn(state: GuardState, batch: Encoded, junk: JunkChoice) -> Encode
     features, calibrating = state.scorer.frozen(batch.features), state.scorer.frozen(calibration)
     is_seen = are_seen(features, calibrating, calibration.labels, groups_scenes=state.groups_scenes)
     batch = batch.without(is_seen, "calibrate the guard, or show the same scenes, so that its rate rests on them")
-    batch = batch.grouped(state.groups_scenes)
+    known = [*state.classes, NO_CLASS]
+    batch = without_single_images(batch, known).grouped(state.groups_scenes)
     if junk != "genuine":
         reason = "are foreign to the others. To have the guard accept their like, add `--junk genuine`"
         batch = batch.without(_are_foreign(batch, state.learnt).numpy(), reason)
-    return without_single_images(batch, [*state.classes, NO_CLASS])
+    return without_single_images(batch, known)
 
 
 def _are_foreign(batch: Encoded, learnt: Examples) -> Tensor:

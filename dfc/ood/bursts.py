@@ -33,7 +33,10 @@ class Bursts:
             self._projection = torch.randn(known.shape[1], _WIDTH, generator=torch.Generator().manual_seed(0))
             self._projection = self._projection.T.contiguous()
         self._known = self._project(known[kernel.choose_landmarks(torch.zeros(len(known)), _MOST_KNOWN)])
-        nearest, spacings = self._neighbours(self._project(distinct))
+        distinct = self._project(distinct[kernel.choose_landmarks(torch.zeros(len(distinct)), _MOST_KNOWN)])
+        nearest, spacings = self._neighbours(distinct)
+        # The images of another site are all far from the known ones, and come close to each other instead.
+        nearest = nearest.minimum(kernel.distances_between(distinct, distinct).fill_diagonal_(torch.inf).amin(dim=1))
         close_call = (nearest / spacings.clamp(min=1e-12)).quantile(_CLOSE_CALLS).item()
         self._ratio = min(_LAXEST_RATIO, close_call**2)  # squared, which makes a chance match rare
         self._usual_spacing = spacings.median()

@@ -35,11 +35,12 @@ class Foreign(NamedTuple):
         """With those images neither foreign nor junk."""
         return self._replace(is_foreign=self.is_foreign & ~is_spared, is_junk=self.is_junk & ~is_spared)
 
-    def sparing_nearest(self, labels: Tensor, rows: Tensor) -> "Foreign":
-        """Spares the least remote of `rows` in each class. A tiny class may be foreign throughout, and is a class."""
+    def sparing_nearest(self, labels: Tensor, scenes: Tensor, rows: Tensor) -> "Foreign":
+        """Spares the least remote scene of `rows` in each class, since a tiny class may be foreign throughout."""
         nearest_first = rows[self.remoteness[rows].argsort(stable=True)]
-        spared = nearest_first[first_rows(labels[nearest_first])[0]]
-        return self.sparing(torch.isin(torch.arange(len(labels)), spared))
+        nearest = nearest_first[first_rows(labels[nearest_first])[0]]
+        pairs = scenes * (labels.max() + 1) + labels
+        return self.sparing(torch.isin(pairs, pairs[nearest[self.is_foreign[nearest]]]))
 
 
 def find_foreign(features: Tensor, labels: Tensor, scenes: Tensor, witnesses: Tensor) -> Foreign:
@@ -98,7 +99,11 @@ def held_out_distances(features: Tensor, labels: Tensor, scenes: Tensor, learnt:
     """
     scene_of = first_rows(scenes)[1]
     half = torch.arange(int(scene_of.max()) + 1) % 2
-    half[scene_of[learnt[labels[learnt].argsort(stable=True)]]] = torch.arange(len(learnt)) % 2
+    by_class = learnt[labels[learnt].argsort(stable=True)]
+    turns = torch.arange(len(learnt)) % 2
+    for row in torch.nonzero(labels[by_class].bincount()[labels[by_class]] == 1)[:, 0]:
+        half[scene_of[labels == labels[by_class[row]]]] = 1 - turns[row]  # only one half knows this class
+    half[scene_of[by_class]] = turns
     distances = features.new_empty(len(labels))
     for own in (0, 1):
         rows = torch.nonzero(half[scene_of] == own)[:, 0]

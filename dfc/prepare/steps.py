@@ -76,7 +76,7 @@ def _flag_by_features(manifest: Manifest, frozen: Tensor, checks_labels: bool) -
     classes, numbers = np.unique(manifest.collection.labels[rows].astype(str), return_inverse=True)
     images = frozen[rows], torch.from_numpy(numbers), torch.from_numpy(manifest.scenes[rows])
     witnesses = torch.from_numpy(np.flatnonzero(is_witness))
-    manifest = flag_foreign(manifest, rows, find_foreign(*images, witnesses).sparing_nearest(images[1], witnesses))
+    manifest = flag_foreign(manifest, rows, find_foreign(*images, witnesses).sparing_nearest(*images[1:], witnesses))
     if not checks_labels:
         return manifest
 

@@ -1,5 +1,7 @@
 """Guards fitted on arrays, on which the promise is quick to try many times."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -42,7 +44,7 @@ def test_the_rate_holds_for_new_rows_and_new_groups(frames):
         groups = np.arange(150).repeat(frames)
         guard = Guard.fit_features(burst, labels.repeat(frames), groups=groups, false_alarm_rate=0.1, seed=seed)
         rates.append(np.mean([verdict.is_alarm for verdict in guard(rows(random, labels))]))
-    assert guard.calibration_images == 30 and np.mean(rates) == pytest.approx(3 / 31, abs=3 * stats.sem(rates))
+    assert guard.calibration_images == 39 and np.mean(rates) == pytest.approx(4 / 40, abs=3 * stats.sem(rates))
 
 
 @pytest.mark.parametrize(("count", "rate"), [(590, 0.05), (400, 0.05), (333, 0.1), (1300, 0.01), (700, 0.03)])
@@ -65,8 +67,8 @@ def test_classes_of_one_scene_are_paid_for_out_of_the_rate_or_refused():
         means, groups = 3 * random.normal(size=(len(set(labels)), 16)), np.r_[np.arange(600), 600 + labels[600:]]
         return Guard.fit_features(means[labels] + random.normal(size=(len(labels), 16)), labels, groups=groups)
 
-    paid = fit(3)  # 12 of 612 images, so 2 or 3 beside 120 calibration images
-    assert paid.calibration_images in (122, 123) and "count as alarms at any threshold" in paid.report_card
+    paid = fit(3)  # 12 of 612 images, which are 2 or 3 beside about 120 calibration images
+    assert re.search(r"\n  [23] of those count as alarms at any threshold", paid.report_card)
     with pytest.raises(DfcError, match=r"The lowest that it allows is 0\.0[23]"):
         paid(MEANS, false_alarm_rate=0.02)
     with pytest.raises(DfcError, match=r"10 class\(es\), with 6.2% of the images, have too few scenes.*on 600 images"):

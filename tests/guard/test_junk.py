@@ -74,7 +74,7 @@ def test_common_junk_is_refused_until_it_is_dropped_or_declared_genuine(share):
         lambda **choice: Guard.fit_features(rows, labels, **choice),
         lambda **choice: Guard.fit_features(*clean).calibrate(site, **choice),
     ):
-        with pytest.raises(DfcError, match=r"plainly foreign to the others: 0, .*--junk drop.*--junk genuine"):
+        with pytest.raises(DfcError, match=r"plainly foreign to the others: 0, .*\n.*--junk genuine.*--junk drop"):
             make()
         assert alarms(make(junk="drop"), later) == pytest.approx(share + 0.05 * (1 - share), abs=0.05)
         genuine = make(junk="genuine")
@@ -145,7 +145,7 @@ def test_update_learns_a_remote_example_only_if_it_is_declared_genuine():
 
 @pytest.mark.parametrize(
     "change",
-    [lambda pixels: pixels // 16, lambda pixels: (pixels.mean(axis=-1) > 90) * np.uint8(255)],
+    [lambda pixels: pixels // 16, lambda pixels: (pixels > 110) * np.uint8(255)],
     ids=["dark", "scans"],
 )
 def test_a_quarter_of_another_look_is_learnt(program, change):

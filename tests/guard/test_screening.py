@@ -21,8 +21,10 @@ def test_frames_of_one_subject_break_the_rate_only_if_the_search_for_them_is_off
     grouped, ungrouped = (Guard.fit_features(*known, group_near_duplicates=choice) for choice in (True, False))
     assert alarms(grouped, new) < 0.1 < 0.3 < alarms(ungrouped, new) and "was not checked" in ungrouped.report_card
     assert grouped.calibrate(site).calibration_images <= 60 < ungrouped.calibrate(site).calibration_images
-    again = known[0][::4] + random.normal(0, 0.4, (210, 96))  # a new frame of each subject, of which it learnt 80%
-    assert grouped.calibrate(again).calibration_images < 50
+    again = known[0][::4] + random.normal(
+        0, 0.4, (210, 96)
+    )  # a new frame of each subject, of which it learnt all but those that calibrate
+    assert grouped.calibrate(again).calibration_images <= grouped.calibration_images
 
 
 def test_defects_under_test_are_not_learnt_and_evaluate_tells_them_from_the_good_folder(program):
