@@ -4,6 +4,3 @@ model:
   class_path: dfc.models.InsureModule
 data:
   class_path: dfc.datamodules.DomainFolderDataModule
-trainer:
-  max_epochs: -1
-  max_steps: 5000

@@ -8,6 +8,3 @@ data:
   class_path: dfc.datamodules.DomainNetDataModule
   init_args:
     steps_per_epoch: 1000
-trainer:
-  max_epochs: -1
-  max_steps: 5000

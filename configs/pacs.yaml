@@ -7,6 +7,3 @@ model:
     bottleneck_weight: 1.0e-7
 data:
   class_path: dfc.datamodules.PACSDataModule
-trainer:
-  max_epochs: -1
-  max_steps: 5000

@@ -1,2 +1,2 @@
-# A real result in minutes on two cores. Each method has its own values; explicit flags win.
+# A real result in minutes on two cores. The values are in quick/, and in each method's `quick_recipe`.
 quick: true

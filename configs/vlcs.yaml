@@ -6,6 +6,3 @@ model:
     backbone: resnet50.tv_in1k
 data:
   class_path: dfc.datamodules.VLCSDataModule
-trainer:
-  max_epochs: -1
-  max_steps: 5000

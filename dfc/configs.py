@@ -7,6 +7,11 @@ import yaml
 
 from dfc.errors import DfcError
 
+RECIPE_SECTIONS = (
+    "recipe",
+    "quick_recipe",
+)  # of a method's file: its defaults, and its quick values
+
 
 class _Loader(yaml.SafeLoader):
     """PyYAML would keep the last of two equal keys, and drop the other without a word."""

@@ -50,6 +50,11 @@ def find_config(name: str | Path) -> Path:
     path = Path(name)
     if path.exists() or path.parts[:1] != ("configs",):
         return path
+    packaged = packaged_configs().parent / path
+    return packaged if packaged.exists() else path
+
+
+def packaged_configs() -> Path:
+    """A wheel holds configs/ inside the package; a checkout holds it beside the package."""
     package = Path(__file__).parent
-    # A wheel holds configs/ inside the package; a checkout holds it beside the package.
-    return next((root / path for root in (package, package.parent) if (root / path).exists()), path)
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"

@@ -12,15 +12,16 @@ from dfc.configs import flatten
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 OF_THE_MACHINE = {"channels_last", "compile"}
+OF_THE_DATASET = {"backbone", "weights"}
 
 
 @pytest.mark.parametrize("file", sorted(CONFIGS.glob("method/*.yaml")), ids=lambda file: file.stem)
 def test_a_method_states_every_argument_so_that_none_is_inherited(file):
-    model = yaml.safe_load(file.read_text())["model"]
-    module = getattr(dfc.models, model["class_path"].rpartition(".")[2])
+    config = yaml.safe_load(file.read_text())
+    module = getattr(dfc.models, config["model"]["class_path"].rpartition(".")[2])
     shared = inspect.signature(dfc.models.CrossEntropyModule).parameters.keys()
-    assert shared - OF_THE_MACHINE <= model["init_args"].keys()
-    module(**model["init_args"])
+    assert shared - OF_THE_MACHINE - OF_THE_DATASET <= config["recipe"]["model"].keys()
+    module(**config["recipe"]["model"])
 
 
 def test_no_number_is_read_as_text():

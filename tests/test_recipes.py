@@ -45,7 +45,7 @@ def test_an_insure_run_from_before_the_masks_correction_goes_on_as_it_began():
     earlier = Settings(now.text.replace("    average_mask: false\n", ""))
     assert now.identifying != earlier.identifying
     command.continue_as(earlier)
-    assert command.options.model.init_args.average_mask is True and command.settings().values == earlier.values
+    assert command.config.model.init_args.average_mask is True and command.settings().values == earlier.values
 
 
 def test_the_quick_teacher_shares_the_quick_filters_cache():

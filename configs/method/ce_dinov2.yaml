@@ -5,6 +5,8 @@ model:
   init_args:
     backbone: facebook/dinov2-small
     weights: null
+recipe:  # the defaults, for whatever your own configs and flags leave open
+  model:
     pretrained: true
     optimizer: adam
     lr: 1.0e-5
@@ -16,11 +18,14 @@ model:
     warmup_epochs: 0
     freeze_batch_norm: false
     average_from_step: null
-data:
-  init_args:
+  data:
     image_size: 224
     batch_size: 128
     augmentation: flip_crop
-trainer:
-  max_epochs: 75
-  max_steps: -1
+  trainer:
+    max_epochs: 75
+    max_steps: -1
+quick_recipe:
+  model: {backbone: facebook/dinov2-small, optimizer: adamw, lr: 2.0e-5, warmup_epochs: 0}
+  data: {image_size: 56, batch_size: 32}
+  trainer: {max_epochs: 2, max_steps: -1}

@@ -2,9 +2,8 @@
 method: supcon
 model:
   class_path: dfc.models.SupConModule
-  init_args:
-    backbone: resnet50.tv_in1k
-    weights: null
+recipe:  # the defaults, for whatever your own configs and flags leave open
+  model:
     pretrained: false
     optimizer: sgd
     lr: 0.5
@@ -16,11 +15,14 @@ model:
     warmup_epochs: 10
     freeze_batch_norm: false
     average_from_step: null
-data:
-  init_args:
+  data:
     image_size: 64
     batch_size: 256
     augmentation: supcon
-trainer:
-  max_epochs: 510
-  max_steps: -1
+  trainer:
+    max_epochs: 510
+    max_steps: -1
+quick_recipe:  # pretrained, since a few epochs teach a random network too little
+  model: {backbone: resnet18.a1_in1k, optimizer: adamw, lr: 1.0e-3, warmup_epochs: 1, pretrained: true}
+  data: {image_size: 64, batch_size: 64}
+  trainer: {max_epochs: 6, max_steps: -1}

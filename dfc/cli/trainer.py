@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_utilities.core.rank_zero import rank_zero_only
@@ -55,8 +55,7 @@ def main(name: str, arguments: Sequence[str]) -> int:
 
 
 def _dispatch(start: Start) -> None:
-    command, options = start.command, start.command.options
-    seed_everything(options.seed_everything, workers=True)
+    command, options = start.command, start.command.config
     parts = command.instantiate()
     if start.is_trained:
         _evaluate_if_changed(start, parts)
@@ -79,7 +78,7 @@ def _dispatch(start: Start) -> None:
 
 def _device(start: Start) -> torch.device:
     """The GPU that `--trainer.accelerator` and `--trainer.devices` choose, or else the CPU."""
-    options = start.command.options.trainer
+    options = start.command.config.trainer
     chosen = {"accelerator": options.accelerator, "devices": options.devices}
     return detector_device(Trainer(**chosen, barebones=True, plugins=[LightningEnvironment()]).strategy.root_device)
 

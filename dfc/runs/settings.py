@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import yaml
 
-from dfc.configs import plain_settings, read_yaml
+from dfc.configs import RECIPE_SECTIONS, plain_settings, read_yaml
 from dfc.errors import DfcError
 from dfc.locations import find_config
 from dfc.runs.contents import contents_of
@@ -103,14 +103,10 @@ class Settings:
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """By plain key. A shipped method's name is kept for its own class: any other is named for itself."""
+        """By plain key."""
         values = plain_settings(self.config)
-        own = values.get("model.class_path")
-        if own and shipped_values(f"method/{values.get('method')}").get("model.class_path", own) != own:
-            name = own.rpartition(".")[2]
-            words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.removesuffix("Module") or name).lower()
-            is_shipped, is_taken = own.startswith("dfc."), bool(shipped_values(f"method/{words}"))
-            values["method"] = _METHOD_OF_MODULE.get(name, words) if is_shipped else own if is_taken else words
+        if "method" in values and values.get("model.class_path"):
+            values["method"] = method_name(values["method"], values["model.class_path"])
         return values
 
     @cached_property
@@ -222,9 +218,22 @@ class Settings:
 
 
 def shipped_values(name: str) -> dict[str, Any]:
-    """What `configs/<name>.yaml` sets, by plain key. It is empty if there is no such file."""
+    """What `configs/<name>.yaml` sets, with its recipe, by plain key. It is empty if there is no such file."""
     file = find_config(f"configs/{name}.yaml")
-    return plain_settings(read_yaml(file)) if file.is_file() else {}
+    content = read_yaml(file) if file.is_file() else {}
+    recipe, _ = (content.pop(section, {}) for section in RECIPE_SECTIONS)
+    return plain_settings(recipe if isinstance(recipe, dict) else {}) | plain_settings(content)
+
+
+def method_name(given: str, class_path: str) -> str:
+    """A shipped method's name is kept for its own class: any other is named for itself."""
+    if shipped_values(f"method/{given}").get("model.class_path", class_path) == class_path:
+        return given
+    name = class_path.rpartition(".")[2]
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.removesuffix("Module") or name).lower()
+    if class_path.startswith("dfc."):
+        return _METHOD_OF_MODULE.get(name, words)
+    return class_path if shipped_values(f"method/{words}") else words
 
 
 def refuse_conflicts(conflicts: Mapping[str, Difference], source: object) -> None:

@@ -1,15 +1,16 @@
 """A `fit`, `validate`, `test` or `predict` command line, parsed by LightningCLI into settings. Nothing is run."""
 
+import logging
 import pydoc
-import warnings
 from argparse import ArgumentError
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 from jsonargparse import Namespace
-from lightning.pytorch import seed_everything
-from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 import dfc.datamodules
 import dfc.models  # noqa: F401 - lets `--model` and `--data` take bare class names
@@ -19,11 +20,9 @@ from dfc.evaluation.flags import make_paths_absolute
 from dfc.models.base import ClassifierModule
 from dfc.runs.contents import contents_of
 from dfc.runs.settings import ADDED, Settings
-from dfc.runs.weights import resolve_network
 from dfc.training import layering
-from dfc.training.internals import ParsingCLI
 from dfc.training.mistakes import explain, refuse_nulls
-from dfc.training.quick import resolve_quick
+from dfc.training.presets import DEFAULT_METHOD, with_presets
 from dfc.training.tracking import WandbTracking
 
 _TRAINER_DEFAULTS = {
@@ -44,43 +43,37 @@ _PATHS = (
     "model.init_args.weights",
     "model.init_args.teacher_weights",
 )
-_BACKBONE, _WEIGHTS = "model.init_args.backbone", "model.init_args.weights"
+_NETWORKS = ("model.init_args.backbone", "model.init_args.teacher")
 
 
-class Command(ParsingCLI):
-    """`base` is a saved config, which the flags are laid over."""
+class Command(LightningCLI):
+    """Lightning's CLI in its mode without subcommands: it parses the flags and seeds the process, and runs nothing.
+
+    Args:
+        name: The Trainer's method that the flags are for.
+        flags: The command line.
+        base: A saved config, which the flags are laid over.
+    """
 
     def __init__(self, name: str, flags: layering.Flags, base: Settings | None = None) -> None:
         self.name, self.flags = name, flags
         self._left_out: set[str] = set()
-        layers = flags if base is None else [layering.Flag("--config", base.text, {}), *flags]
-        # An abbreviated flag would not be recognised as explicit, and `quick` would override it.
-        strict = {"allow_abbrev": False, "exit_on_error": False}
-        # Lightning prints both lists, config and all, if the process has arguments of its own.
-        warnings.filterwarnings("ignore", "LightningCLI's args parameter")
-        try:
-            super().__init__(
-                args=[name, *layering.join_flags(layers)],
-                seed_everything_default=0,
-                trainer_defaults=_TRAINER_DEFAULTS,
-                save_config_callback=None,
-                load_from_checkpoint_support=False,
-                parser_kwargs={"prog": "dfc", **strict, name: dict(strict)},
-            )
-        except ArgumentError as error:
-            raise explain(str(error), flags, base, self.parser_of(name)) from error
-        self._check()
-        self._resolve()
-
-    @property
-    def options(self) -> Namespace:
-        """Every value, by its full key."""
-        return self.config[self.name]
+        saved = base and layering.Flag("--config", base.text, base.values)
+        self._layers = with_presets(flags, is_fit=name == "fit", saved=saved)
+        logging.getLogger("lightning.fabric.utilities.seed").setLevel(logging.WARNING)
+        super().__init__(
+            run=False,
+            seed_everything_default=0,
+            trainer_defaults=_TRAINER_DEFAULTS,
+            save_config_callback=None,
+            load_from_checkpoint_support=False,
+            # The presets would take an abbreviated flag for one that was not given.
+            parser_kwargs={"prog": f"dfc {name}", "allow_abbrev": False, "exit_on_error": False},
+        )
 
     def settings(self) -> Settings:
         """What is saved as config.yaml."""
-        options = self.options.clone()
-        dumped = yaml.safe_load(self.parser_of(self.name).dump(options, skip_unset=False))
+        dumped = yaml.safe_load(self.parser.dump(self.config.clone(), skip_unset=False))
         for key in self._left_out:
             section, _, name = key.partition(".")
             del dumped[section]["init_args"][name]
@@ -94,19 +87,19 @@ class Command(ParsingCLI):
         for key, added in ADDED.items():
             section, _, name = key.partition(".")
             full, is_new = f"{section}.init_args.{name}", section in ("model", "data") and key not in earlier.values
-            if is_new and self.options.get(full, "absent") == added.default:
-                self.options[full] = added.before
+            if is_new and self.config.get(full, "absent") == added.default:
+                self.config[full] = added.before
                 self._left_out.add(key)
 
     def instantiate(self) -> Namespace:
-        """The model, the data and the callbacks. Seed the process first."""
+        """The model, the data and the callbacks."""
         try:
-            return self.parser.instantiate(self.config)[self.name]
+            return self.parser.instantiate(self.config)
         except ValueError as error:  # jsonargparse wraps what a constructor raises
             raise DfcError(str(error)) from error
 
     def _check(self) -> None:
-        options = self.options
+        options = self.config
         if options.get("data") is None:
             raise DfcError("No dataset is set. Put a dataset's config first, such as --config configs/eurosat.yaml.")
         if not all(isinstance(options.get(section), Namespace) for section in ("model", "data", "trainer", "ood")):
@@ -126,30 +119,24 @@ class Command(ParsingCLI):
         if limit and options.trainer[limit] == 0:
             raise DfcError(f"With --trainer.{limit} 0, `{self.name}` would do nothing.")
 
-    def _resolve(self) -> None:
-        """So that the saved config repeats as it is, from any working folder."""
-        options, explicit = self.options, layering.explicit_keys(self.flags)
-        paths = [key for key in _PATHS if _is_path(options, key)]
-        make_paths_absolute(options, paths, names=[_BACKBONE, "model.init_args.teacher"])
-        asked = layering.given_values(self.flags)
-        takes_network = _is_dfcs(options.model) and _BACKBONE in options and _WEIGHTS in options
-        if takes_network and self.name == "fit" and asked.keys() & {"model.backbone", "model.weights"}:
-            given = (options[_BACKBONE], options[_WEIGHTS])
-            options[_BACKBONE], options[_WEIGHTS] = resolve_network(*given, named="model.backbone" in explicit)
-            if (options[_BACKBONE], options[_WEIGHTS]) != given:
-                explicit.add("model.backbone")
-            if options[_WEIGHTS] is not None and layering.asks_for_weights(self.flags):
-                options["model.init_args.pretrained"] = True
-        if options.quick and "quick" in asked:  # a checkpoint's own config is resolved already
-            resolve_quick(options, explicit)
-
     # What follows is called by LightningCLI.
 
-    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
-        return {self.name: super().subcommands()[self.name] | {"verbose"}}
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        layers = sorted(self._layers, key=lambda flag: flag.name == "--print_config")  # a later config sets it off
+        try:
+            self.config = parser.parse_args(layering.join_flags(layers))
+        except ArgumentError as error:
+            raise explain(str(error), layers, parser) from error
+        self._check()
+        paths = [key for key in _PATHS if _is_path(self.config, key)]
+        make_paths_absolute(self.config, paths, _NETWORKS)  # so that the saved config repeats from any working folder
+
+    def instantiate_classes(self) -> None:
+        """`instantiate` does so later, since a run that is already there may change the options, or need no objects."""
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--method", type=str, default="ce_resnet", help="The method's name in results.")
+        parser.add_method_arguments(Trainer, self.name, skip={*self.subcommands()[self.name], "verbose"})
+        parser.add_argument("--method", type=str, default=DEFAULT_METHOD, help="The method's name in results.")
         parser.add_argument("--quick", type=bool, default=False, help="Shrink the run to minutes on two cores.")
         parser.add_argument("--allow", type=str | list[str] | None, help="Your classes that a checkpoint may import.")
         parser.add_lightning_class_args(OODEvaluation, "ood")

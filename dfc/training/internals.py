@@ -3,27 +3,6 @@
 from collections.abc import Callable
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-
-
-class ParsingCLI(LightningCLI):
-    """LightningCLI, cut down to parsing: it seeds, builds and runs nothing."""
-
-    def parser_of(self, subcommand: str) -> LightningArgumentParser:
-        """The parser of that subcommand's flags."""
-        return self._parser(subcommand)
-
-    def instantiate_classes(self) -> None:
-        pass
-
-    def _parse_ckpt_path(self) -> None:
-        """Lightning would let the checkpoint override the user's settings silently; conflicts are refused instead."""
-
-    def _set_seed(self) -> None:
-        pass
-
-    def _run_subcommand(self, subcommand: str) -> None:
-        pass
 
 
 def after_signal_handlers(trainer: Trainer, action: Callable[[], None]) -> None:

@@ -1,14 +1,18 @@
 """The command line as layers, each read once: which keys the user set, to what, and in which order."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from dfc.configs import parse_yaml, plain_key, plain_settings, read_yaml
+from dfc.configs import RECIPE_SECTIONS, parse_yaml, plain_key, plain_settings, read_yaml
 from dfc.errors import DfcError
 from dfc.locations import find_config
+
+_CLASS_SECTIONS = ("model", "data")
+_PLAIN_SECTIONS = ("trainer", "ood", "wandb")
 
 
 class Flag(NamedTuple):
@@ -17,6 +21,8 @@ class Flag(NamedTuple):
     name: str
     value: str | None
     sets: dict[str, Any]  # by plain key; for --config, what the file holds
+    recipes: Mapping[str, Any] = {}  # a file's RECIPE_SECTIONS, which the parser never sees
+    file: str = ""  # as it was given to --config
 
 
 Flags = list[Flag]
@@ -38,7 +44,20 @@ def split_flags(arguments: Sequence[str]) -> Flags:
 
 def join_flags(flags: Flags) -> list[str]:
     """Back into arguments."""
-    return [name if value is None else f"{name}={value}" for name, value, _ in flags]
+    return [flag.name if flag.value is None else f"{flag.name}={flag.value}" for flag in flags]
+
+
+def layer_of(values: Mapping[str, Any]) -> Flag:
+    """A config that sets these plain keys."""
+    config: dict[str, Any] = {}
+    for key, value in values.items():
+        section, *inner = key.split(".")
+        *parents, name = [section, "init_args", *inner] if section in _CLASS_SECTIONS else [section, *inner]
+        place = config
+        for parent in parents:
+            place = place.setdefault(parent, {})
+        place[name] = value
+    return Flag("--config", yaml.safe_dump(config), plain_settings(config))
 
 
 def given_values(flags: Flags) -> dict[str, Any]:
@@ -52,35 +71,20 @@ def last_value(flags: Flags, key: str) -> str | None:
     return None if value in (None, "null") else str(value)
 
 
-def asks_for_weights(flags: Flags) -> bool:
-    """Whether a starting network is named after the last word on `pretrained`, such as a from-scratch recipe's."""
-    for flag in reversed(flags):
-        if "model.pretrained" in flag.sets:
-            return False
-        if flag.sets.keys() & {"model.weights", "model.backbone"}:
-            return not any("model.pretrained" in one.sets and "method" not in one.sets for one in flags)
-    return False
-
-
-def explicit_keys(flags: Flags) -> set[str]:
-    """What wins over `quick`: flags, the file that asks for it, and later files that are not method recipes."""
-    explicit: set[str] = set()
-    after_quick = False
-    for name, _, sets in flags:
-        after_quick |= name == "--config" and sets.get("quick") is True
-        if name != "--config" or sets.get("quick") is True or (after_quick and "method" not in sets):
-            explicit |= sets.keys()
-    return explicit
+def last_place(flags: Flags, key: str) -> int:
+    """The position of the last layer that sets a plain key, or 0 if none does."""
+    return max((place for place, flag in enumerate(flags) if key in flag.sets), default=0)
 
 
 def _plain_flag(name: str, value: str | None) -> Flag:
+    key = plain_key(name)
     try:
-        inner = plain_settings({plain_key(name): parse_yaml(value)}) if value and value.startswith("{") else {}
+        inner = plain_settings({key: parse_yaml(value)}) if value and value.startswith("{") else {}
     except yaml.YAMLError as error:
         if "given twice" in str(error):
             raise DfcError(f"In {name}, {error}") from error
         inner = {}  # it may be a path or a pattern; the parser judges it
-    return Flag(name, value, inner or {plain_key(name): value})
+    return Flag(name, value, _spelt_out(inner or {key: value}, Path()))
 
 
 def _config_flag(name: str) -> Flag:
@@ -89,7 +93,20 @@ def _config_flag(name: str) -> Flag:
         raise DfcError(f"There is no config file {name}, here or in the package.")
     if not (content := read_yaml(path)):
         raise DfcError(f"{name} holds no settings; it should have `key: value` lines.")
-    for section in ("trainer", "ood", "wandb"):
-        if not isinstance(content.get(section, {}), dict):
+    for section in (*_PLAIN_SECTIONS, *RECIPE_SECTIONS):
+        if not isinstance(content.get(section, {}), dict | str if section == "recipe" else dict):
             raise DfcError(f"In {name}, `{section}` must hold indented `key: value` lines, not {content[section]!r}.")
-    return Flag("--config", str(path), plain_settings(content))
+    recipes = {section: content.pop(section) for section in RECIPE_SECTIONS if section in content}
+    value = yaml.safe_dump(content, sort_keys=False) if recipes else str(path)
+    return Flag("--config", value, _spelt_out(plain_settings(content), path.parent), recipes, name)
+
+
+def _spelt_out(sets: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The parser takes a word in a section's place for a file of that section's settings, or else for its class."""
+    for section in (*_CLASS_SECTIONS, *_PLAIN_SECTIONS):
+        if isinstance(word := sets.get(section), str):
+            if word.endswith((".yaml", ".yml", ".json")) and (folder / word).is_file():
+                sets |= plain_settings({section: read_yaml(folder / word)})
+            elif section in _CLASS_SECTIONS:
+                sets[f"{section}.class_path"] = word
+    return sets

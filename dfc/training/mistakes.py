@@ -10,32 +10,21 @@ import jsonargparse
 
 from dfc.configs import plain_key
 from dfc.errors import DfcError, UsageError, parsing_error, suggestion
-from dfc.runs.settings import Settings
 from dfc.training import layering
-
-_HOMES = {  # of the classes that may be named without their module
-    "model": "dfc.models",
-    "data": "dfc.datamodules",
-    "optimizer": "torch.optim",
-    "lr_scheduler": "torch.optim.lr_scheduler",
-}
+from dfc.training.classes import HOMES, arguments_of, chosen_class
 
 
-def explain(complaint: str, flags: layering.Flags, base: Settings | None, parser: ArgumentParser) -> UsageError:
+def explain(complaint: str, layers: layering.Flags, parser: ArgumentParser) -> UsageError:
     """The error to show for a command line that `parser` has refused."""
-    given = layering.given_values(flags)
-    known = _keys_of(parser)
-    classes = (base.values if base else {}) | given
-    for section, home in _HOMES.items():
-        named = given.get(section) or classes.get(f"{section}.class_path")
-        known |= _arguments_of(section, home, named) if isinstance(named, str) else set()
+    given, known = layering.given_values(layers), _keys_of(parser)
+    known |= {f"{section}.{name}" for section in HOMES for name in arguments_of(chosen_class(layers, section))}
 
     for key in given:
         is_inside_known = any(key.startswith(f"{name}.") for name in known if "." in name)
         is_blamed = re.search(rf"(?<!\w){re.escape(key.rpartition('.')[2])}(?!\w)", complaint)
         if key not in known and not is_inside_known and not key.endswith(".class_path") and is_blamed:
             section = key.partition(".")[0]
-            if section in _HOMES and not any(
+            if section in HOMES and not any(
                 name.startswith(f"{section}.") and name != f"{section}.help" for name in known
             ):
                 continue  # its class is the mistake
@@ -57,12 +46,3 @@ def refuse_nulls(section: str, chosen: jsonargparse.Namespace) -> None:
 
 def _keys_of(parser: ArgumentParser) -> set[str]:
     return {plain_key(flag) for flag in parser._option_string_actions if flag.startswith("--")}
-
-
-def _arguments_of(section: str, home: str, name: str) -> set[str]:
-    parser = jsonargparse.ArgumentParser()
-    try:
-        parser.add_class_arguments(pydoc.locate(name if "." in name else f"{home}.{name}"), section, fail_untyped=False)
-    except (ValueError, TypeError, pydoc.ErrorDuringImport):
-        return set()
-    return _keys_of(parser)

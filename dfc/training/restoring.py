@@ -117,15 +117,15 @@ class RestoredRun:
         flags = [f"--{key}={value}" for key, value in moved.items()]
         if "data.whole_images" in settings.values:  # as it was decided, so that the dataset need not be read for it
             flags.append(f"--data.whole_images={json.dumps(self._record.whole_images)}")
-        command = Command("test", split_flags(flags), settings.portable())
-        code = command.settings().contents.get("model.class_path", "")
-        if not settings.contents.get("model.class_path", code).endswith(code):
-            raise DfcError(
-                f"The code of {settings.values['model.class_path']} has changed since {folder} stored its features, so "
-                "new ones would not match them. Restore it, or run `test` on the checkpoint."
-            )
-        command.continue_as(settings)
         with seeded(settings.values["seed_everything"]):
+            command = Command("test", split_flags(flags), settings.portable())
+            code = command.settings().contents.get("model.class_path", "")
+            if not settings.contents.get("model.class_path", code).endswith(code):
+                raise DfcError(
+                    f"The code of {settings.values['model.class_path']} has changed since {folder} stored its "
+                    "features, so new ones would not match them. Restore it, or run `test` on the checkpoint."
+                )
+            command.continue_as(settings)
             parts = command.instantiate()
             self._data, module = as_trained(image_data(parts.data), self._record), with_weights(parts.model, checkpoint)
             self.classifier: ClassifierEncoder = encoder_of(module, self._data)

@@ -64,7 +64,7 @@ def find_start(name: str, flags: layering.Flags) -> Start:
 
 
 def _settle(start: Start) -> Start:
-    command, options = start.command, start.command.options
+    command, options = start.command, start.command.config
     is_fit, run_name = command.name == "fit", options.get("run_name")
     root = Path(options.trainer.default_root_dir or "")
     if is_fit and run_name and not options.resume:

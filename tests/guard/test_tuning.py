@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from dfc import DfcError, ExportedGuard, Guard
-from dfc.configs import plain_settings, read_yaml
 from dfc.features.encoder import DomainEncoder
 from dfc.models import LoraModule
+from dfc.runs.settings import shipped_values
 from dfc.training import tuning
 from tests.support import dfc, write_classes
 
@@ -29,7 +29,7 @@ def forecast_of(guard):
 
 
 def test_tuning_uses_the_recipe_of_the_shipped_method():
-    shipped = plain_settings(read_yaml(Path(__file__).parents[2] / "configs/method/lora.yaml"))
+    shipped = shipped_values("method/lora")
     used = {f"model.{name}": value for name, value in LoraModule().hparams.items()}
     used |= {"trainer.max_steps": tuning.STEPS, "data.batch_size": tuning.BATCH_SIZE}
     used |= {"data.augmentation": tuning.AUGMENTATION}

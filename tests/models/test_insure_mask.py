@@ -47,9 +47,9 @@ def train(module, steps):
 @pytest.mark.filterwarnings("ignore")
 def test_the_shipped_recipe_tests_a_mask_that_discards_units():
     """Averaged over these 5,000 steps, no logit could fall below 0.1."""
-    recipe = read_yaml(Path(__file__).parents[2] / "configs/method/insure.yaml")
+    recipe = read_yaml(Path(__file__).parents[2] / "configs/method/insure.yaml")["recipe"]
     torch.manual_seed(0)
-    module = OnVectors(**recipe["model"]["init_args"])
+    module = OnVectors(**recipe["model"])
     train(module, steps=recipe["trainer"]["max_steps"])
     kept = module.network.mask("hard").bool()
     assert kept[:CLASSES].all() and kept.float().mean() < 0.8

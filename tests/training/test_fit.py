@@ -20,7 +20,7 @@ from dfc.models import CrossEntropyModule
 from dfc.networks.backbone import Backbone
 from dfc.ood.metrics import all_metrics
 from dfc.ood.suite import DEFAULT_NAMES
-from dfc.training import quick
+from dfc.training import presets
 from dfc.training.command import Command
 from dfc.training.layering import split_flags
 from tests.runs.plugins import OwnModule, SpoilThirdEpoch
@@ -344,6 +344,6 @@ def test_other_given_test_images_make_other_settings(program):
 def test_quick_keeps_its_backbone_if_the_weights_fit_it_and_else_says_so(saved, chosen):
     torch.save(timm.create_model(saved).state_dict(), "weights.pt")
     flags = split_flags(["--config=configs/eurosat.yaml", "--quick=true", "--model.weights=weights.pt"])
-    with mock.patch.object(quick.log, "warning") as warning:
+    with mock.patch.object(presets.log, "warning") as warning:
         assert Command("fit", flags).settings().values["model.backbone"] == chosen
     assert warning.called == (saved != "resnet18")

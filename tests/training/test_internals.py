@@ -7,9 +7,7 @@ import tomllib
 from pathlib import Path
 
 import lightning
-import pytest
 from lightning.pytorch import Trainer
-from lightning.pytorch.cli import LightningCLI
 from packaging.requirements import Requirement
 from packaging.version import Version
 
@@ -43,11 +41,6 @@ def test_no_other_file_uses_them():
         if used := private_names(file.read_text("utf-8")) & lightnings_names(module):
             found[file] = used
     assert found == {INTERNALS: private_names(INTERNALS.read_text("utf-8"))}
-
-
-@pytest.mark.parametrize("name", ["_parse_ckpt_path", "_set_seed", "_run_subcommand", "instantiate_classes"])
-def test_what_is_overridden_is_still_called(name):
-    assert f"self.{name}(" in inspect.getsource(LightningCLI.__init__)
 
 
 def test_the_next_minor_release_is_kept_out():
