@@ -14,7 +14,7 @@ import yaml
 from dfc.configs import RECIPE_SECTIONS, plain_settings, read_yaml
 from dfc.errors import DfcError
 from dfc.locations import find_config
-from dfc.runs.contents import contents_of
+from dfc.runs.contents import contents_of, sliced_digest_of
 from dfc.runs.record import Record
 
 
@@ -34,6 +34,9 @@ ADDED = {
     "data.group_near_duplicates": Added(True, False),
     "data.bands": Added(None, None),
     "data.value_range": Added(None, None),
+    "data.fit": Added(None, None),
+    "data.crop_fraction": Added(1.0, 1.0),
+    "data.interpolation": Added("bilinear", "bilinear"),
     "ood.filter_precision": Added("float32", "float32"),
     "model.average_mask": Added(False, True),
     "model.normalise_features": Added(True, False),
@@ -54,6 +57,7 @@ _NETWORK_AND_SPLITS = (
     *("data.held_out_fraction", "data.held_out_classes", "data.held_back_fraction", "data.max_images"),
     *("data.target_domain", "data.source_domains", "data.group_column", "data.group_pattern"),
     *("data.whole_images", "data.group_near_duplicates", "data.bands", "data.value_range"),
+    *("data.fit", "data.crop_fraction", "data.interpolation"),
 )
 LENGTHS = ("trainer.max_epochs", "trainer.max_steps")
 # The keys inside these come and go.
@@ -135,6 +139,10 @@ class Settings:
         method = self.values.get("method", record.method)
         return replace(record, method=method, settings=self.group(record), contents=dict(self.contents))
 
+    def has_content(self, key: str, stored: str) -> bool:
+        """Whether the weights or the code under a key, if they are at hand, are those that a run has a digest of."""
+        return self.contents.get(key, stored) == stored or sliced_digest_of(key, self.values[key]) == stored
+
     def contents_shared_with(self, other: "Settings") -> dict[str, str]:
         """The other's digests, for the weights and the code that both configs name."""
         return {key: digest for key, digest in other.contents.items() if other.values.get(key) == self.values.get(key)}
@@ -203,7 +211,7 @@ class Settings:
             if value != earlier:
                 changes[key] = Difference(value, earlier)
         for key in self.contents.keys() & saved.contents.keys():
-            if self.contents[key] == saved.contents[key]:  # wherever it is by now
+            if self.has_content(key, saved.contents[key]):  # wherever it is by now
                 changes.pop(key, None)
             else:
                 changes.setdefault(key, Difference(f"{self.values[key]}, edited or replaced", saved.values[key]))

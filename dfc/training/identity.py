@@ -26,7 +26,7 @@ def trained_settings(start: Start) -> Settings:
     contents = dict(start.settings.contents)
     for key, digest in start.origin.contents.items() if start.origin else ():
         if not key.startswith("ood."):
-            is_edited = key.endswith("class_path") and contents.get(key, digest) != digest
+            is_edited = key.endswith("class_path") and not start.settings.has_content(key, digest)
             contents[key] = f"{digest}+{contents[key]}" if is_edited else digest  # trained by one, tested by another
     return replace(start.settings, contents={key: contents[key] for key in contents if key in start.settings.values})
 

@@ -119,8 +119,8 @@ class RestoredRun:
             flags.append(f"--data.whole_images={json.dumps(self._record.whole_images)}")
         with seeded(settings.values["seed_everything"]):
             command = Command("test", split_flags(flags), settings.portable())
-            code = command.settings().contents.get("model.class_path", "")
-            if not settings.contents.get("model.class_path", code).endswith(code):
+            tested_by = settings.contents.get("model.class_path", "").rpartition("+")[2]
+            if tested_by and not command.settings().has_content("model.class_path", tested_by):
                 raise DfcError(
                     f"The code of {settings.values['model.class_path']} has changed since {folder} stored its "
                     "features, so new ones would not match them. Restore it, or run `test` on the checkpoint."

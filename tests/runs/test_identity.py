@@ -19,6 +19,7 @@ from dfc.callbacks import OODEvaluation
 from dfc.datamodules import FolderDataModule
 from dfc.runs.contents import commits_of, contents_of
 from dfc.runs.folder import RunFolder
+from dfc.runs.settings import Settings
 from dfc.training.command import Command
 from dfc.training.layering import split_flags
 from tests.studies import load_study
@@ -59,15 +60,53 @@ def methods():
         ("mine.py", "+ SHIFT", "- SHIFT", True),
         ("mine.py", "SHIFT = 1", "SHIFT = 2", True),
         ("helpers.py", "2 * loss", "3 * loss", True),
-        ("helpers.py", "pass", "return 1", False),
+        ("helpers.py", "pass", "return 1", True),
         ("mine.py", "batch):", 'batch):  # why\n        """What."""', False),
-        ("mine.py", "SHIFT = 1", "import os\nSHIFT = 1\nMORE = 2\nclass Other: pass", False),
+        ("mine.py", "SHIFT = 1", "import os\nSHIFT = 1\nMORE = 2\nclass Other: pass", True),
     ],
 )
-def test_only_the_code_that_a_class_uses_is_part_of_its_digest(own_code, file, old, new, counts):
+def test_whole_files_count_without_their_comments(own_code, file, old, new, counts):
     before = contents_of({"model.class_path": "mine.Mine"})
     edit(file, old, new)
     assert before and (contents_of({"model.class_path": "mine.Mine"}) != before) == counts
+
+
+@pytest.mark.parametrize(
+    ("importing", "init"),
+    [
+        ("import losses.focal", ""),
+        ("import losses", "from . import focal"),
+        ("from losses import *", "__all__ = ['focal']"),
+        ("import importlib; importlib.import_module('losses.focal')", ""),
+        ("import losses", "for found in iter_modules(__path__): import_module(f'.{found.name}', __name__)"),
+    ],
+)
+def test_a_loss_that_a_decorator_registers_counts_and_nothing_is_imported(own_code, importing, init):
+    Path("losses").mkdir()
+    Path("losses/__init__.py").write_text(f"{init}\nraise SystemExit")
+    Path("losses/focal.py").write_text("@register('focal')\ndef focal(x): return 2 * x")
+    Path("mine.py").write_text(f"{importing}\n{CODE}")
+    before = contents_of({"model.class_path": "mine.Mine"})
+    edit("losses/focal.py", "2 * x", "3 * x")
+    assert contents_of({"model.class_path": "mine.Mine"}) != before and "losses" not in sys.modules
+
+
+def test_a_library_that_pip_has_put_on_the_path_is_not_the_users_code(own_code):
+    Path("helpers-1.0.dist-info").mkdir()
+    Path("helpers-1.0.dist-info/RECORD").write_text("helpers.py,,\n")
+    before = contents_of({"model.class_path": "mine.Mine"})
+    edit("helpers.py", "2 * loss", "3 * loss")
+    assert contents_of({"model.class_path": "mine.Mine"}) == before
+
+
+def test_the_digest_that_an_earlier_release_stored_is_recognised_until_the_code_is_edited(own_code):
+    def changes():
+        now = Command("fit", split_flags(["--config=configs/eurosat.yaml", "--model=mine.Mine"])).settings()
+        return list(now.training_changes(Settings(now.text, contents={"model.class_path": "0a1cf8f168048f7a"})))
+
+    assert changes() == []
+    edit("helpers.py", "2 * loss", "3 * loss")
+    assert changes() == ["model.class_path"]
 
 
 def test_the_commit_of_a_users_code_is_found_where_git_tracks_it(own_code):
