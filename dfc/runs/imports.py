@@ -1,14 +1,18 @@
 """Which classes a stored config may import. Importing runs code, and a checkpoint or a guard may come from anyone."""
 
 import contextlib
-import importlib.util
+import inspect
+import os
 import pkgutil
 import sys
-from collections.abc import Collection, Iterator, Mapping
+import typing
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path, PosixPath
 
 import yaml
 
 from dfc.errors import DfcError
+from dfc.runs.sources import specs_along
 
 _TRUSTED = ("dfc", "torch", "lightning")
 
@@ -27,8 +31,11 @@ def refuse_foreign_imports(config: object, allowed: Collection[str], source: obj
         source: For the message.
         advice: How to allow a name, with `{}` in that name's place.
     """
-    foreign = [name for name in imports_in(config) if not _is_under(name, allowed) and not _is_trusted(name)]
-    if foreign:
+
+    def is_allowed(name: str) -> bool:
+        return _is_under(name, allowed) or _is_trusted(name)
+
+    if foreign := [name for name in imports_in(_without_text(config, is_allowed)) if not is_allowed(name)]:
         raise DfcError(
             f"{source} names {', '.join(foreign)}, which dfc does not import by default, as importing runs code. "
             f"If you trust it, {advice.format(foreign[0])}."
@@ -46,12 +53,59 @@ def _names_in(value: object, *, is_class_path: bool = False) -> Iterator[str]:
         package, *rest = value.strip().split(".")
         if rest and all(part.isidentifier() for part in (package, *rest)):
             # A class or a function may be given as bare text. `resnet50.tv_in1k` looks the same, but is no module's.
-            if is_class_path or package in sys.modules or importlib.util.find_spec(package):
+            if is_class_path or _would_run_code(value.strip()):
                 yield value.strip()
         else:
             with contextlib.suppress(yaml.YAMLError):  # jsonargparse reads text as YAML once more
                 if (parsed := yaml.safe_load(value)) != value:
                     yield from _names_in(parsed, is_class_path=is_class_path)
+
+
+def _would_run_code(name: str) -> bool:
+    """A folder with no `__init__.py` can be imported too, as `data` of `data.csv`, but that runs nothing."""
+    specs = specs_along(name)
+    return any(spec.origin for spec in specs) if specs else name.partition(".")[0] in sys.modules
+
+
+def _without_text(value: object, is_allowed: Callable[[str], bool]) -> object:
+    """Less the words that an allowed class takes as text: beside model.py, `model.pth` is still a file's name."""
+    if isinstance(value, list | tuple):
+        return [_without_text(inner, is_allowed) for inner in value]
+    if not isinstance(value, Mapping):
+        return value
+    kept = {key: _without_text(inner, is_allowed) for key, inner in value.items()}
+    owner = kept.get("class_path") or kept.get("_class_path")
+    arguments = kept.get("init_args", kept)  # a checkpoint's hyperparameters lie beside their class
+    if isinstance(owner, str) and isinstance(arguments, dict) and is_allowed(owner):
+        words = [key for key, inner in arguments.items() if _are_words(inner) and imports_in(inner)]
+        for key in words:
+            if _takes_text(owner, key):
+                del arguments[key]
+    return kept
+
+
+def _are_words(value: object) -> bool:
+    if isinstance(value, list):
+        return all(map(_are_words, value))
+    return isinstance(value, str) and all(part.isidentifier() for part in value.split("."))
+
+
+def _takes_text(class_path: str, argument: str) -> bool:
+    """Whether the parser hands a word to that argument as it is, rather than import it."""
+    with contextlib.suppress(ImportError, AttributeError, NameError, ValueError):
+        for owner in inspect.getmro(pkgutil.resolve_name(class_path)):
+            constructor = owner.__init__  # type: ignore[misc]
+            if parameter := inspect.signature(constructor, eval_str=True).parameters.get(argument):
+                if parameter.annotation is not parameter.empty:
+                    return _is_text(parameter.annotation)
+                return parameter.default is parameter.empty or _is_text(type(parameter.default))
+    return False
+
+
+def _is_text(annotation: object) -> bool:
+    if typing.get_origin(annotation) in (typing.Union, type(str | None), list, tuple, Sequence):
+        return all(map(_is_text, typing.get_args(annotation)))
+    return annotation in (str, Path, PosixPath, os.PathLike, type(None), bool, int, float, ...)
 
 
 def _is_under(name: str, packages: Collection[str]) -> bool:

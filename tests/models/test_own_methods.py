@@ -160,3 +160,21 @@ def test_every_spelling_of_a_class_in_a_config_is_found_and_other_text_is_not(pl
     with pytest.raises(DfcError, match=r"names plugin\.build, torch\.os\.getcwd,"):
         refuse_foreign_imports([config, "torch.os.getcwd"], ["absent", "plugin.Loss", "plug"], "the file", "allow {}")
     assert "plugin" not in sys.modules
+
+
+class Takes:
+    def __init__(self, file: str | None = None, untyped="", loss: type | None = None):
+        pass
+
+
+def test_a_files_name_is_not_taken_for_a_class_unless_the_parser_would_import_it(plugin):
+    def check(**arguments):
+        config = {"class_path": f"{__name__}.Takes", "init_args": arguments, "root": "data.v2"}
+        refuse_foreign_imports(config, [__name__], "the file", "allow {}")
+
+    Path("data").mkdir()
+    check(file="plugin.pth", untyped="plugin.csv")
+    for arguments in ({"loss": "plugin.pth"}, {"untyped": "{class_path: plugin.pth}"}):
+        with pytest.raises(DfcError, match=r"names plugin\.pth"):
+            check(**arguments)
+    assert "plugin" not in sys.modules
