@@ -17,6 +17,7 @@ _QUERY_CHUNK = 4096
 _BANK_ELEMENTS = 1 << 25  # 128 MB of the bank is normalised at a time
 _SIMILARITY_ELEMENTS = 1 << 27  # 512 MB of float32 at a time in the torch search
 _FAISS_GPU_MAX_K = 2048
+_FAISS_GPU_GENERATIONS = (7, 8, 9)  # the compute capabilities that its wheel has kernels for; on others it may abort
 _FAISS_GPU_BYTES = 1 << 28  # held outside torch's allocator by each process; faiss would take 1.5 GiB
 
 
@@ -102,7 +103,7 @@ def _faiss_can_search(device: torch.device, k: int) -> bool:
         return False
     import faiss
 
-    return faiss.get_num_gpus() > 0
+    return faiss.get_num_gpus() > 0 and torch.cuda.get_device_capability(device)[0] in _FAISS_GPU_GENERATIONS
 
 
 @cache

@@ -12,8 +12,10 @@ from lightning.pytorch.callbacks import WeightAveraging
 
 from dfc import Guard
 from dfc.data.pixels.augmentation import AUGMENTATIONS
+from dfc.models import LoraModule
 from dfc.ood import neighbours
-from tests.support import COMMAND, dfc, record, table
+from dfc.training import tuning
+from tests.support import COMMAND, dfc, record, table, write_classes
 
 pytestmark = pytest.mark.gpu
 ON_GPU = ["--trainer.accelerator=gpu", "--trainer.devices=1"]
@@ -109,6 +111,28 @@ def test_faiss_searches_with_the_banks_device_current(monkeypatch):
     monkeypatch.setattr(faiss, "knn_gpu", lambda *_, device, **__: (device, list(current)), raising=False)
     bank = torch.eye(3).cuda()
     assert neighbours.search_with_faiss(bank, bank, 1) == (bank.device.index, [bank.device])
+
+
+@pytest.mark.parametrize(
+    ("capability", "has_kernels"), [((6, 0), False), ((7, 0), True), ((9, 0), True), ((12, 0), False)]
+)
+def test_faiss_searches_only_where_its_wheel_has_kernels(monkeypatch, capability, has_kernels):
+    monkeypatch.setattr(pytest.importorskip("faiss"), "get_num_gpus", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert neighbours._faiss_can_search(torch.device("cuda", 0), 50) == has_kernels
+
+
+def test_a_guard_is_tuned_on_the_gpu_and_scores_on_the_cpu(program, shared, monkeypatch):
+    steps, losses = [], LoraModule.losses
+    monkeypatch.setattr(tuning, "STEPS", 12)
+    monkeypatch.setattr(LoraModule, "losses", lambda m, batch: steps.append(batch.images.is_cuda) or losses(m, batch))
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in program.filter.items()]
+    dfc("guard", "fit", shared / "shapes", "--out=guard", "--tune", "--device=cuda", *options)
+    on_gpu, on_cpu = (Guard.load("guard", device=device) for device in ("cuda", "cpu"))
+    assert steps == [True] * 12 and on_cpu.state.is_tuned
+    later = write_classes("later", classes=5, each=20, seed=1)
+    assert np.mean([verdict.label == Path(verdict.path).parent.name for verdict in on_cpu(later)]) > 0.9
+    np.testing.assert_allclose(*([v.score for v in guard(later)] for guard in (on_gpu, on_cpu)), rtol=1e-2, atol=1e-2)
 
 
 def test_a_guard_moves_between_devices(program, shared):
