@@ -30,13 +30,14 @@ from dfc.training.trainer import run_trainer
 
 log = logging.getLogger(__name__)
 
-# Advice that does not apply: the store needs no workers, values are logged by epoch and are equal on all ranks,
-# and layering one method over another is meant to drop arguments.
+# Advice that does not apply: the store needs no workers, values are logged by epoch, the evaluation's are equal on
+# all ranks, and layering one method over another is meant to drop arguments.
 _NOISE = (
-    *("does not have many workers", "smaller than the logging interval", "sync_dist=True", "WeightAveraging callback"),
+    *("does not have many workers", "smaller than the logging interval", "WeightAveraging callback"),
     *("Due to class_path change", "Changing class_path", "only one JsonargparseDeprecationWarning", "LeafSpec"),
     *("but have no logger configured", "DistributedSampler", "callbacks used to create the checkpoint"),
     "The `srun` command is available",
+    r"self\.log\('((val|test)_(ood|shift)/|(test_)?collapse/|test/accuracy').*sync_dist=True",
 )
 
 

@@ -444,7 +444,7 @@ class ClassifierModule(LightningModule):
         # Ranks get equal batches by repeating images; here each counts once.
         once = np.unique(indices.numpy(), return_index=True)[1]
         metrics = self.validation_metrics(outputs[once], labels[once], domains[once])
-        self.log_dict({f"val/{name}": value for name, value in metrics.items()}, prog_bar=True)
+        self.log_dict({f"val/{name}": value for name, value in metrics.items()}, prog_bar=True, sync_dist=True)
 
     def test_step(self, batch: Batch) -> None:
         """OODEvaluation tests accuracy and detection together, so that each image passes the network once."""

@@ -167,7 +167,7 @@ class InsureModule(ClassifierModule):
 
     def on_validation_epoch_start(self) -> None:
         """Log the share of the mask that is on."""
-        self.log("val/mask_on", self.network.mask.share_on())
+        self.log("val/mask_on", self.network.mask.share_on(), sync_dist=True)
 
     def on_train_end(self) -> None:
         """Warn if the mask has emptied."""

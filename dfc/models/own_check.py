@@ -7,6 +7,7 @@ first. So a copy of the module validates a few images, and what reaches its firs
 import contextlib
 import copy
 import inspect
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,9 @@ from dfc.models.base import ClassifierModule
 from dfc.models.own import encoder_of
 from dfc.networks.modes import trying_out
 
+log = logging.getLogger(__name__)
+
+_STARTS = ("on_validation_start", "on_validation_epoch_start")
 _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _STEPS = ("forward", "validation_output", "validation_step")
 _IMAGES = 4
@@ -52,13 +56,13 @@ def check_evaluation_matches_validation(module: LightningModule, data: ImageData
             raise refusal(" or ".join(hooks))
 
         network, images = encoder_of(module, data).network, images.to(device)
-        expected = _layer_inputs(module, lambda: network(images))[:1]
+        expected = _layer_inputs(module, "forward", lambda: network(images))[:1]
         arguments = (batch, 0)[: len(inspect.signature(module.validation_step).parameters)]
-        ways = {"validation_step": lambda: module.validation_step(*arguments)}
+        ways = {"validation_step": lambda: _validate(module, arguments)}
         if isinstance(module, ClassifierModule):  # whose `network` is evaluated, rather than itself
             ways = {"module's forward": lambda: module(images), **ways}
         for name, run in ways.items():
-            seen = _layer_inputs(module, run)
+            seen = _layer_inputs(module, name, run)
             if expected and seen and not any(_holds(values, expected[0]) for values in seen):
                 raise refusal(name)
 
@@ -84,9 +88,11 @@ def _validating_copies(
     trainer.validating = True
     try:
         stand_in: Any = copy.deepcopy(module)
-    except (RuntimeError, TypeError):  # it holds a graph or a lock, so its hooks alone are tried
+    except (RuntimeError, TypeError) as error:  # it holds a graph or a lock
+        log.warning(f"Your module cannot be copied ({error}), so its validation_step is not checked against forward.")
         stand_in = copy.copy(module)
-        stand_in.validation_step = _nothing
+        for step in (*_STARTS, "validation_step"):
+            setattr(stand_in, step, _nothing)
     datamodule = copy.copy(datamodule)
     stand_in.log = stand_in.log_dict = _nothing
     stand_in.trainer = datamodule.trainer = trainer
@@ -114,8 +120,17 @@ def _transferred(batch: Any, module: LightningModule, datamodule: LightningDataM
     return batch
 
 
-def _layer_inputs(module: nn.Module, run: Callable[[], object]) -> list[Tensor]:
-    """Each input of the first layer with weights that `run` reaches."""
+def _validate(module: LightningModule, arguments: tuple[Any, ...]) -> None:
+    try:
+        module.validation_step(*arguments)
+    except (AttributeError, TypeError, LookupError):  # it may need what the start of validation prepares
+        for hook in _STARTS:
+            getattr(module, hook)()
+        module.validation_step(*arguments)
+
+
+def _layer_inputs(module: nn.Module, name: str, run: Callable[[], object]) -> list[Tensor]:
+    """Each input of the first layer with weights that `run` reaches. `name` is that of the user's method."""
     seen: dict[nn.Module, list[Tensor]] = {}
 
     def note(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -127,8 +142,16 @@ def _layer_inputs(module: nn.Module, run: Callable[[], object]) -> list[Tensor]:
             if not list(layer.children()) and list(layer.parameters()):
                 stack.enter_context(layer.register_forward_pre_hook(note))
         stack.enter_context(torch.random.fork_rng(devices=[]))  # noise that `forward` adds is the same each time
-        with contextlib.suppress(Exception):  # a step may need what a real epoch's start prepares
+        try:
             run()
+        except Exception as error:  # whatever the user's code raises
+            failure = f"Your {name} failed when it was tried on a few images before training: {error!r}."
+            if not seen:
+                raise DfcError(
+                    f"{failure} So it is not known whether evaluation would see the same images. Prepare what it needs "
+                    "in __init__, setup or on_validation_epoch_start."
+                ) from error
+            log.warning(f"{failure} It was checked up to there.")
     return next(iter(seen.values()), [])
 
 

@@ -82,6 +82,19 @@ class NormalisesInStep(own.Plain):
         self.log("val_loss", self.layers(own.NORMALISE(batch[0])).mean())
 
 
+class NormalisesWithWhatAnEpochPrepares(own.Plain):
+    def on_validation_epoch_start(self):
+        self.normalise = own.NORMALISE
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.layers(self.normalise(batch[0])).mean())
+
+
+class FailsInTheTrial(own.Plain):
+    def validation_step(self, batch, batch_idx):
+        self(batch[0] * self.optimizers().missing)
+
+
 class NormalisesInModulesForward(ClassifierModule):
     def __init__(self):
         super().__init__(backbone="test_resnet", pretrained=False)
@@ -132,6 +145,7 @@ def dfcs(kind=FolderDataModule):
         (NormalisesInHook, folders, "on_after_batch_transfer"),
         (NormalisesInStep, folders, "validation_step"),
         (NormalisesInStep, dfcs, "validation_step"),
+        (NormalisesWithWhatAnEpochPrepares, dfcs, "validation_step"),
         (NormalisesInModulesForward, dfcs, "module's forward"),
         (own.Plain, lambda: folders(DataNormalisesInHook), "on_before_batch_transfer"),
         (own.Plain, lambda: dfcs(FolderNormalisesInHook), "on_after_batch_transfer"),
@@ -142,6 +156,11 @@ def test_normalising_outside_forward_is_refused_before_training(module, data, ca
     with pytest.raises(DfcError, match=f"Your {cause} changes images"):
         fit(module, data())
     assert module.global_step == 0
+
+
+def test_a_step_that_cannot_be_tried_is_refused_with_its_error():
+    with pytest.raises(DfcError, match=r"Your validation_step failed .*AttributeError"):
+        fit(FailsInTheTrial(), dfcs())
 
 
 @pytest.mark.parametrize("kind", [Given, DataAugmentsInHook])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -117,6 +118,21 @@ def test_a_users_validation_images_count_once_although_the_ranks_are_padded(prog
     monkeypatch.setattr(ClassifierModule, "log_dict", lambda _, values, **__: logged.update(values))
     dfc("validate", f"--ckpt_path={run}/checkpoints/last.ckpt", "--data=tests.runs.own.Folders")
     assert table(run, "metrics")["val/loss"].dropna().item() == pytest.approx(logged["val/loss"], rel=1e-5)
+
+
+class LogsOnOneRank(ClassifierModule):
+    def on_validation_epoch_start(self):
+        self.log("val/rank", float(self.global_rank))
+
+
+def test_lightning_warns_of_a_users_unsynchronised_value_and_of_none_of_dfcs(program):
+    flags = ["--model=tests.training.test_distributed.LogsOnOneRank", "--ood.every_n_epochs=1", "--trainer.devices=2"]
+    fit = ["fit", *program.flags(*flags, "--run_name=r", "--ood.detectors=[knn]", "--ood.shifts=[blur]")]
+    test = ["test", "--ckpt_path=runs/r/checkpoints/best.ckpt", "--allow=tests", "--trainer.devices=2"]
+    errors = [
+        subprocess.run([*COMMAND, *words], capture_output=True, text=True, check=True).stderr for words in (fit, test)
+    ]
+    assert [set(re.findall(r"self\.log\('(.*?)'.*sync_dist=True", text)) for text in errors] == [{"val/rank"}, set()]
 
 
 def test_the_best_epoch_is_tested_and_epochs_without_validation_do_not_hang(program):
