@@ -1,10 +1,17 @@
 """Low-rank adapters (LoRA; Hu et al. 2021) on frozen linear layers."""
 
 import math
+import re
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from dfc.errors import DfcError
+
+PEFT_CONFIG = "adapter_config.json"
+_PEFT_KEY = re.compile(r"\.(base_layer|modules_to_save|lora_(embedding_)?[AB])(\.|$)")  # every kind has `base_layer`
 
 
 class AdaptedLinear(nn.Module):
@@ -41,6 +48,19 @@ def add_adapters(module: nn.Module, rank: int) -> None:
     for name, layer in list(module.named_modules()):
         if isinstance(layer, nn.Linear):
             module.set_submodule(name, AdaptedLinear(layer, rank))
+
+
+def peft_refusal(source: object) -> DfcError:
+    """Without its adapters, the network would load and be the untuned one."""
+    return DfcError(
+        f"{source} holds PEFT adapters, such as LoRA's, which dfc does not merge. Merge them, and name the result: "
+        "`model.merge_and_unload().save_pretrained(new_folder)`, or save that model's `state_dict()`."
+    )
+
+
+def has_peft_adapters(keys: Iterable[str]) -> bool:
+    """Whether a state dict is of a model that PEFT has wrapped, or of its adapters alone."""
+    return any(map(_PEFT_KEY.search, keys))
 
 
 def merge_adapters(state: dict[str, Tensor]) -> dict[str, Tensor]:

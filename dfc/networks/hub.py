@@ -8,6 +8,7 @@ import huggingface_hub
 from huggingface_hub import constants
 
 from dfc.errors import DfcError
+from dfc.networks.adapters import PEFT_CONFIG, peft_refusal
 
 _SCHEME = re.compile(r"^(hf[-_]hub|local-dir):")
 
@@ -25,13 +26,19 @@ def location_of(name: str) -> Path | str:
 def fetch(location: Path | str, *files: str, advice: str) -> Path:
     """The first of `files` that the model has. `advice` ends the sentence that says how to do without the hub."""
     if isinstance(location, Path):
+        if (location / PEFT_CONFIG).exists():
+            raise peft_refusal(location)
         for file in files:
             if (location / file).is_file():
                 return location / file
         raise DfcError(f"{location} has no {' or '.join(files)}. Write the model there with `save_pretrained`.")
+    if isinstance(huggingface_hub.try_to_load_from_cache(location, PEFT_CONFIG), str):
+        raise peft_refusal(location)
     for file in files:
         with contextlib.suppress(OSError):  # not cached yet
             return Path(huggingface_hub.hf_hub_download(location, file, local_files_only=True))
+    if _is_published(location, PEFT_CONFIG):
+        raise peft_refusal(location)
     errors = []
     for file in files:
         try:
@@ -47,3 +54,11 @@ def fetch(location: Path | str, *files: str, advice: str) -> Path:
         f"{files[0]} of {location} is not in {constants.HF_HUB_CACHE} and could not be downloaded ({reason}).\n"
         f"Check the name, or get {huggingface_hub.hf_hub_url(location, files[0])} and {advice}."
     ) from errors[0]
+
+
+def _is_published(repository: str, file: str) -> bool:
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, file), timeout=10)
+    except Exception:  # if the hub is out of reach, the download will say so
+        return False
+    return True

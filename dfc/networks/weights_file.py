@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from dfc.errors import DfcError
-from dfc.networks.adapters import merge_adapters
+from dfc.networks.adapters import has_peft_adapters, merge_adapters, peft_refusal
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +43,15 @@ class WeightsFile:
                 f"{path} holds no named tensors. A pickled model is not opened, since that would run its code: "
                 "save `model.state_dict()` instead."
             )
+        if has_peft_adapters(tensors):
+            raise peft_refusal(path)
         network = content.get("network")
         is_ours = isinstance(network, dict) and isinstance(network.get("backbone"), str)
         return cls(path, merge_adapters(tensors), wrapper, network if is_ours else None)
 
     def tensors_for(self, names: Collection[str]) -> dict[str, Tensor]:
         """The tensors of the network that has these `names`, without the prefix that the file gives them."""
-        prefix = self._prefix_of(names)
+        prefix = self.prefix_of(names)
         tensors = self._under(prefix)
         inferred = [f"inside {self.wrapper!r}"] if self.wrapper else []
         if prefix:
@@ -63,7 +65,8 @@ class WeightsFile:
     def _under(self, prefix: str) -> dict[str, Tensor]:
         return {key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)}
 
-    def _prefix_of(self, names: Collection[str]) -> str:
+    def prefix_of(self, names: Collection[str]) -> str:
+        """What the file puts before the `names` of a network's tensors."""
         sizes: Counter[str] = Counter()
         matches: Counter[str] = Counter()
         for key in self.tensors:
