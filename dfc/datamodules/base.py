@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -89,6 +89,9 @@ class ImageDataModule(LightningDataModule):
         seed: int | None = None,
         bands: list[int] | None = None,
         value_range: list[float] | None = None,
+        fit: Literal["crop", "squash"] | None = None,
+        crop_fraction: float = 1.0,
+        interpolation: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"] = "bilinear",
     ) -> None:
         """Check the settings. No image is read yet.
 
@@ -107,6 +110,10 @@ class ImageDataModule(LightningDataModule):
             bands: The red, green and blue bands of multi-band images, counted from 1; or one band for grey.
             value_range: The pixel values that become black and white. By default the training images' range, or 0 and
                 255 for 8-bit images.
+            fit: Whether the classifier is evaluated on the central square or on the whole image, squashed. By default
+                the augmentation and `whole_images` decide.
+            crop_fraction: The side of that square, as a share of the image's shorter side.
+            interpolation: How images are resized for the classifier's evaluation.
 
         Raises:
             DfcError: If a setting is out of range. Faults in the data raise it later, when the data is read.
@@ -123,6 +130,9 @@ class ImageDataModule(LightningDataModule):
             raise DfcError("--data.seed must be from 0 to 2^32 - 1, and --data.num_workers must not be negative.")
         check_settings(bands, value_range)
         self.bands, self.value_range = bands, value_range
+        if not 0 < crop_fraction <= 1:
+            raise DfcError(f"--data.crop_fraction must be above 0 and at most 1, not {crop_fraction}.")
+        self._fit, self._crop_fraction, self._interpolation = fit, crop_fraction, interpolation
 
     @cached_property
     def mapping(self) -> PixelMapping | None:
@@ -141,8 +151,8 @@ class ImageDataModule(LightningDataModule):
     @cached_property
     def preprocessing(self) -> Preprocessing:
         """How the classifier sees an image in evaluation."""
-        fit = "squash" if self.shows_whole else self.augmentation.evaluation_fit
-        return Preprocessing(self.image_size, fit, mapping=self.mapping)
+        fit = self._fit or ("squash" if self.shows_whole else self.augmentation.evaluation_fit)
+        return Preprocessing(self.image_size, fit, self._crop_fraction, self._interpolation, mapping=self.mapping)
 
     @property
     def fixed_splits(self) -> np.ndarray | None:
