@@ -11,11 +11,12 @@ import dfc.models
 from dfc.configs import flatten
 
 CONFIGS = Path(__file__).parents[1] / "configs"
+NOT_TRAINED = CONFIGS / "method/external.yaml"
 OF_THE_MACHINE = {"channels_last", "compile"}
 OF_THE_DATASET = {"backbone", "weights"}
 
 
-@pytest.mark.parametrize("file", sorted(CONFIGS.glob("method/*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(set(CONFIGS.glob("method/*.yaml")) - {NOT_TRAINED}), ids=lambda file: file.stem)
 def test_a_method_states_every_argument_so_that_none_is_inherited(file):
     config = yaml.safe_load(file.read_text())
     module = getattr(dfc.models, config["model"]["class_path"].rpartition(".")[2])

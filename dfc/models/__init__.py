@@ -3,6 +3,7 @@
 from dfc.data.batch import Batch
 from dfc.models.base import ClassifierModule, Task
 from dfc.models.cross_entropy import CrossEntropyModule
+from dfc.models.external import ExternalModule
 from dfc.models.insure import InsureModule
 from dfc.models.lora import LoraModule
 from dfc.models.supcon import SupConModule
@@ -17,6 +18,7 @@ __all__ = [
     "ClassifierModule",
     "CrossEntropyModule",
     "Encoding",
+    "ExternalModule",
     "InsureModule",
     "LoraModule",
     "SupConModule",

@@ -35,6 +35,15 @@ def read_inputs(location: Path | str, model_type: str) -> Inputs:
     return Inputs(mean, std, fit, crop_fraction, interpolation, bgr)
 
 
+def read_size(location: Path | str) -> int | None:
+    """The side of the images that a model's processor gives, if one was saved with it."""
+    if isinstance(location, Path) and not any((location / file).is_file() for file in _FILES):
+        return None
+    file = hub.fetch(location, *_FILES, advice="the model's other files, and name their folder instead")
+    processor = transformers.AutoImageProcessor.from_pretrained(file.parent, trust_remote_code=False)
+    return processor(Image.new("RGB", (32, 32)), return_tensors="pt")["pixel_values"].shape[-1]
+
+
 def _assume(folder: Path, model_type: str) -> Inputs:
     mean, std = ([0.5] * 3,) * 2 if model_type in _CENTRED_ON_GREY else (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
     log.warning(

@@ -9,7 +9,7 @@ from torch import Tensor
 from dfc.errors import DfcError
 
 # Classification heads under their usual names, and the token that only masked pretraining reads.
-_SPARE = re.compile(r"(fc|heads?|head_dist|classifier|last_linear|AuxLogits)\.|(.*\.)?mask_token$")
+SPARE = re.compile(r"(fc|heads?|head_dist|classifier|last_linear|AuxLogits)\.|(.*\.)?mask_token$")
 
 
 def check_match(
@@ -25,7 +25,7 @@ def check_match(
     faults: dict[str, Collection[str]] = {
         # BatchNorm's counter is no weight, and old files lack it.
         "missing": [key for key in missing if not key.endswith("num_batches_tracked")],
-        "with no place in the network": [key for key in unexpected if not _SPARE.match(key)],
+        "with no place in the network": [key for key in unexpected if not SPARE.match(key)],
         "of another shape or type": list(misshapen),
     }
     if found := [_count(keys, fault) for fault, keys in faults.items() if keys]:

@@ -26,7 +26,7 @@ class PooledEncoder(nn.Module):
 
     def __init__(self, network: Any, options: dict[str, Any]) -> None:
         super().__init__()
-        self.network, self._options = network, options
+        self.network, self.options = network, options
         if hasattr(getattr(network, "pooler", None), "dense"):
             network.pooler = None  # classifiers bypass it, so its weights are seldom trained
         parameters = dict(network.named_parameters())
@@ -35,7 +35,7 @@ class PooledEncoder(nn.Module):
             parameter.requires_grad_(_is_read(key))  # DDP waits for the gradient of every trainable parameter
 
     def forward(self, images: Tensor) -> Tensor:
-        output = self.network(pixel_values=images, return_dict=True, **self._options)
+        output = self.network(pixel_values=images, return_dict=True, **self.options)
         if (pooled := output.get("pooler_output")) is not None:
             return pooled.flatten(1)
         states = output.last_hidden_state
@@ -64,6 +64,21 @@ def build(name: str, image_size: int, file: WeightsFile | None, architecture: di
         options["interpolate_pos_encoding"] = image_size != getattr(config, "image_size", None)
     network = model_class(config) if file is None else _load(name, model_class, config, file)
     return PooledEncoder(network, options)
+
+
+def own_classifier(name: str, file: WeightsFile, architecture: dict[str, Any], classes: int) -> nn.Module | None:
+    """The whole model as transformers builds it, if it has a class for that."""
+    config = _resolve(name, _shape_alone(architecture["config"]))[1]
+    config.num_labels = classes
+    model_class = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(config), None)
+    model_class = model_class[0] if isinstance(model_class, tuple) else model_class
+    if model_class is None:
+        return None
+    with torch.device("meta"):
+        prefix = file.prefix_of(model_class(config).state_dict())
+    state = {key.removeprefix(prefix): tensor.clone() for key, tensor in file.tensors.items()}
+    with _quietly():
+        return model_class.from_pretrained(None, config=config, state_dict=state, dtype=torch.float32).eval()
 
 
 def _shape_alone(config: dict[str, Any]) -> dict[str, Any]:

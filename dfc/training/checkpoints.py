@@ -76,6 +76,8 @@ class BestAndLast(Checkpoint):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.strategy.broadcast(self.run.folder.best_checkpoint.exists()):  # continued in a new folder
             self.best_score, self.best_epoch = -math.inf, None
+        if 0 in (trainer.max_epochs, trainer.max_steps):  # no epoch will end, and the weights as they are get tested
+            trainer.save_checkpoint(self.run.folder.best_checkpoint, weights_only=False)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -105,7 +107,9 @@ class BestAndLast(Checkpoint):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         rule = f"the {'highest' if self._sign > 0 else 'lowest'} {self.monitor}"
-        if self.best_score == -math.inf:
+        if 0 in (trainer.max_epochs, trainer.max_steps):
+            rule = "no training"
+        elif self.best_score == -math.inf:
             rule = "the last epoch"
             log.info(
                 f"Nothing logged {self.monitor}, so the last epoch is tested. To choose by another metric, "

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from dfc.errors import DfcError, suggestion
 from dfc.locations import packaged_configs
 from dfc.networks import dinov2
 from dfc.networks.backbone import Backbone
+from dfc.networks.finished import published_view
 from dfc.networks.weights import find_weights
 from dfc.runs.settings import LENGTHS, method_name
 from dfc.runs.weights import resolve_network
@@ -55,7 +57,8 @@ def with_presets(flags: Flags, *, is_fit: bool, saved: Flag | None = None) -> Fl
         layers += _run_as_network(layers, classes["model"])
     quick = _quick(layers, method, classes) if _asks_for_quick(given_values(flags)) else {}
     recipe = _recipe(layers, method, classes)
-    return [*layers, layer_of(recipe | quick | {"method": _name(layers, method, classes["model"])})]
+    external = _external(layers, classes) if issubclass(classes["model"] or object, models.ExternalModule) else {}
+    return [*layers, layer_of(recipe | quick | external | {"method": _name(layers, method, classes["model"])})]
 
 
 def _class_first(flags: Flags) -> Flags:
@@ -145,6 +148,20 @@ def _quick(layers: Flags, method: _Method, classes: Mapping[str, type | None]) -
     if weights and _BACKBONE in values and not _fits(weights, values[_BACKBONE]):
         log.warning(f"The quick setting's {values.pop(_BACKBONE)} is not used, since {weights} does not fit it.")
     return values
+
+
+def _external(layers: Flags, classes: Mapping[str, type | None]) -> Values:
+    """It sees images as its model says, and is not trained, whatever length a sweep gives its other methods."""
+    given, values = given_values(layers), {}
+    keys = ("data.image_size", "data.fit", "data.crop_fraction", "data.interpolation")
+    forced: Values = {"trainer.max_epochs": 0, "trainer.max_steps": -1}
+    name, weights = last_value(layers, _BACKBONE), last_value(layers, _WEIGHTS)
+    if weights and Path(weights, "config.json").expanduser().is_file():  # a model's folder says more than a name
+        name = forced[_BACKBONE] = weights
+    if not given.keys() >= set(keys):
+        view = published_view(name or arguments_of(classes["model"])["backbone"])
+        values = dict(zip(keys, (view.size, view.fit, view.crop_fraction, view.interpolation), strict=True))
+    return _suiting(_left_open(values, given), classes) | forced
 
 
 def _run_as_network(layers: Flags, module: type | None) -> Flags:

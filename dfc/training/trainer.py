@@ -16,8 +16,11 @@ from dfc.datamodules.base import ImageDataModule
 from dfc.datamodules.own import OwnData, for_trainer, image_data
 from dfc.datamodules.single_domain import SingleDomainDataModule
 from dfc.errors import DfcError
-from dfc.models.base import ClassifierModule
+from dfc.models import ClassifierModule, ExternalModule, LoraModule
+from dfc.networks.finished import head_layers
+from dfc.networks.names import is_built_in
 from dfc.networks.weights import find_weights
+from dfc.networks.weights_file import WeightsFile
 from dfc.training.batch_norm import SyncBatchNorm
 from dfc.training.checkpoints import AtomicCheckpointIO, BestAndLast
 from dfc.training.cluster import check_processes, choose_environment
@@ -46,6 +49,8 @@ def run_trainer(start: Start, parts: Any) -> None:
     data.setup(name)
     if isinstance(model, ClassifierModule):
         model.build_for(data)
+        if name == "fit" and start.checkpoint is None and 0 in (trainer.max_epochs, trainer.max_steps):
+            _check_untrained(model)
         parts.ood.prepare(data, model)
     parts.ood.find_sets(data)
     optimizer, scheduler = map(start.settings.config.get, ("optimizer", "lr_scheduler"))
@@ -67,6 +72,20 @@ def run_trainer(start: Start, parts: Any) -> None:
         if "val_check_interval" not in str(error):  # Lightning checks it only once it has counted the batches
             raise
         raise DfcError(str(error).strip()) from error
+
+
+def _check_untrained(model: ClassifierModule) -> None:
+    """A run of no steps may be meant for the detectors that need no head. LoRA starts its head at the class means."""
+    if isinstance(model, ExternalModule | LoraModule) or model.network.linear_head() is None:
+        return
+    name, weights = model.find_start()
+    is_users = model.hparams["weights"] is not None or not is_built_in(name)
+    if weights is not None and is_users and head_layers(model.network.backbone, WeightsFile.read(weights)):
+        raise DfcError(
+            f"With no training, the head in {weights} would be replaced by a random one. To evaluate that classifier "
+            "as it is, add --config configs/method/external.yaml, or use `lightning test` if dfc has trained it."
+        )
+    log.warning("With no training the head is random, so the accuracy and the detectors that read logits mean nothing.")
 
 
 def _testable(model: LightningModule, datamodule: Any, data: ImageDataModule) -> Any:
