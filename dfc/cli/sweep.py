@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="dfc sweep",
         description="Run fit for every dataset, method, target domain and seed. The same command again skips the "
         "finished runs and resumes the others; with other --ood.* settings it evaluates them again.",
-        epilog="Any other flag goes to every fit. Later settings win: dataset, method, each --config, flags.",
+        epilog="Any other flag goes to every fit. Later ones win: recipe, dataset, method, each --config, flags.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -54,7 +54,9 @@ def _parser() -> argparse.ArgumentParser:
         help="submit to SLURM with these sbatch options; time is in minutes",
     )
     add("--detach", action="store_true", help="with --slurm, return once the jobs are submitted")
-    add("--dry-run", action="store_true", help="list the jobs and run nothing")
+    add(
+        "--dry-run", action="store_true", help="list the jobs, estimate their images, disk and hours, and train nothing"
+    )
     return parser
 
 
@@ -79,8 +81,15 @@ def main(argv: list[str]) -> int:
 
         fits = list(map(EarlierRuns(fits).place, fits))
     status = _run_jobs(fits, args)
+    untrained = [job for job in fits if not job.run.finished] if args.dry_run else []
     if grid.tests and status != _STOPPED:
         status = max(status, _run_tests(grid, fits, args))
+    if untrained:
+        from dfc.experiments.sweep.estimate import estimate
+
+        sys.stdout.flush()  # which holds the commands alone, as a script
+        for line in estimate(untrained, may_use_gpu=args.gpus_per_job > 0).lines():
+            print(f"# {line}", file=sys.stderr)
     if not args.dry_run and (upload := upload_command({job.folder.parent for job in fits})):
         print(f"W&B was offline. To upload these runs: {upload}")
     return status

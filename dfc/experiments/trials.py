@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,8 @@ from dfc.ood.suite import Suite
 
 BACKBONE, TRAINING_SIDE = "resnet18", 224
 _COMPARED_SIDE = 64
-_TIMED_SECONDS = 3
+_TIMED_SECONDS, _TIMED_STEPS = 3, 3
+_CPU_PIXELS = 8 * 224**2  # in a timed batch; a whole one could take minutes
 
 
 def differences_from_cpu(gpus: list[torch.device]) -> tuple[float, float]:
@@ -72,3 +74,42 @@ def training_speed(device: torch.device) -> float:
         step()
         steps += 1
     return steps * batch / elapsed
+
+
+def few_images(device: torch.device, side: int, batch: int) -> Tensor:
+    """A batch of noise to time a network on."""
+    count = batch if device.type == "cuda" else min(batch, _CPU_PIXELS // side**2)
+    return torch.rand(max(2, count), 3, side, side, device=device)
+
+
+def seconds_an_image(step: Callable[[], object], images: int) -> float:
+    """From the fastest of a few steps, since the first loads the kernels. A step must wait for its device."""
+    seconds = []
+    for _ in range(_TIMED_STEPS):
+        started = time.perf_counter()
+        step()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds) / images
+
+
+def training_seconds(network: nn.Module, images: Tensor, half: torch.dtype | None) -> float:
+    """For one image, under a loss that reads all of the network's outputs. `half` is that of mixed precision."""
+    optimizer = torch.optim.SGD(network.parameters(), lr=1e-6, momentum=0.9)
+
+    def step() -> None:
+        with torch.autocast(images.device.type, half, enabled=half is not None):
+            loss = torch.stack([values.float().mean() for values in tensors_in(network(images))]).sum()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        loss.item()
+
+    return seconds_an_image(step, len(images))
+
+
+def tensors_in(output: object) -> list[Tensor]:
+    """Those of whatever a network returns."""
+    if isinstance(output, Mapping | tuple | list):
+        parts = output.values() if isinstance(output, Mapping) else output
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return [output] if isinstance(output, Tensor) else []

@@ -1,5 +1,6 @@
 """Reading a checkpoint: checked, and without unpickling code."""
 
+import io
 import zipfile
 from argparse import Namespace
 from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
@@ -8,9 +9,11 @@ from typing import Any
 import torch
 
 from dfc.errors import DfcError
+from dfc.files import write_file
 from dfc.runs.settings import Settings
 
 FORMAT_VERSION = 1
+_TRAINING_STATE = ("optimizer_states", "lr_schedulers", "current_model_state")  # the last is that before averaging
 
 # `save_hyperparameters` stores these as it gets them. Building one runs no code, and Lightning's loading needs it too.
 torch.serialization.add_safe_globals([Namespace, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath])
@@ -32,6 +35,13 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     if (version := checkpoint.get("dfc", {}).get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
         raise DfcError(f"{path} has format version {version}, which is newer than this dfc reads. Upgrade dfc.")
     return checkpoint
+
+
+def drop_training_state(path: Path) -> None:
+    """Keep all of a checkpoint but what only further training needs."""
+    content = io.BytesIO()
+    torch.save({key: value for key, value in read_checkpoint(path).items() if key not in _TRAINING_STATE}, content)
+    write_file(path, content.getbuffer())
 
 
 def settings_in(checkpoint: dict[str, Any] | None) -> Settings | None:

@@ -36,7 +36,7 @@ _TRAINER_DEFAULTS = {
 # Weights and evaluation stay in float32. The short names are Lightning's older ones.
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "32", "bf16", "16")
 _POSITIVE = ("val_check_interval", "check_val_every_n_epoch", "accumulate_grad_batches")
-_ONE_TIME_KEYS = ("config", "ckpt_path", "weights_only", "run_name", "resume", "verbose", "allow")
+_ONE_TIME_KEYS = ("config", "ckpt_path", "weights_only", "run_name", "resume", "verbose", "allow", "slim")
 _PATHS = (
     "data.init_args.path",
     "data.init_args.image_root",
@@ -141,6 +141,9 @@ class Command(LightningCLI):
         parser.add_argument("--allow", type=str | list[str] | None, help="Your classes that a checkpoint may import.")
         parser.add_lightning_class_args(OODEvaluation, "ood")
         parser.add_lightning_class_args(WandbTracking, "wandb")
+        if self.name in ("fit", "test"):  # a grid's tests get the flags of its training
+            slim = "Once the run has finished, delete what only further training needs. A sweep does so by default."
+            parser.add_argument("--slim", type=bool, default=False, help=slim)
         if self.name == "fit":
             parser.add_argument("--resume", type=str | None, help="Continue the run in this folder.")
             parser.add_argument("--run_name", type=str | None, help="Name the run's folder; repeat to resume it.")

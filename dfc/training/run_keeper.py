@@ -20,6 +20,7 @@ from dfc.datamodules.own import image_data
 from dfc.files import write_file
 from dfc.finishing import Conclusion, save_run
 from dfc.outputs import csv_text
+from dfc.runs.checkpoints import drop_training_state
 from dfc.runs.features import FeatureStore
 from dfc.runs.folder import RunFolder
 from dfc.runs.record import Record
@@ -27,7 +28,7 @@ from dfc.training.identity import first_record, trained_settings
 from dfc.training.metrics_file import MetricsFile
 from dfc.training.start import Start
 from dfc.training.stopping import Stopping
-from dfc.training.wandb_session import project_of
+from dfc.training.wandb_session import project_of, trial_id
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +72,13 @@ class RunKeeper(RunOwner):
         if self._held is None:
             return
         is_finished = bool(self.record.checksums) and not self._stopping.is_cut_short
+        is_slimmed = is_finished and self._start.command.config.slim and self.folder.best_checkpoint.exists()
         with self._held:
+            if is_slimmed:
+                drop_training_state(self.folder.best_checkpoint)
             self.folder.write_record(replace(self.record, finished=is_finished))
+            if is_slimmed:  # only now, since a killed run resumes from it
+                self.folder.last_checkpoint.unlink(missing_ok=True)
         if is_finished:
             log.info(f"Finished. The run is in {self.folder}")
         else:
@@ -99,9 +105,11 @@ class RunKeeper(RunOwner):
             self.earlier = folder.record()
             self.record = replace(self.record, wandb_id=self.earlier.wandb_id, wandb_project=self.earlier.wandb_project)
             self._clear(self.earlier)
+        keeps_project = folder.wandb.exists() and not trial_id()
         self.record = replace(
             self.record,
-            wandb_project=self.record.wandb_project if folder.wandb.exists() else project_of(self.settings),
+            wandb_id=trial_id() or self.record.wandb_id,
+            wandb_project=self.record.wandb_project if keeps_project else project_of(self.settings),
             accelerator=trainer.strategy.root_device.type,
             processes=trainer.world_size,
             versions={"dfc": dfc.__version__, "python": platform.python_version()}

@@ -84,6 +84,10 @@ def _settle(start: Start) -> Start:
         _continue_run(start, start.folder, in_folder)
     if start.checkpoint_path is not None and not start.is_trained:
         start.checkpoint = start.checkpoint or _read(start.checkpoint_path)
+        if is_fit and "optimizer_states" not in start.checkpoint:
+            raise DfcError(
+                f"{start.checkpoint_path} holds no optimiser to continue with. Start from it with --model.weights."
+            )
         if (saved := settings_in(start.checkpoint)) is not None and start.origin is not None:
             saved = replace(saved, contents=start.origin.contents)
             conflicts = start.settings.resuming_conflicts if is_fit else start.settings.testing_conflicts
@@ -115,7 +119,10 @@ def _continue_run(start: Start, folder: RunFolder, saved: Settings) -> None:
         start.checkpoint_path, start.checkpoint = folder.last_checkpoint, None
         log.info(f"{'Extending the finished run' if folder.finished else 'Resuming'} from {folder.last_checkpoint}")
     elif folder.is_trained:
-        raise DfcError(f"{folder} has finished, and has no last.ckpt to continue from. Start a new run.")
+        raise DfcError(
+            f"{folder} has finished, and has no last.ckpt to continue from, which a sweep keeps only with --slim "
+            f"false. Start a new run, from these weights if you wish: --model.weights {folder}."
+        )
 
 
 def _continued_in(checkpoint: Path, name: str) -> RunFolder | None:

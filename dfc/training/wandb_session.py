@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _CONNECT_SECONDS = 20
 _FINISH_SECONDS = 300  # W&B's own default is to wait for ever
 _LONGEST_NAME = 128
+TRIAL_VARIABLES = ("WANDB_SWEEP_ID", "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH")  # set by `wandb agent`
 
 
 def locate(project: str | None, entity: str | None) -> tuple[str, str | None]:
@@ -35,11 +36,19 @@ def locate(project: str | None, entity: str | None) -> tuple[str, str | None]:
     return name, entity or team or None
 
 
+def trial_id() -> str | None:
+    """Under `wandb agent`, W&B logs to the run that the agent has made, whatever ID and project it is asked for."""
+    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+
+
 def project_of(settings: Settings) -> str | None:
     """Where a new run is logged, if it is: `project`, or `entity/project`."""
     if not settings.values.get("wandb.enabled"):
         return None
-    project, entity = locate(settings.values.get("wandb.project"), settings.values.get("wandb.entity"))
+    if trial_id():
+        project, entity = locate(None, os.environ.get("WANDB_ENTITY"))
+    else:
+        project, entity = locate(settings.values.get("wandb.project"), settings.values.get("wandb.entity"))
     return f"{entity}/{project}" if entity else project
 
 
@@ -215,6 +224,10 @@ def _init(options: dict[str, Any]) -> Any:
     )
     # `resume` offline too: without it, uploading a resumed run's second part would start its curves again.
     options = {"resume": "allow"} | options
+    if trial_id() not in (None, options["id"]):  # another run is being reopened, and would be taken for the trial
+        for name in TRIAL_VARIABLES:
+            os.environ.pop(name, None)
+        wandb.teardown()  # W&B reads its variables once
     return wandb.init(settings=settings, **options)
 
 

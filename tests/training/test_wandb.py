@@ -189,3 +189,19 @@ def test_the_dashboard_is_saved(wandb_server, capsys):
 )
 def test_project_names_are_split_and_made_valid(given, used):
     assert wandb_session.locate(*given) == used
+
+
+def test_a_trial_of_wandb_agent_stores_the_run_that_it_logs_to(program, monkeypatch, wandb_server):
+    def start_trial(name):
+        wandb.teardown()
+        given = {"SWEEP_ID": "search", "RUN_ID": name, "PROJECT": "tuning", "ENTITY": "team"}
+        for variable, value in given.items():
+            monkeypatch.setenv(f"WANDB_{variable}", value)
+
+    start_trial("first")
+    dfc("fit", *program.flags(*LOGGED, "--wandb.project=ignored"))
+    assert (record(RUN)["wandb_id"], record(RUN)["wandb_project"]) == ("first", "team/tuning")
+    assert_has_the_curve(wandb_server, "team/tuning")
+    start_trial("second")
+    dfc("evaluate", RUN)
+    assert list(wandb_server.runs) == ["team/tuning/first"]

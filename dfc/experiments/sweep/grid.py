@@ -19,6 +19,7 @@ from dfc.runs.settings import Settings
 
 FIT = (sys.executable, "-m", "dfc", "fit")
 TEST = (sys.executable, "-m", "dfc", "test")
+SLIM = ("--slim", "true")  # before a job's own flags, which may undo it
 _LISTS = {  # what a grid file's lists hold, where that is not strings
     "seeds": (int, "whole numbers"),
     "variants": (dict, "settings, such as {model.lr: 0.01}"),
@@ -41,7 +42,7 @@ class Job:
     @property
     def command(self) -> tuple[str, ...]:
         place = ("--trainer.default_root_dir", str(self.folder.parent), "--run_name", self.folder.name)
-        return (*self.program, *self.arguments, "--seed_everything", str(self.seed), *place)
+        return (*self.program, *SLIM, *self.arguments, "--seed_everything", str(self.seed), *place)
 
     @property
     def run(self) -> RunFolder:
@@ -79,9 +80,8 @@ class Retest(Job):
     @property
     def is_done(self) -> bool:
         """`ood_sets` and `wanted` are the trained job's, unless the test has its own `ood` settings."""
-        contents = self.wanted.contents if self.wanted else {}
         return any(
-            all(record.contents.get(key, digest) == digest for key, digest in contents.items())
+            all(self.wanted is None or self.wanted.has_content(*stored) for stored in record.contents.items())
             and not record.changed_sets(self.ood_sets)
             for record in self._records
         )

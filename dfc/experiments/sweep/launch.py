@@ -13,6 +13,7 @@ from typing import Literal
 from dfc.errors import DfcError
 from dfc.experiments.sweep import supervisor
 from dfc.experiments.sweep.grid import Job
+from dfc.training.wandb_session import TRIAL_VARIABLES
 
 _TAIL_BYTES = 1 << 16
 
@@ -31,6 +32,9 @@ def start(job: Job, variables: dict[str, str]) -> subprocess.Popen[bytes]:
     environment = os.environ | {"PYTHONUNBUFFERED": "1"} | variables
     for name in ("SLURM_NTASKS", "SLURM_PROCID"):  # the job is no rank of the sweep's own srun, and starts its own
         environment.pop(name, None)
+    if "WANDB_SWEEP_ID" in environment:  # under `wandb agent`, all the jobs would log to the trial's one run
+        for name in TRIAL_VARIABLES:
+            environment.pop(name, None)
     command = [sys.executable, "-m", supervisor.__name__, str(job.run.sweep_lock), *job.command]
     try:
         job.folder.mkdir(parents=True, exist_ok=True)
