@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from scipy import stats
 from torch import Tensor
 
 from dfc.ood import kernel
@@ -14,8 +15,9 @@ OTHER_DOMAIN = 3.0  # other domains nearly always lie past this, and hardly any 
 FARTHEST_CLASS = 8.0  # very distinct classes and rare looks of one domain can lie as far as this
 
 _EXPLAINED = OTHER_DOMAIN**0.5  # the inner half of the way there, as for a gap
-_CORE_SHARE, _LOOK_SHARE = 0.6, 0.2  # junk is sought from the first; the second is too many for an accident
+_CORE_SHARE, _LOOK_SHARE = 0.6, 1 / 6  # junk is sought from the first; the second is too many for an accident
 _MOST_IN_GAP = 0.25  # for each image beyond it
+_SIGNIFICANCE = 0.01
 _MOST_MEASURED = 1024  # images that a geometry is fitted on
 
 
@@ -48,7 +50,8 @@ def find_foreign(features: Tensor, labels: Tensor, scenes: Tensor, witnesses: Te
 
     Junk would vouch for itself, so images are judged from the core of the set. Those that are foreign to it may still
     be another look of the source, such as night frames or another stain, whose images explain each other as well as
-    ordinary ones do. They count as that if they are common, or no farther away than a class can be.
+    ordinary ones do. They count as that if they are common, or no farther away than a class can be. So do images that
+    show their classes, however they vary, since the labels of junk are arbitrary.
     """
     firsts = witnesses[first_rows(scenes[witnesses])[0]]
     if len(firsts) < FEWEST_SCENES:
@@ -64,9 +67,28 @@ def find_foreign(features: Tensor, labels: Tensor, scenes: Tensor, witnesses: Te
     if not found.is_foreign[firsts].any():
         return found
     from_all, foreign = judged_by(firsts), firsts[found.is_foreign[firsts]]
-    if len(foreign) >= _LOOK_SHARE * len(firsts) and from_all[foreign].median() <= _EXPLAINED:
-        return Foreign.of(from_all)
+    if _show_their_classes(features, labels, foreign, firsts[~found.is_foreign[firsts]]):
+        return Foreign.of(from_all / from_all[foreign].median().clamp(min=1).where(found.is_foreign, 1))
+    if len(foreign := witnesses[found.is_foreign[witnesses]]) >= _LOOK_SHARE * len(witnesses):
+        # Image by image, since a small look that lies far from all else passes for a few scenes.
+        singly = held_out_distances(features, labels, torch.arange(len(labels)), witnesses)
+        singly = over_typical(singly, labels, witnesses)
+        if 1 / _EXPLAINED <= singly[foreign].median() <= _EXPLAINED:  # a dead camera's frames vary far less
+            return Foreign.of(singly)
     return found.sparing((remoteness <= FARTHEST_CLASS) & (from_all <= _EXPLAINED))  # a rare look
+
+
+def _show_their_classes(features: Tensor, labels: Tensor, foreign: Tensor, ordinary: Tensor) -> bool:
+    """Whether the ordinary images predict most labels of the foreign ones, once the step between the two is removed."""
+    classes = labels[ordinary].unique()
+    foreign = foreign[torch.isin(labels[foreign], classes)]
+    if len(labels[foreign].unique()) < 2:
+        return False
+    geometry = geometry_of(features, labels, ordinary)
+    step = features[foreign].mean(dim=0) - features[ordinary].mean(dim=0)
+    right = int((classes[geometry(features[foreign] - step).to_classes.argmin(dim=1)] == labels[foreign]).sum())
+    chance = labels[foreign].bincount().max().item() / len(foreign)
+    return right / len(foreign) >= (1 + chance) / 2 and stats.binom.sf(right - 1, len(foreign), chance) < _SIGNIFICANCE
 
 
 def _beyond_a_gap(remoteness: Tensor) -> Tensor:

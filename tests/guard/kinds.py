@@ -28,7 +28,6 @@ class Source:
     foreign: Callable
     sizes: tuple[int, ...] = (80, 80, 80)
     apart: float = 1.0  # at 0, the classes cannot be told from each other
-    junk: str = "alarm"
 
     def draw(self, random, sizes=None):
         labels = np.repeat(np.arange(len(sizes or self.sizes)), sizes or self.sizes)
@@ -74,8 +73,7 @@ OF_ROWS = {
 OF_IMAGES = {
     "clean": IMAGES,
     "dark": replace(IMAGES, make=a_quarter(lambda images: images // 16)),
-    # To the tiny network these vary several times as much as the others, as junk does, so it takes the user's word.
-    "two colours": replace(IMAGES, make=a_quarter(lambda images: (images > 150) * np.uint8(255)), junk="genuine"),
+    "two colours": replace(IMAGES, make=a_quarter(lambda images: (images > 90) * np.uint8(255))),
     "uneven": replace(IMAGES, sizes=(180, 14, 46)),
 }
 

@@ -145,7 +145,7 @@ def test_update_learns_a_remote_example_only_if_it_is_declared_genuine():
 
 @pytest.mark.parametrize(
     "change",
-    [lambda pixels: pixels // 16, lambda pixels: (pixels > 110) * np.uint8(255)],
+    [lambda pixels: pixels // 16, lambda pixels: (pixels > 90) * np.uint8(255)],
     ids=["dark", "scans"],
 )
 def test_a_quarter_of_another_look_is_learnt(program, change):

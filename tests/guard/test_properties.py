@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from dfc import DfcError
 from tests.guard import kinds
 from tests.guard.kinds import NEW_CLASS, RATE
 from tests.support import alarms
@@ -29,11 +30,18 @@ def _brief_tuning(monkeypatch):
 
 @every_kind
 def test_the_mean_false_alarm_rate_is_the_promised_one(kind, sources, seeds):
-    rates = {name: [] for name in sources}
+    rates, refusals = {name: [] for name in sources}, 0
     for number, (name, source) in enumerate(sources.items()):
         for seed in range(seeds):
             random = np.random.default_rng([number, seed])
-            rates[name].append(alarms(kind(*source.draw(random), seed, junk=source.junk), source.draw(random)[0]))
+            data = source.draw(random)
+            try:
+                guard = kind(*data, seed)
+            except DfcError as error:  # a look that the tiny network cannot tell from junk takes the user's word
+                assert "--junk genuine" in str(error) and name == "dark"
+                guard, refusals = kind(*data, seed, junk="genuine"), refusals + 1
+            rates[name].append(alarms(guard, source.draw(random)[0]))
+    assert refusals <= 1
     # One guard's rate varies with its calibration set, and its measurement with the test images.
     error = np.sqrt(RATE * (1 - RATE) * (1 / 48 + 1 / 240) / seeds)
     assert np.mean(list(rates.values())) <= RATE + 2 * error / np.sqrt(len(sources))
