@@ -10,11 +10,13 @@ from torch import Tensor
 
 from dfc.errors import DfcError, suggestion
 from dfc.ood.detector import Combination, Detector, Reading
+from dfc.ood.detectors.ash import ASH
 from dfc.ood.detectors.class_margin import ClassMargin
 from dfc.ood.detectors.disagreement import Disagreement
 from dfc.ood.detectors.domain_filter import PAPER_KS, DomainDistance, DomainFilter
 from dfc.ood.detectors.energy import Energy
 from dfc.ood.detectors.fused import Fused, frozen_space, fused_terms, layered_terms
+from dfc.ood.detectors.gen import GEN
 from dfc.ood.detectors.kernel_ridge import KernelRidge
 from dfc.ood.detectors.knn import KNN
 from dfc.ood.detectors.layered import Layered
@@ -23,6 +25,8 @@ from dfc.ood.detectors.mahalanobis_pp import MahalanobisPP
 from dfc.ood.detectors.msp import MSP
 from dfc.ood.detectors.nci import NCI
 from dfc.ood.detectors.react import ReAct
+from dfc.ood.detectors.rmds import RMDS
+from dfc.ood.detectors.scale import Scale
 from dfc.ood.detectors.vim import ViM
 from dfc.ood.features import Features
 
@@ -37,6 +41,10 @@ DETECTORS: dict[str, Callable[[], Detector]] = {
     "class_margin": ClassMargin,
     "kernel_ridge": KernelRidge,
     "vim": ViM,
+    "ash": ASH,
+    "scale": Scale,
+    "gen": GEN,
+    "rmds": RMDS,
     "layered": Layered,
     "disagreement": Disagreement,
 }

@@ -12,6 +12,10 @@ DETECTORS = {
     "knn": "KNN",
     "react": "ReAct",
     "vim": "ViM",
+    "ash": "ASH",
+    "scale": "SCALE",
+    "gen": "GEN",
+    "rmds": "RMDS",
     "class_margin": "Class margin",
     "kernel_ridge": "Kernel ridge",
     "disagreement": "Disagreement",
@@ -23,7 +27,7 @@ DETECTORS = {
     "layered": "Layered",
     "layered_fused": "Layered + classifier",
 }
-KINDS = {"in_domain": "In-domain", "out_of_domain": "Out-of-domain"}
+KINDS = {"in_domain": "In-domain", "out_of_domain": "Out-of-domain", "in_target": "In-target"}
 ALL, ALL_BUT_ROCK, AVERAGE = "All datasets", "All but Rock", "Average"
 ALL_EACH_OWN, EIGHT, CHANGE = "All, each against its own strongest", "The eight published datasets", "Change"
 TEACHER_DATASETS = ("colon", "eurosat", "fashion", "food", "garbage", "rock", "tissue", "yoga")
