@@ -80,7 +80,7 @@ def _upper_rate(mistakes: np.ndarray) -> float:
 
 
 def _best_threshold(inside: np.ndarray, outside: np.ndarray) -> float:
-    scores = np.unique(np.concatenate([inside, outside]))
-    cuts = np.append((scores[:-1] + scores[1:]) / 2, scores[-1])
+    """The highest known distance that is accepted. Any higher would pass domains that are nearer than `outside`."""
+    cuts = np.unique(inside)
     accepted, missed = (np.searchsorted(np.sort(part), cuts, side="right") / len(part) for part in (inside, outside))
     return float(cuts[np.argmax(accepted - missed)])

@@ -71,3 +71,12 @@ def test_the_collapse_meter_on_a_binary_symmetric_channel(flip):
 def test_few_images_prove_little():
     perfect = [fano_bound(np.zeros(n, bool), np.zeros(n, bool)).bits for n in (3, 30, 3000)]
     assert perfect[0] == 0 < perfect[1] < 0.6 < 0.98 < perfect[2] < 1
+
+
+def test_a_remote_tuning_set_does_not_hide_a_nearer_domain():
+    random = np.random.default_rng(0)
+
+    def at(angle):
+        return torch.from_numpy(random.normal([np.cos(angle), np.sin(angle)], 0.01, (400, 2))).float()
+
+    assert read_domain(at(0), at(0), at(2), at(0.3))["detector"].error < 1
