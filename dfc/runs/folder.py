@@ -29,6 +29,7 @@ _MARKS = {  # the tables that an evaluation writes, and what every version of ea
     "results": b"detector,ood_set,ood_kind",
     "held_out": b"detector,label,n_id",
     "collapse": b"features,reader,bits",
+    "shift": b"shift,shift_kind,detector",
     "scores": b'"name": "sample"',
 }
 RESULTS = tuple(_MARKS)

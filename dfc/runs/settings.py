@@ -37,6 +37,8 @@ ADDED = {
     "ood.filter_precision": Added("float32", "float32"),
     "model.average_mask": Added(False, True),
     "model.normalise_features": Added(True, False),
+    "ood.shifts": Added(None, None),
+    "ood.shifted_folders": Added(None, None),
 }
 
 _MACHINE_TRAINER_KEYS = (
@@ -58,15 +60,16 @@ _NETWORK_AND_SPLITS = (
 LENGTHS = ("trainer.max_epochs", "trainer.max_steps")
 # The keys inside these come and go.
 _COMPARED_WHOLE = (
-    *("optimizer", "lr_scheduler", "trainer.callbacks", "ood.folders", "ood.custom"),
+    *("optimizer", "lr_scheduler", "trainer.callbacks", "ood.folders", "ood.shifted_folders", "ood.custom"),
     *("model.dict_kwargs", "data.dict_kwargs"),
 )
 
 _NOT_IN_THE_HASH = (
     *("seed_everything", "data.target_domain"),  # they have columns of their own
-    *("ood.save_guard", "ood.false_alarm_rate", "ood.save_features"),  # they change no figure
+    *("ood.save_guard", "ood.false_alarm_rate", "ood.save_features"),  # shift.csv holds its own rate
     *("data.whole_images", "data.group_near_duplicates"),  # `data_variant` holds their effect, where they have one
     *("ood.detectors", "ood.percentiles"),  # they choose a table's rows, and change none of them
+    *("ood.shifts", "ood.shifted_folders"),  # the same; a report tells a site's versions apart by their fingerprints
     "ood.folders",  # their names and images are hashed instead
 )
 _METHOD_OF_MODULE = {"SupConModule": "supcon", "TeacherGuidedModule": "tgt"}  # where the class's name is not it
@@ -169,14 +172,15 @@ class Settings:
         return changes
 
     def dropped_rows(self, saved: "Settings") -> list[str]:
-        """The detectors and percentiles that the saved run asked for, and these settings do not."""
+        """The detectors, shifts and percentiles that the saved run asked for, and these settings do not."""
         own = self._rows()
         return [row for row in saved._rows() if row not in own]
 
     def _rows(self) -> list[str]:
         ood = self.config.get("ood", {})
         percentiles = [f"percentile {percentile:g}" for percentile in ood.get("percentiles") or ()]
-        return list(dict.fromkeys([*(ood.get("detectors") or ()), *(ood.get("custom") or ()), *percentiles]))
+        named = [name for key in ("detectors", "custom", "shifts", "shifted_folders") for name in ood.get(key) or ()]
+        return list(dict.fromkeys([*named, *percentiles]))
 
     def resuming_conflicts(self, saved: "Settings") -> dict[str, Difference]:
         """The training changes, less a greater length: a run may be trained on."""
