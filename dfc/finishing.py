@@ -53,7 +53,7 @@ def conclude(
     A `standing_guard` is of the same networks. It is kept, since its calibration may be a site's own. `allow`
     names the user's classes that it may import.
     """
-    outcome = final.classify() if suite is None else final.detect(suite, settings, control)
+    outcome = final.classify(settings) if suite is None else final.detect(suite, settings, control)
     outcome.details["control"] = control
     if standing_guard is not None and storage.holds_guard(standing_guard):
         with suppress(DfcError):  # a new fit may serve at that rate, or will say why not

@@ -23,6 +23,7 @@ from dfc.evaluation.final import FinalEvaluation
 from dfc.evaluation.outcome import Outcome
 from dfc.evaluation.sets import Sets, dataset_parts, find_outside, outside_set
 from dfc.evaluation.settings import EvaluationSettings
+from dfc.evaluation.shifted import changed_set, site_set
 from dfc.features import ranks
 from dfc.features.encoder import DomainEncoder, Encoders
 from dfc.features.sets import ImageSet
@@ -82,15 +83,20 @@ class OODEvaluation(EvaluationSettings, Callback):
         sets: The out-of-domain test sets, from the catalogue or from DFC_DATA/ood/<name>.
         folders: Further out-of-domain sets by name. Each is a folder or an OpenOOD image list.
         tuning_set: The set, or the name in `folders`, that chooses hyperparameters. It is never tested.
-        max_images: Use a fixed sample of at most this many images from each out-of-domain set.
+        max_images: Use a fixed sample of at most this many images from each out-of-domain set and each site.
         every_n_epochs: The epochs between points of the OOD curves, or 0 for no curves. By default the points are
             spaced to cost at most a tenth of the training time.
         curve_images: The most images of each kind for one point of the curves. Four times as many training images
             are used to fit the detectors.
         save_guard: Save a guard for the best checkpoint in the run folder.
-        false_alarm_rate: That guard's default share of known images that raise an alarm.
+        false_alarm_rate: That guard's default share of known images that raise an alarm. It also sets the
+            detectors' thresholds in shift.csv.
         save_features: Store the features in the run folder, so that evaluating again needs no network.
         filter_precision: float16 computes the filter's features faster on a GPU. They are cached separately.
+        shifts: Also test on the known images under these changes: jpeg, blur, light, zoom, noise, webp, resize and
+            vignette. The results are in shift.csv.
+        shifted_folders: Also test on images of the known classes from other sites, by name. Each is a folder of
+            classes, or a table or list of labelled images.
 
     Attributes:
         outcome: The tables of the final evaluation as DataFrames, such as `outcome.results`. It is None until then.
@@ -124,9 +130,11 @@ class OODEvaluation(EvaluationSettings, Callback):
         """Fetch the weights and the sets, so that nothing fails after training."""
         if self._data is data:
             return
-        self.sets = Sets(data.classes, dataset_parts(data.splits, data.domains, data.evaluation_pixels))
+        parts = dataset_parts(data.splits, data.domains, data.evaluation_pixels)
         is_sampled = data.max_images is not None and not isinstance(data, OwnData)
         self.dataset_digests = set((data.load() if is_sampled else data.splits.collection).images.digests)
+        shifted = {name: self._shifted_set(data, parts, name) for name in self.shifted_names}
+        self.sets = Sets(data.classes, parts, shifted=shifted)
         self._filter, self._found = None, {}
         if self.enabled and "test" in self.sets.parts:
             self._filter, self._made = self._made or self.make_filter(whole=data.shows_whole), None
@@ -156,6 +164,7 @@ class OODEvaluation(EvaluationSettings, Callback):
             self._found = {name: image_set for name, image_set in self._found.items() if name not in disputed}
             self.sets = self.sets.with_outside(self, self._found)
         found = {"dataset": data.splits.fingerprint, "out-of-domain sets": self.sets.details["ood_fingerprint"]}
+        found["shifted folders"] = repr(self.sets.site_fingerprints)
         for what, fingerprint in found.items():
             if len(set(ranks.gather(fingerprint))) > 1:
                 raise DfcError(f"The ranks found different images in the {what}. Give every node the same DFC_DATA.")
@@ -214,6 +223,11 @@ class OODEvaluation(EvaluationSettings, Callback):
     def _decoded_set(self, data: ImageDataModule, name: str) -> ImageSet:
         image_set = outside_set(self, name, self.dataset_digests, data.mapping)
         return replace(image_set, decoded=data.pixels_of(image_set.source))
+
+    def _shifted_set(self, data: ImageDataModule, parts: dict[str, ImageSet], name: str) -> ImageSet:
+        if name in self.sites:
+            return site_set(self, name, data.classes, data.splits.held_out, self.dataset_digests, data.mapping)
+        return changed_set(name, parts)
 
     def _curve_is_due(self, trainer: Trainer) -> bool:
         if self.every_n_epochs == 0 or ("adjacent_val" not in self.sets.parts and self.sets.tuning is None):

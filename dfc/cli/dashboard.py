@@ -21,13 +21,15 @@ def main(argv: list[str]) -> int:
     add("--detectors", nargs="+", metavar="NAME", help="detectors in the final results (default: the default table)")
     add("--curves", nargs="+", metavar="NAME", help="detectors drawn over the epochs (default: knn pt_knn df_knn)")
     add("--sets", nargs="+", metavar="NAME", help="OOD sets that get panels of their own (default: none)")
+    add("--shifts", nargs="+", metavar="NAME", help="the same for changes, sites and target domains")
     add("--dry-run", action="store_true", help="list the panels and their keys, and contact no server")
     args = parser.parse_args(argv)
     require("The dashboard", "wandb-workspaces")
     from dfc.experiments import dashboard
 
     project, entity = locate(args.project, args.entity or None)
-    chosen = {key: getattr(args, key) for key in ("datasets", "detectors", "curves", "sets") if getattr(args, key)}
+    lists = ("datasets", "detectors", "curves", "sets", "shifts")
+    chosen = {key: getattr(args, key) for key in lists if getattr(args, key)}
     try:
         workspace = dashboard.build_workspace(entity or "", project, args.name, **chosen)
     except ValueError as error:

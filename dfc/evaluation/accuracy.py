@@ -40,9 +40,8 @@ def accuracy_tables(sets: Sets[AnySet], read: Callable[[AnySet], Features]) -> t
     return pd.DataFrame(overall), pd.concat(by_class, ignore_index=True)
 
 
-def is_correct(sets: Sets[AnySet], read: Callable[[AnySet], Features]) -> np.ndarray:
-    """For each known test image, whether it is classified correctly."""
-    features = read(sets.parts["test"])
+def is_correct(features: Features, sets: Sets[AnySet], read: Callable[[AnySet], Features]) -> np.ndarray:
+    """For each of some known images, whether it is classified correctly."""
     return (_predict(features, sets, read) == required(features.labels, "labels")).cpu().numpy()
 
 

@@ -15,11 +15,6 @@ from dfc.ood.features import Features
 from dfc.runs.features import FeatureStore, Origin
 
 
-def passes_filter(name: str) -> bool:
-    """Whether the frozen network sees a set. Nothing is detected on a target domain."""
-    return name != "target"
-
-
 @dataclass(frozen=True)
 class Extraction:
     """Calls are collective. With a `store`, the first rank keeps there all that is read."""
@@ -40,11 +35,9 @@ class Extraction:
         return replace(self, encoders=Encoders(classifier=self.encoders.roles["classifier"]))
 
     def __call__(self, image_set: ImageSet) -> Features:
-        encoders = self.encoders if passes_filter(image_set.name) else self.unfiltered.encoders
-        features = read_features(encoders, image_set, self.device)
+        features = read_features(self.encoders, image_set, self.device)
         if self.store is not None and ranks.rank() == 0:
-            fingerprints = {role: self.fingerprints[role] for role in encoders.roles}
-            self.store.write(image_set, features, origin_of(image_set.name, features, self.settings, fingerprints))
+            self.store.write(image_set, features, origin_of(image_set.name, features, self.settings, self.fingerprints))
         return features
 
     def for_detectors(self, image_set: ImageSet) -> Features:

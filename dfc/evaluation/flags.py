@@ -50,8 +50,8 @@ def make_paths_absolute(options: Namespace, paths: Iterable[str] = (), names: It
     for key in (*paths, "ood.filter_weights", *local_names):
         if isinstance(options.get(key), str):
             options[key] = _absolute(options[key])
-    for name, folder in (options.ood.folders or {}).items():
-        options.ood.folders[name] = _absolute(folder)
+    for folders in filter(None, [options.ood.folders, options.ood.shifted_folders]):
+        folders.update({name: _absolute(folder) for name, folder in folders.items()})
 
 
 def _without_custom(settings: Settings) -> Settings:

@@ -13,10 +13,13 @@ from dfc.data.images import content_hash
 from dfc.data.manifest import Manifest
 from dfc.data.pixels.mapping import PixelMapping
 from dfc.data.pixels.store import Pixels
+from dfc.data.readers.user_data import read_user_data
 from dfc.errors import DfcError
 from dfc.evaluation.settings import PART_NAMES, EvaluationSettings
+from dfc.evaluation.shifted import site_fingerprint
 from dfc.features.sets import ImageSet, Listing
 from dfc.locations import data_root
+from dfc.ood.results import SHIFT_PREFIX
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +34,19 @@ class Unavailable(DfcError):
 
 @dataclass(frozen=True)
 class Sets(Generic[AnySet]):
-    """The dataset's parts that have images, and the whole out-of-domain sets that are available."""
+    """The dataset's parts that have images, the whole out-of-domain sets that are available, and shifted sets."""
 
     classes: list[str]
     parts: Mapping[str, AnySet]
     outside: Mapping[str, AnySet] = field(default_factory=dict)
     tuning: AnySet | None = None
     found: Mapping[str, str] | None = None  # fingerprints of all the sets that were available, if any were looked for
+    shifted: Mapping[str, AnySet] = field(default_factory=dict)  # named changes and other sites
+
+    def __post_init__(self) -> None:
+        domains = self.parts["target"].domains if "target" in self.parts else None
+        if domains is not None and (taken := [name for name in set(domains) if SHIFT_PREFIX + name in self.shifted]):
+            raise DfcError(f"{taken[0]} is the name of both a target domain and a shifted set. Rename one of them.")
 
     def with_outside(self, settings: EvaluationSettings, found: Mapping[str, AnySet]) -> Self:
         """Add those sets. One that holds nothing but tuning images is left out."""
@@ -78,7 +87,7 @@ class Sets(Generic[AnySet]):
 
     @property
     def all(self) -> list[AnySet]:
-        return [*self.parts.values(), *self.outside.values(), *filter(None, [self.tuning])]
+        return [*self.parts.values(), *self.outside.values(), *filter(None, [self.tuning]), *self.shifted.values()]
 
     @property
     def details(self) -> dict[str, Any]:
@@ -89,15 +98,25 @@ class Sets(Generic[AnySet]):
             "ood_sets": list(self.outside),
             "tuning_set": self.tuning and self.tuning.name,
             "ood_fingerprint": "" if self.found is None else content_hash(repr(contents).encode()).hexdigest(),
-            "set_fingerprints": dict(self.found or {}),
+            "set_fingerprints": dict(self.found or {}) | self.site_fingerprints,
         }
+
+    @property
+    def site_fingerprints(self) -> dict[str, str]:
+        """By the names of their sets."""
+        return {name: listing.site_fingerprint for name, listing in self.shifted.items() if listing.site_fingerprint}
 
 
 def part_indices(splits: Manifest) -> dict[str, np.ndarray]:
-    """The parts that have images. `test` is in-distribution; a target domain's images are `target`."""
+    """The parts that have images. `test` is in-distribution.
+
+    A target domain's test images are `target`, and all its images of held-out classes are `target_adjacent`.
+    """
     parts = {part: splits.indices(part) for part in PART_NAMES}
     in_target = splits.in_target(parts["test"])
     parts |= {"test": parts["test"][~in_target], "target": parts["test"][in_target]}
+    unknown = np.flatnonzero(splits.labels < 0)
+    parts["target_adjacent"] = unknown[splits.in_target(unknown)]
     return {name: indices for name, indices in parts.items() if len(indices)}
 
 
@@ -158,13 +177,17 @@ def sets_at_hand(
     def load(name: str) -> ImageSet:
         return outside_set(settings, name, dataset_digests, mapping)
 
+    sites = {}
+    for name in filter(settings.is_at_hand, settings.sites):
+        with suppress(DfcError):
+            sites[name] = site_fingerprint(read_user_data(settings.sites[name]))
     if fetch and all(map(settings.is_at_hand, settings.folders)):
-        return _fingerprints(settings, find_outside(settings, load, again=True))
+        return _fingerprints(settings, find_outside(settings, load, again=True)) | sites
     found = {}
     for name in filter(settings.is_at_hand, settings.outside_names):
         with suppress(Unavailable):
             found[name] = load(name)
-    return _fingerprints(settings, found)
+    return _fingerprints(settings, found) | sites
 
 
 def _fingerprints(settings: EvaluationSettings, found: Mapping[str, Listing]) -> dict[str, str]:

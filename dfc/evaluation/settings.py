@@ -6,19 +6,21 @@ from typing import Any
 
 from dfc.data.images import Images
 from dfc.data.manifest import PARTS
+from dfc.data.pixels.changes import SHIFTS
 from dfc.data.readers.tables import read_ood_list
 from dfc.data.sources.ood_sets import OOD_SETS, TUNING_SET, load_ood_folder, load_ood_set
-from dfc.errors import DfcError
+from dfc.errors import DfcError, suggestion
 from dfc.features.encoder import DomainEncoder, Precision
 from dfc.locations import data_root
 from dfc.networks import dinov2
 from dfc.ood.conformal import images_needed
 from dfc.ood.detector import Detector
 from dfc.ood.features import FROZEN_SPACES
+from dfc.ood.results import SHIFT_PREFIX, TARGET_PREFIX
 from dfc.ood.suite import DEFAULT_NAMES, Suite
 from dfc.runs.weights import resolve_network
 
-PART_NAMES = (*(part for part in PARTS if part != "unused"), "target")
+PART_NAMES = (*(part for part in PARTS if part != "unused"), "target", "target_adjacent")
 
 
 class EvaluationSettings:
@@ -46,6 +48,8 @@ class EvaluationSettings:
         false_alarm_rate: float = 0.05,
         save_features: bool = True,
         filter_precision: Precision = "float32",
+        shifts: list[str] | None = None,
+        shifted_folders: dict[str, str] | None = None,
     ) -> None:
         images_needed(false_alarm_rate)
         counts = {"curve_images": curve_images, "filter_image_size": filter_image_size, "max_images": max_images}
@@ -54,10 +58,9 @@ class EvaluationSettings:
                 raise DfcError(f"--ood.{name} must be at least 1, not {count}.")
         if (every_n_epochs or 0) < 0:
             raise DfcError(f"--ood.every_n_epochs must not be negative, as {every_n_epochs} is.")
-        if taken := {*PART_NAMES, "unused"} & {*sets, *(folders or {}), tuning_set}:
-            raise DfcError(
-                f"An out-of-domain set cannot be called {sorted(map(str, taken))}: the dataset's splits use that name."
-            )
+        _check_outside_names([*sets, *(folders or {}), *filter(None, [tuning_set])])
+        self.shifts, self.shifted_folders = list(dict.fromkeys(shifts or ())), shifted_folders or {}
+        _check_shifts(self.shifts, self.shifted_folders)
         self.enabled, self.detectors, self.percentiles, self.custom = enabled, detectors, percentiles or [], custom
         self.k, self.p, self.sweep_k = k, p, sweep_k
         self.filter_model, self.filter_weights, self.filter_image_size = filter_model, filter_weights, filter_image_size
@@ -98,19 +101,31 @@ class EvaluationSettings:
         """The out-of-domain sets that are asked for, the tuning set among them."""
         return list(dict.fromkeys([*self.set_names, *self.folders, *filter(None, [self.tuning_set])]))
 
+    @property
+    def shifted_names(self) -> list[str]:
+        """The names of the shifted sets that are asked for, such as `shift:blur`."""
+        return [f"{SHIFT_PREFIX}{name}" for name in (*self.shifts, *self.shifted_folders)]
+
+    @property
+    def sites(self) -> dict[str, str]:
+        """The folders of other sites, by the names of their sets."""
+        return {f"{SHIFT_PREFIX}{name}": folder for name, folder in self.shifted_folders.items()}
+
     def request_for(self, name: str) -> dict[str, Any]:
         """The settings that choose a set's images."""
-        return {} if name in PART_NAMES else {"folder": str(self.folders.get(name, "")), "max_images": self.max_images}
+        if name not in (*self.outside_names, *self.sites):
+            return {}
+        return {"folder": str((self.folders | self.sites).get(name, "")), "max_images": self.max_images}
 
     def is_at_hand(self, name: str) -> bool:
-        """Whether an out-of-domain set has a folder here, so that reading it fetches nothing."""
-        if name in self.folders:
-            return Path(self.folders[name]).expanduser().exists()
+        """Whether an out-of-domain set or a site has a folder here, so that reading it fetches nothing."""
+        if name in (folders := self.folders | self.sites):
+            return Path(folders[name]).expanduser().exists()
         if name == TUNING_SET and self.is_at_hand("tin"):
             return True
         if name in OOD_SETS:
             return OOD_SETS[name].source.is_present(OOD_SETS[name].folder)
-        return name not in PART_NAMES and (data_root() / "ood" / name).is_dir()
+        return name in self.outside_names and (data_root() / "ood" / name).is_dir()
 
     def load_outside(self, name: str) -> Images:
         """An out-of-domain set's images, fetched if need be."""
@@ -119,3 +134,20 @@ class EvaluationSettings:
             root, files = read_ood_list(path) if path.suffix == ".txt" and not path.is_dir() else (path, None)
             return load_ood_folder(root, self.max_images, files)
         return load_ood_set(name, self.max_images)
+
+
+def _check_outside_names(names: Collection[str]) -> None:
+    reserved = (*PART_NAMES, "unused")
+    if taken := sorted({name for name in names if name in reserved or name.startswith((SHIFT_PREFIX, TARGET_PREFIX))}):
+        raise DfcError(f"An out-of-domain set cannot be called {taken}: the dataset's splits use that name.")
+
+
+def _check_shifts(shifts: Collection[str], sites: Collection[str]) -> None:
+    for name in shifts:
+        if name not in SHIFTS:
+            raise DfcError(
+                f"--ood.shifts has no change {name!r}.{suggestion(name, list(SHIFTS))} The changes are "
+                f"{', '.join(SHIFTS)}. Give images of your own with --ood.shifted_folders."
+            )
+    if taken := sorted({"", "test", "target", *shifts}.intersection(sites)):
+        raise DfcError(f"A folder in --ood.shifted_folders cannot be called {taken}: another test set has that name.")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,9 +10,10 @@ from typing import Any, Protocol
 import torch
 
 from dfc.errors import DfcError
-from dfc.evaluation.extraction import origin_of, passes_filter
+from dfc.evaluation.extraction import origin_of
 from dfc.evaluation.sets import Sets, find_outside, outside_set
 from dfc.evaluation.settings import PART_NAMES, EvaluationSettings
+from dfc.evaluation.shifted import changed_set, site_set
 from dfc.features.encoder import Encoder
 from dfc.features.indexed import encode
 from dfc.features.sets import ImageSet, Listing
@@ -50,7 +52,7 @@ class StoredFeatures:
         self.settings, self.device, self._restore, self._record = settings, device, restore, folder.record()
         self.is_filtered = settings.enabled and _has_test_part(folder)  # the frozen network sees the images too
         self._dataset_digests = folder.dataset_digests()  # older runs lack these, and their parts' digests stand in
-        self._outside: dict[str, ImageSet] = {}
+        self._opened: dict[str, ImageSet] = {}
         self.loaded: dict[str, Encoder] = {}  # by role
         # By role: the record's, the loaded encoder's, or else that of the first set read.
         self.fingerprints = {role: digest for role, digest in self._record.encoders.items() if role == "classifier"}
@@ -76,13 +78,14 @@ class StoredFeatures:
         return self.loaded[role]
 
     def sets(self, classes: list[str], parts: list[str]) -> Sets[Listing]:
-        """Those parts and, if the filter is in use, the out-of-domain sets: stored, and by the same networks."""
+        """Those parts, the shifted sets and, with a filter, the out-of-domain ones: stored, by the same networks."""
         local = self.settings.filter_weights or self.settings.filter_model
         if self.is_filtered and Path(local).expanduser().exists():  # it may have changed under the same name
             self.encoder("domain")
-        sets = Sets(classes, {name: self.listing(name) for name in parts})
+        listed = {name: self.listing(name) for name in parts}
+        self._dataset_digests = self._dataset_digests or {digest for part in listed.values() for digest in part.digests}
+        sets = Sets(classes, listed, shifted={name: self.listing(name) for name in self.settings.shifted_names})
         if self.is_filtered:
-            self._dataset_digests = self._dataset_digests or {d for part in sets.parts.values() for d in part.digests}
             sets = sets.with_outside(self.settings, find_outside(self.settings, self.listing))
         if self.loaded:  # the sets that were accepted before a network was loaded are compared with it now
             for image_set in sets.all:
@@ -120,7 +123,18 @@ class StoredFeatures:
         return [] if origin is None else origin.offers
 
     def _roles(self, name: str) -> list[str]:
-        return ["classifier", "domain"] if self.is_filtered and passes_filter(name) else ["classifier"]
+        is_filtered = self.is_filtered and not (name == "target" and self._left_out_its_target)
+        return ["classifier", "domain"] if is_filtered else ["classifier"]
+
+    @cached_property
+    def _left_out_its_target(self) -> bool:
+        """Whether the run is from before targets were scored. It must stay evaluable without its images."""
+        with suppress(DamagedFile):
+            origin = self.store.origin("target")
+            if self._record.ood_fingerprint and origin is not None and origin.filter is None:
+                log.warning("This run did not score its target domain. `lightning test` on its checkpoint does.")
+                return True
+        return False
 
     def _is_current(self, listing: Listing, origin: Origin) -> bool:
         name, roles = listing.name, self._roles(listing.name)
@@ -131,7 +145,8 @@ class StoredFeatures:
         if any(self.fingerprints.setdefault(role, origin.encoders[role]) != origin.encoders[role] for role in roles):
             return False
         # A folder may have gained images. If it is gone, as on another machine, the stored ones stand for it.
-        return not self.settings.is_at_hand(name) or self._images(name).fingerprint == listing.fingerprint
+        present = self._images(name) if self.settings.is_at_hand(name) else listing
+        return (present.fingerprint, present.site_fingerprint) == (listing.fingerprint, listing.site_fingerprint)
 
     def _compute(self, name: str, listing: Listing | None, origin: Origin | None) -> Listing:
         image_set = self._images(name)
@@ -150,12 +165,20 @@ class StoredFeatures:
 
     def _images(self, name: str) -> ImageSet:
         if name not in PART_NAMES:
-            if name not in self._outside:
-                self._outside[name] = outside_set(self.settings, name, self._dataset_digests, self._record.mapping)
-            return self._outside[name]
+            if name not in self._opened:
+                self._opened[name] = self._open(name)
+            return self._opened[name]
         if name not in self.subject.parts:
             raise DfcError(f"This run has no images in {name}; its parts are {', '.join(self.subject.parts)}.")
         return self.subject.parts[name]
+
+    def _open(self, name: str) -> ImageSet:
+        settings, record, digests = self.settings, self._record, self._dataset_digests
+        if name in settings.sites:
+            return site_set(settings, name, record.classes, record.held_out_classes, digests, record.mapping)
+        if name in settings.shifted_names:
+            return changed_set(name, self.subject.parts)
+        return outside_set(settings, name, digests, record.mapping)
 
 
 def _has_test_part(folder: RunFolder) -> bool:

@@ -16,6 +16,7 @@ from dfc.training.wandb_results import HISTOGRAM_COLUMNS, ROC_COLUMNS
 # A group differs in the seed alone, so its band is the spread across seeds.
 GROUPS = ("dataset", "method", "target_domain", "settings")
 CURVES = ("knn", "pt_knn", "df_knn")
+_OF_EVERY_RUN = ("in_domain", "out_of_domain")
 MAX_RUNS = 200  # W&B's default of 10 would cut a grid short
 # The runs that `dfc report` counts, and those still training. A killed run cannot say so itself; W&B sees it crash.
 _COUNTED = "Config('counted') != False and Metric('State') in ['finished', 'running']"
@@ -55,8 +56,9 @@ def build_workspace(
     detectors: Sequence[str] = DEFAULT_NAMES,
     curves: Sequence[str] = CURVES,
     sets: Sequence[str] = (),
+    shifts: Sequence[str] = (),
 ) -> ws.Workspace:
-    """`detectors` get final results, and `curves` a panel over the epochs, and `sets` their own.
+    """`detectors` get final results, and `curves` a panel over the epochs, and `sets` and `shifts` their own.
 
     Building contacts no server.
     """
@@ -64,20 +66,29 @@ def build_workspace(
     def bars(title: str, view: str) -> wr.BarPlot:
         return _bars(title, [f"test_ood/{view}/{name}" for name in detectors])
 
+    def under(shift: str) -> list[Panel]:
+        titles = {"false_alarms": "False alarms ↓"}
+        titles |= {f"auroc_{kind}": f"{KINDS[kind]} AUROC ↑" for kind in _OF_EVERY_RUN}
+        keys = {title: [f"test_shift/{shift}/{key}/{name}" for name in detectors] for key, title in titles.items()}
+        keys["Accuracy ↑"] = [f"test_shift/{shift}/accuracy"]
+        return [_bars(f"{title}, {shift}", own) for title, own in keys.items()]
+
     metrics = {metric: label("metric", metric) for metric in ("fpr95", "auroc")}
-    views = {f"{kind}/{metric}": f"{KINDS[kind]} {text}" for metric, text in metrics.items() for kind in KINDS}
+    views = {f"{kind}/{metric}": f"{KINDS[kind]} {text}" for metric, text in metrics.items() for kind in _OF_EVERY_RUN}
     sections: dict[str, list[Panel]] = {
         "Final results by detector": [
             *(bars(title, view) for view, title in views.items()),
             bars("In-domain OSCR ↑", "in_domain/oscr"),
             _bars("Test accuracy", ["test/accuracy"]),
+            *(bars(f"{KINDS['in_target']} {text}", f"in_target/{key}") for key, text in metrics.items()),
         ],
         **{
             f"Final results on {name}": [bars(f"{name} {text}", f"sets/{name}/{key}") for key, text in metrics.items()]
             for name in sets
         },
+        **{f"Shifted images: {name}": under(name) for name in shifts},
         "Known against OOD scores": [
-            *(_lines(f"{title} ROC", f"roc/{kind}", ROC_COLUMNS) for kind, title in KINDS.items()),
+            *(_lines(f"{KINDS[kind]} ROC", f"roc/{kind}", ROC_COLUMNS) for kind in _OF_EVERY_RUN),
             *(_lines(f"Scores of {label('detector', name)}", f"scores/{name}", HISTOGRAM_COLUMNS) for name in curves),
         ],
         "Training": [

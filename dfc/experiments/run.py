@@ -48,14 +48,15 @@ class Run:
         return self._folder.record().ood_sets
 
     def features(self, part: str) -> Features:
-        """Read the features of one split or one out-of-domain set.
+        """Read the features of one split, one out-of-domain set or one shifted set.
 
         Features that the run has not stored are computed from its checkpoint. They are then stored too, unless the
         run has `--ood.save_features false`.
 
         Args:
             part: `train`, `val`, `calibration` or `test`; `adjacent_val` or `adjacent`, the validation and test images
-                of the held-out classes; `target`, the unseen domain; or one of `ood_sets`.
+                of the held-out classes; `target` or `target_adjacent`, the unseen domain's known and held-out classes;
+                one of `ood_sets`; or a shifted set, such as `shift:blur`.
 
         Returns:
             A row for each image, in each feature space, with the labels and the images' names.
@@ -69,7 +70,7 @@ class Run:
         """
         settings = self._folder.required_settings()
         evaluation = evaluation_settings(settings, with_custom=False)
-        known = [*(self._folder.record().parts or PART_NAMES), *evaluation.outside_names]
+        known = [*(self._folder.record().parts or PART_NAMES), *evaluation.outside_names, *evaluation.shifted_names]
         if part not in known:
             raise DfcError(f"This run has no part or set {part!r}.{suggestion(part, known)} It has {', '.join(known)}.")
         with stored_features(self._folder, evaluation, self._device, {}) as stored:

@@ -23,6 +23,7 @@ class Listing:
     scenes: np.ndarray | None = None  # equal for copies, near-duplicates and members of one group
     flags: np.ndarray | None = None  # the manifest's
     root: str | None = None  # the folder that the names start from
+    site_fingerprint: str | None = None  # of all the images and labels at another site, whichever classes are known
 
     def __len__(self) -> int:
         return len(self.samples)

@@ -10,6 +10,8 @@ from torch import Tensor
 from dfc.ood.metrics import METRICS, all_metrics, oscr
 
 IN_DOMAIN_SET = "adjacent"
+IN_TARGET = "in_target"  # the kind of the rows that set a target domain's unknown classes against its known ones
+SHIFT_PREFIX, TARGET_PREFIX = "shift:", "adjacent:"  # of sets of shifted known images, and of a target's unknown ones
 Scores = Mapping[str, Tensor]  # by detector
 _LOGGED = ["fpr95", "auroc", "oscr"]
 

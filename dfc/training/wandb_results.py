@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dfc.csv_cells import from_cell
-from dfc.evaluation import distributions, meter
+from dfc.evaluation import distributions, meter, shift_table
 from dfc.evaluation.outcome import Outcome
 from dfc.ood.results import by_set, summarise
 from dfc.runs.folder import RunFolder
@@ -63,6 +63,9 @@ def _earlier_keys(folder: RunFolder) -> Iterator[str]:
         yield from _prefixed(summarise(results) | by_set(results))
         yield from (f"scores/{name}_table" for name in results["detector"])
         yield from ("results", "held_out", *(f"roc/{kind}_table" for kind in distributions.GROUP_OF_KIND))
+    for file in folder.path.glob("earlier/*/shift.csv"):
+        yield from shift_table.metrics_of(pd.read_csv(file, converters={"detector": from_cell, "shift": from_cell}))
+        yield "shift"
     for file in folder.path.glob("earlier/*/collapse.csv"):
         yield from (f"test_{key}" for key in meter.metrics_of(pd.read_csv(file)))
 
@@ -74,7 +77,7 @@ def _tables_and_charts(outcome: Outcome) -> Iterator[tuple[str, Any]]:
         rows = [[name, float(x), float(y)] for name, (xs, ys) in curves.items() for x, y in zip(xs, ys, strict=True)]
         return wandb.plot.line(wandb.Table([*columns], rows), columns[1], columns[2], stroke=columns[0], title=title)
 
-    for name in ("accuracy", "per_class", "results", "held_out"):
+    for name in ("accuracy", "per_class", "results", "held_out", "shift"):
         if (table := getattr(outcome, name)) is not None:
             yield name, wandb.Table(dataframe=table)
     if outcome.scores is None:

@@ -23,6 +23,7 @@ from dfc.evaluation.distributions import GROUP_OF_KIND, IN_DOMAIN, KNOWN, OUT_OF
 from dfc.experiments.report.labels import FILTERED, KINDS, label, rank
 
 GROUP_COLOURS = {KNOWN: "#59636e", IN_DOMAIN: "#E69F00", OUT_OF_DOMAIN: "#56B4E9"}
+GROUP_COLOURS |= {distributions.SHIFTED: "#8c6bb1", distributions.TARGET_UNKNOWN: "#8c510a"}
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _PAPERS_COLOURS = {"knn": "#D55E00", "pt_knn": "#CC79A7", "df_knn": "#0072B2"}
 _FURTHER_COLOURS = ("#009E73", "#000000", "#E69F00", "#56B4E9", "#7a8591")
