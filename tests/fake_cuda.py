@@ -148,7 +148,7 @@ class _Device(TorchFunctionMode):
         if name in ("as_tensor", "tensor") and isinstance(arguments[0], Tensor):
             return _moved(arguments[0], device=options.get("device"), dtype=options.get("dtype"))
 
-        operands = _tensors_in(arguments, options)
+        operands = _tensors_in(arguments[:1] if name == "__deepcopy__" else arguments, options)  # not the memo's
         _refuse_mixing(name, operands)
         if options.get("device") is not None:
             on_device = _names_cuda(options["device"])

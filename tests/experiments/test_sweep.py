@@ -292,7 +292,7 @@ def test_the_sbatch_script_has_the_given_options(monkeypatch, tmp_path, capsys):
 
 
 def test_windows_is_told_what_to_do_instead(monkeypatch, capsys):
-    monkeypatch.setattr(sweep, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(sweep, "sys", SimpleNamespace(platform="win32", stdout=sys.stdout, stderr=sys.stderr))
     assert len(listed("--datasets a", capsys)) == 5
     with pytest.raises(DfcError, match="WSL"):
         run("--datasets a")
