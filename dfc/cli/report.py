@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
     for note in study.notes:
         print(f"Note: {note}", file=sys.stderr)
     tables = study_tables(study, args.baseline)
-    if study.runs["method"].nunique() > 1 and not any(table.name == "comparison" for table in tables):
+    if study.runs["variant"].nunique() > 1 and not any(table.name == "comparison" for table in tables):
         print(
             "Note: No comparison was made: no run shares its dataset, seed and splits with the baseline.",
             file=sys.stderr,

@@ -222,7 +222,7 @@ def test_a_sweep_is_evaluated_again_and_never_retrained(program, capsys):
 def test_more_rows_do_not_split_seeds(program, run):
     program.fit("--trainer.max_epochs=3", "--seed_everything=1", "--ood.detectors=[knn]")
     study = load_study([Path("runs")])
-    assert list(study.runs["method"]) == ["ce_resnet"] * 2
+    assert list(study.runs["variant"]) == ["ce_resnet"] * 2
     assert study.results.groupby("detector")["seed"].nunique()[["knn", "msp"]].tolist() == [2, 1]
 
 

@@ -30,7 +30,7 @@ def add_pacs(add_run):
 
 
 def names(runs):
-    return list(load_study([runs]).runs.sort_values("run")["method"])
+    return list(load_study([runs]).runs.sort_values("run")["variant"])
 
 
 def assert_paired(row, ours, theirs):
@@ -103,13 +103,13 @@ def test_an_ablation_the_spread_and_the_gains(add_pacs, runs):
     extra = add_pacs(["photo"], 4)  # nor has this
     found, name = tables(runs), "insure (purification_head=domain)"
     assert_paired(cell(found["purification"], domain="Change"), ablated.mean(1), plain.mean(1))
-    assert_paired(cell(tables(runs, "insure")["comparison"], method=name), ablated.mean(1), plain.mean(1))
-    assert_paired(cell(found["comparison"], method="insure", baseline="erm_sma"), plain.mean(1), averaged.mean(1))
-    assert cell(found["purification"], method="insure", domain="Average")["mean"] == pytest.approx(plain.mean())
-    assert cell(found["domainbed"], method="insure", domain="Average")["published"] == 89.3
-    assert np.isnan(cell(found["domainbed"], method=name, domain="Average")["published"])
+    assert_paired(cell(tables(runs, "insure")["comparison"], variant=name), ablated.mean(1), plain.mean(1))
+    assert_paired(cell(found["comparison"], variant="insure", baseline="erm_sma"), plain.mean(1), averaged.mean(1))
+    assert cell(found["purification"], variant="insure", domain="Average")["mean"] == pytest.approx(plain.mean())
+    assert cell(found["domainbed"], variant="insure", domain="Average")["published"] == 89.3
+    assert np.isnan(cell(found["domainbed"], variant=name, domain="Average")["published"])
     for domain, seeds in {"photo": np.append(plain[:, 2], extra), "Average": plain.mean(1)}.items():
-        row = cell(found["seed_spread"], method="insure", domain=domain)
+        row = cell(found["seed_spread"], variant="insure", domain=domain)
         assert [row[key] for key in ("min", "max", "mean", "sd")] == pytest.approx(
             [seeds.min(), seeds.max(), seeds.mean(), seeds.std(ddof=1)]
         )
@@ -119,7 +119,7 @@ def test_single_sources_are_rows_of_one_method(add_pacs, runs):
     targets = {source: [name for name in PACS if name != source] for source in PACS}
     means = {source: add_pacs(targets[source], changes={"data.source_domains": source}).mean() for source in PACS}
     averages = tables(runs)["single_source"].data.query("domain == 'Average'")
-    assert set(averages["method"]) == {"insure"}
+    assert set(averages["variant"]) == {"insure"}
     assert dict(zip(averages["source"], averages["mean"], strict=True)) == pytest.approx(means)
 
 
@@ -162,13 +162,13 @@ def test_every_method_is_paired_with_the_baseline_on_the_seeds_that_tested_the_s
     study = load_study([runs])
     for baseline, method in [("mine", "ce_resnet"), (None, "tgt"), (None, "mine")]:
         table, theirs = comparison(study, baseline), fpr[baseline or "ce_resnet"]
-        assert_paired(cell(table, dataset="colon", method=method, **far), fpr[method][0], theirs[0])
-        assert_paired(cell(table, dataset=ALL, method=method, **far), fpr[method].mean(0), theirs.mean(0))
+        assert_paired(cell(table, dataset="colon", variant=method, **far), fpr[method][0], theirs[0])
+        assert_paired(cell(table, dataset=ALL, variant=method, **far), fpr[method].mean(0), theirs.mean(0))
     accuracy = {m: np.array([pd.read_csv(run / "accuracy.csv").accuracy[1] for run in folders[m][0]]) for m in methods}
     assert_paired(
-        cell(table, dataset="colon", method="mine", metric="accuracy"), accuracy["mine"], accuracy["ce_resnet"]
+        cell(table, dataset="colon", variant="mine", metric="accuracy"), accuracy["mine"], accuracy["ce_resnet"]
     )
-    assert set(table.data.query("method == 'supcon'")["ood_kind"]) == {"", "in_domain"}
+    assert set(table.data.query("variant == 'supcon'")["ood_kind"]) == {"", "in_domain"}
     assert "the seed and the splits of lone" in to_markdown(table)
     with pytest.raises(DfcError, match="Did you mean mine"):
         comparison(study, "mien")
@@ -182,7 +182,7 @@ def test_the_variant_that_validates_best_is_marked_whatever_it_tests_at(add_run,
     add_run(method="supcon")
     found = tables(runs)
     for name in ("accuracy", "comparison"):
-        assert set(found[name].data.query("chosen")["method"]) == {"ce_resnet (lr=0.01)"}
+        assert set(found[name].data.query("chosen")["variant"]) == {"ce_resnet (lr=0.01)"}
         assert "70.0†" in to_markdown(found[name]) and "† marks" in to_markdown(found[name])
 
 

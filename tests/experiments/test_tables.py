@@ -89,7 +89,7 @@ def test_datasets_weigh_equally_whatever_their_seeds(add_run, runs):
     add_run("colon", "supcon")
     many, few = far_fpr(many, "knn"), far_fpr(few, "knn")
     summary = tables(runs)["summary"]
-    row = cell(summary, method="ce_resnet", detector="knn", **FAR)
+    row = cell(summary, variant="ce_resnet", detector="knn", **FAR)
     assert (row["mean"], row["sd"]) == pytest.approx(
         ((many.mean() + few.mean()) / 2, ((many[:2] + few) / 2).std(ddof=1))
     )
@@ -105,7 +105,7 @@ def test_unlike_runs_are_kept_apart_and_explained(add_run, runs):
         add_run(seed=seed, sets=sets, config={"quick": False, "trainer": {"max_epochs": 300}})
     add_run("colon")
     study = load_study([runs])
-    counts = study.runs.query("dataset == 'eurosat'")["method"].value_counts().to_dict()
+    counts = study.runs.query("dataset == 'eurosat'")["variant"].value_counts().to_dict()
     assert counts == {"ce_resnet": 2, "ce_resnet (other OOD sets)": 1, "ce_resnet (quick)": 3}
     notes = " ".join(study.notes)
     for words in ("sets are [adjacent], not [adjacent, mnist]", "trainer.max_epochs is 2, not 300"):
@@ -132,7 +132,7 @@ def test_linked_runs_are_found(add_run, tmp_path):
 def test_names_that_look_like_numbers_stay_text(add_run, runs):
     add_run("007", "NA", sets=("NA", "1e3"), fpr={"null": (1, 2)})
     row = cell(tables(runs)["per_ood_set"], ood_set="NA", metric="fpr95")
-    assert (row["dataset"], row["method"], row["detector"]) == ("007", "NA", "null")
+    assert (row["dataset"], row["variant"], row["detector"]) == ("007", "NA", "null")
 
 
 def test_domainbed_table(add_run, runs):
@@ -147,11 +147,11 @@ def test_domainbed_table(add_run, runs):
     found = tables(runs)
     assert set(found) == {"domainbed", "seed_spread", "single_source", "comparison", "test_sets"}
     for domain, seeds, quoted in [("sketch", grid[3], 79.3), ("Average", grid.mean(0), 85.5)]:
-        row = cell(found["domainbed"], method="erm", domain=domain)
+        row = cell(found["domainbed"], variant="erm", domain=domain)
         assert (row["mean"], row["se"], row["published"]) == pytest.approx(
             (seeds.mean(), stats.sem(seeds, ddof=0), quoted)
         )
-    assert list(found["domainbed"].data.query("method == 'insure'")["domain"]) == ["sketch"]
+    assert list(found["domainbed"].data.query("variant == 'insure'")["domain"]) == ["sketch"]
     assert list(found["single_source"].data["domain"]) == [*PACS[1:], "Average"]
 
 

@@ -50,7 +50,7 @@ def edit(name, old, new):
 
 
 def methods():
-    return list(load_study([Path("runs")]).runs.sort_values("seed")["method"])
+    return list(load_study([Path("runs")]).runs.sort_values("seed")["variant"])
 
 
 @pytest.mark.parametrize(

@@ -284,7 +284,7 @@ def test_other_out_of_domain_images_are_not_averaged_in(program):
         own = ["--ood.folders={tuning: tuning}", "--ood.every_n_epochs=0", "--ood.detectors=[knn]"]
         program.fit(*own, f"--seed_everything={seed}")
     study = load_study([Path("runs")])
-    assert sorted(study.runs["method"]) == ["ce_resnet", "ce_resnet (other OOD images)"]
+    assert sorted(study.runs["variant"]) == ["ce_resnet", "ce_resnet (other OOD images)"]
     assert "other images" in study.notes[0]
 
 
@@ -336,7 +336,7 @@ def test_other_given_test_images_make_other_settings(program):
     assert len(keys) == len({settings for _, settings in keys}) == 2
     (first,) = Path("runs").glob("*seed0*")  # as an earlier release wrote it, which hashed no given splits
     (first / "run.json").write_text(json.dumps(record(first) | {"data_variant": None, "started": None}))
-    methods = load_study([Path("runs")]).runs.sort_values("seed")["method"]
+    methods = load_study([Path("runs")]).runs.sort_values("seed")["variant"]
     assert list(methods) == ["ce_resnet"] * 2 + ["ce_resnet (other data)"]
 
 

@@ -79,7 +79,7 @@ def test_an_extended_run_is_not_averaged_with_unbroken_ones(program):
     program.fit(*flags, "--seed_everything=1")
     study = load_study([Path("runs")])
     assert (
-        checkpoint(RUN)["global_step"] == 7 and study.runs["method"].nunique() == 2 and "trained on" in study.notes[0]
+        checkpoint(RUN)["global_step"] == 7 and study.runs["variant"].nunique() == 2 and "trained on" in study.notes[0]
     )
 
 

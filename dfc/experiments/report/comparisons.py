@@ -22,14 +22,14 @@ def comparison(study: Study, baseline: str | None) -> Table:
     rows = _figures(study)
     rows["baseline"] = rows["source_dataset"].map(_baselines(study.runs, baseline))
     on = [*SAME_TEST, "member", "ood_images", *_FIGURE, "baseline"]
-    is_baseline = rows["method"] == rows["baseline"]
+    is_baseline = rows["variant"] == rows["baseline"]
     pairs = rows[~is_baseline].merge(rows.loc[is_baseline, [*on, "value"]].rename(columns={"value": "baseline_value"}))
-    keys = ["method", "baseline", *_FIGURE]
+    keys = ["variant", "baseline", *_FIGURE]
     overall = _overall(pairs[pairs["target_domain"] == ""], keys)
     data = pd.concat([paired_change(pairs, ["dataset", *keys], "member"), overall], ignore_index=True)
-    names = data[["method", "baseline"]].itertuples(index=False)
-    data["comparison"] = [" against ".join(label("method", name) for name in pair) for pair in names]
-    data["chosen"] = study.is_chosen(data["dataset"], data["method"])
+    names = data[["variant", "baseline"]].itertuples(index=False)
+    data["comparison"] = [" against ".join(label("variant", name) for name in pair) for pair in names]
+    data["chosen"] = study.is_chosen(data["dataset"], data["variant"])
 
     caption = f"In percent. {PAIRED}"
     if (pairs["target_domain"] != "").any():
@@ -38,8 +38,8 @@ def comparison(study: Study, baseline: str | None) -> Table:
         caption += " OSCR is the open-set classification rate."
     if len(overall):
         caption += " Over datasets, each seed is averaged first."
-    if unpaired := sorted(set(rows.loc[~is_baseline, "method"]) - set(pairs["method"]) - set(rows["baseline"])):
-        names = ", ".join(label("method", name) for name in unpaired)
+    if unpaired := sorted(set(rows.loc[~is_baseline, "variant"]) - set(pairs["variant"]) - set(rows["baseline"])):
+        names = ", ".join(label("variant", name) for name in unpaired)
         caption += f" No run of the baseline has the seed and the splits of {names}."
     parts = {"Method": figure_cell("own_mean"), "Baseline": figure_cell("baseline_mean"), "Change": change_cell}
     layout = (["comparison", "detector"], ["ood_kind"], ["metric", "dataset"])
@@ -48,7 +48,7 @@ def comparison(study: Study, baseline: str | None) -> Table:
 
 def _figures(study: Study) -> pd.DataFrame:
     """Each run's `value` of every figure. A dataset's target domains are its `member`s."""
-    about = study.runs[[*SAME_TEST, "method", "target_domain", "task", "ood_sets", "ood_fingerprint"]]
+    about = study.runs[[*SAME_TEST, "variant", "target_domain", "task", "ood_sets", "ood_fingerprint"]]
     detection = by_kind(study.results).rename(columns={"dataset": "task"}).merge(about)
     images = (detection["ood_sets"] + detection["ood_fingerprint"]).where(detection["ood_kind"] != "in_domain", "")
     detection = detection.assign(
@@ -61,15 +61,15 @@ def _figures(study: Study) -> pd.DataFrame:
 
 def _baselines(runs: pd.DataFrame, wanted: str | None) -> dict[str, str]:
     """By dataset. The papers' is ERM on several domains and CE ResNet on one; without it, the first method serves."""
-    known = sorted({*runs["method"], *runs["recipe"]})
+    known = sorted({*runs["variant"], *runs["method"]})
     if wanted is not None and wanted not in known:
         raise DfcError(f"No run is of the method {wanted!r}.{suggestion(wanted, known)} There are: {'; '.join(known)}.")
     baselines = {}
     for dataset, own in runs.groupby("dataset"):
         name = wanted or ("erm" if (own["target_domain"] != "").any() else "ce_resnet")
-        named = own["method"][(own["method"] == name) | (own["recipe"] == name)]
-        candidates = named if len(named) or wanted else own["method"]
-        baselines[dataset] = min(candidates, key=lambda method: rank("method", method), default=name)
+        named = own["variant"][(own["variant"] == name) | (own["method"] == name)]
+        candidates = named if len(named) or wanted else own["variant"]
+        baselines[dataset] = min(candidates, key=lambda variant: rank("variant", variant), default=name)
     return baselines
 
 
@@ -82,7 +82,7 @@ def _overall(pairs: pd.DataFrame, keys: list[str], name: str = ALL) -> pd.DataFr
 def strongest_baseline(results: pd.DataFrame, custom: Collection[str]) -> Table:
     """dfc's detectors and the users' own, which `custom` names, each less the best of the others."""
     values = by_kind(results).query("metric == 'fpr95'")
-    keys = ["method", "detector", "ood_kind"]
+    keys = ["variant", "detector", "ood_kind"]
     ours = set(OURS) - set(custom)
     rivals = values[~values["detector"].map(base_of).isin(ours)]
     rivals = rivals.rename(columns={"detector": "baseline", "value": "baseline_value"})
@@ -111,7 +111,7 @@ def strongest_baseline(results: pd.DataFrame, custom: Collection[str]) -> Table:
     parts = {"FPR@95 ↓": figure_cell("own_mean"), "Baseline": baseline_cell, "Change": change_cell}
     title = "Against the strongest baseline"
     return Table(
-        "strongest_baseline", title, caption, data, ["ood_kind", "dataset"], [], ["method", "detector"], parts=parts
+        "strongest_baseline", title, caption, data, ["ood_kind", "dataset"], [], ["variant", "detector"], parts=parts
     )
 
 

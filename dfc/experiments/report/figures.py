@@ -85,7 +85,7 @@ def seed_charts(rows: pd.DataFrame) -> Iterator[Chart]:
 def change_charts(changes: pd.DataFrame) -> Iterator[Chart]:
     """`changes` has the comparison's rows of FPR@95 for one method and dataset."""
     for baseline, rows in changes.groupby("baseline"):
-        title = f"Change from {label('method', baseline)}, paired by seed"
+        title = f"Change from {label('variant', baseline)}, paired by seed"
         yield Chart("comparison", title, partial(_changes, rows=rows), 1.3 + 0.22 * rows["detector"].nunique())
 
 

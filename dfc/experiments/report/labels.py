@@ -53,7 +53,7 @@ _NAMES = {
         "untrained": "Before training",
         "dinov2": "DINOv2",
     },
-    "method": {
+    "variant": {
         "ce_resnet": "CE ResNet",
         "ce_dinov2": "CE DINOv2",
         "supcon": "SupCon ResNet",

@@ -15,7 +15,7 @@ from dfc.experiments.report.table import PAIRED, Cell, Row, Table, change_cell, 
 GENERALISATION = "Accuracy ↑ on the target domain in percent, ± DomainBed's standard error across seeds."
 SAME_TEST = ["dataset", "seed", "held_out_classes", "data_fingerprint", "splits_fingerprint"]  # what a pair shares
 _SAME_TARGET = [*SAME_TEST, "target_domain", "domain"]
-_GROUP = ["dataset", "method", "recipe"]
+_GROUP = ["dataset", "variant", "method"]
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ ABLATIONS = (
 
 def model_tables(study: Study) -> list[Table]:
     """Some may have no rows."""
-    chosen = study.is_chosen(study.accuracy["task"], study.accuracy["method"])
+    chosen = study.is_chosen(study.accuracy["task"], study.accuracy["variant"])
     plain, unseen = _by_protocol(study.accuracy.assign(chosen=chosen))
     tables = [_collapse(study.collapse), _effective_rank(study.collapse), _accuracy(plain)]
     if len(unseen):
@@ -92,10 +92,10 @@ def _test_sets(study: Study) -> Table:
 
 def _accuracy(rows: pd.DataFrame) -> Table:
     names = rows["dataset"].where(rows["domain"] == rows["dataset"], rows["dataset"] + " → " + rows["domain"])
-    data = across_seeds(rows.assign(dataset=names), ["dataset", "method", "split", "chosen"])
+    data = across_seeds(rows.assign(dataset=names), ["dataset", "variant", "split", "chosen"])
     data = data[[*data.columns.drop("chosen"), "chosen"]]
     caption = "On the known classes. Mean ± standard deviation across seeds, in percent."
-    return Table("accuracy", "Accuracy ↑", caption, data, ["dataset"], ["method", "split"])
+    return Table("accuracy", "Accuracy ↑", caption, data, ["dataset"], ["variant", "split"])
 
 
 def _unseen(rows: pd.DataFrame) -> pd.DataFrame:
@@ -134,15 +134,15 @@ def _with_average(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
 
 
 def _is_ablated(rows: pd.DataFrame, keys: tuple[str, ...]) -> pd.Series:
-    return rows["variant"].map(lambda variant: variant.without(keys) != variant).astype("bool")
+    return rows["definition"].map(lambda definition: definition.without(keys) != definition).astype("bool")
 
 
 def _domainbed(rows: pd.DataFrame) -> Table:
     data = _by_target(rows).merge(published.domainbed(), how="left")
-    ablated = rows["method"][_is_ablated(rows, tuple(key for ablation in ABLATIONS for key in ablation.keys))]
-    data.loc[data["method"].isin(ablated), ["published", "published_source"]] = None  # those are of the whole method
+    ablated = rows["variant"][_is_ablated(rows, tuple(key for ablation in ABLATIONS for key in ablation.keys))]
+    data.loc[data["variant"].isin(ablated), ["published", "published_source"]] = None  # those are of the whole method
     source = "; ".join(data["published_source"].dropna().unique()) + "."
-    layout, cell = (["method"], ["domain"], ["dataset"]), partial(mean_cell, spread="se")
+    layout, cell = (["variant"], ["domain"], ["dataset"]), partial(mean_cell, spread="se")
     return Table("domainbed", "Unseen domains", GENERALISATION, data, *layout, cell, source=source)
 
 
@@ -151,7 +151,7 @@ def _single_source(rows: pd.DataFrame) -> Table:
     caption = f"A row is the source, and a column the target. {GENERALISATION}"
     cell = partial(mean_cell, spread="se")
     title = "Fewer source domains"
-    return Table("single_source", title, caption, data, ["method", "source"], ["domain"], ["dataset"], cell)
+    return Table("single_source", title, caption, data, ["variant", "source"], ["domain"], ["dataset"], cell)
 
 
 def _seed_spread(rows: pd.DataFrame) -> Table:
@@ -163,16 +163,16 @@ def _seed_spread(rows: pd.DataFrame) -> Table:
     names = {"Least": "min", "Most": "max", "Mean": "mean", "Deviation": "sd"}
     parts = {name: figure_cell(column) for name, column in names.items()}
     data, title = data[data["n"] > 1], "Spread over seeds"
-    return Table("seed_spread", title, caption, data, ["domain"], [], ["dataset", "method"], parts=parts)
+    return Table("seed_spread", title, caption, data, ["domain"], [], ["dataset", "variant"], parts=parts)
 
 
 def _ablation(ablation: Ablation, rows: pd.DataFrame) -> Table:
-    names = {"variant": "plain", "method": "baseline", "value": "baseline_value"}
-    plain = rows["variant"].map(lambda variant: variant.without(ablation.keys))
+    names = {"definition": "plain", "variant": "baseline", "value": "baseline_value"}
+    plain = rows["definition"].map(lambda definition: definition.without(ablation.keys))
     pairs = rows.assign(plain=plain).merge(rows[[*_SAME_TARGET, *names]].rename(columns=names))
-    pairs = pairs[pairs["method"] != pairs["baseline"]]
+    pairs = pairs[pairs["variant"] != pairs["baseline"]]
     # A baseline's other seeds are left out, or its row and a variant's would not differ by the printed change.
-    partners = pairs[[*_SAME_TARGET, "baseline"]].drop_duplicates().rename(columns={"baseline": "method"})
+    partners = pairs[[*_SAME_TARGET, "baseline"]].drop_duplicates().rename(columns={"baseline": "variant"})
     shown = pd.concat([rows[_is_ablated(rows, ablation.keys)], rows.merge(partners)], ignore_index=True)
     changes = paired_change(pairs, [*_GROUP, "baseline"], "domain").rename(columns={"members": "domains"})
     data = pd.concat([_by_target(shown), changes.assign(domain=CHANGE)], ignore_index=True)
@@ -184,11 +184,11 @@ def _ablation(ablation: Ablation, rows: pd.DataFrame) -> Table:
         return replace(change, note=", ".join(filter(None, [change.note, targets])))
 
     caption = f"{ablation.caption} {GENERALISATION} A change is from the plain row, over the targets of both. {PAIRED}"
-    return Table(ablation.name, ablation.title, caption, data, ["method"], ["domain"], ["dataset"], cell)
+    return Table(ablation.name, ablation.title, caption, data, ["variant"], ["domain"], ["dataset"], cell)
 
 
 def _collapse(rows: pd.DataFrame) -> Table:
-    keys = ["dataset", "method", "reader", "features"]
+    keys = ["dataset", "variant", "reader", "features"]
     rows = rows.assign(dataset=rows["task"], value=rows["bits"]).dropna(subset="value")
     data = across_seeds(rows, keys).join(rows.groupby(keys)["error"].mean(), on=keys)
 
@@ -200,15 +200,17 @@ def _collapse(rows: pd.DataFrame) -> Table:
         "detector or a linear probe. A low bound does not prove that the information is gone. Mean ± standard "
         "deviation across seeds."
     )
-    return Table("collapse", "Domain information", caption, data, ["dataset"], ["reader", "features"], ["method"], cell)
+    return Table(
+        "collapse", "Domain information", caption, data, ["dataset"], ["reader", "features"], ["variant"], cell
+    )
 
 
 def _effective_rank(rows: pd.DataFrame) -> Table:
-    keys = ["dataset", "method", "features"]
+    keys = ["dataset", "variant", "features"]
     rows = rows.assign(dataset=rows["task"], value=rows["effective_rank"]).dropna(subset="value")
     data = across_seeds(rows.drop_duplicates([*keys, "seed"]), keys)  # both readers' rows hold it
     caption = (
         "How many directions the features spread over. A rank near the number of classes is a sign of collapse. "
         "Mean ± standard deviation across seeds."
     )
-    return Table("effective_rank", "Effective rank", caption, data, ["dataset"], ["features"], ["method"])
+    return Table("effective_rank", "Effective rank", caption, data, ["dataset"], ["features"], ["variant"])

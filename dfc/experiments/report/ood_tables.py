@@ -11,7 +11,7 @@ from dfc.experiments.report.table import PAIRED, Cell, Row, Table, change_cell
 from dfc.ood.metrics import METRICS
 
 FIGURES = [*METRICS, "oscr"]
-CELL = ["method", "recipe", "detector", "ood_kind", "metric"]
+CELL = ["variant", "method", "detector", "ood_kind", "metric"]
 LOWER_IS_BETTER = ["fpr95", "fpr95_id_positive"]
 _PAPER = "Yang et al., Domain Feature Collapse"
 SPREAD = "Mean ± standard deviation across seeds, in percent."
@@ -59,7 +59,7 @@ def ood_tables(results: pd.DataFrame, held_out: pd.DataFrame) -> list[Table]:
 
 
 def _papers(values: pd.DataFrame) -> str:
-    return f"{_PAPER}{' and arXiv 2603.11269' * ('tgt' in set(values['recipe']))}, for these same datasets."
+    return f"{_PAPER}{' and arXiv 2603.11269' * ('tgt' in set(values['method']))}, for these same datasets."
 
 
 def _levels_caption(values: pd.DataFrame) -> str:
@@ -69,22 +69,22 @@ def _levels_caption(values: pd.DataFrame) -> str:
 
 def _per_dataset(values: pd.DataFrame) -> Table:
     data = _mark_best(with_published(across_seeds(values, ["dataset", *CELL])), ["dataset", "ood_kind"])
-    layout = (["ood_kind", "detector"], ["dataset"], ["method", "metric"])
+    layout = (["ood_kind", "detector"], ["dataset"], ["variant", "metric"])
     return Table("per_dataset", "By dataset", _levels_caption(values), data, *layout, source=_papers(values))
 
 
 def _per_ood_set(values: pd.DataFrame) -> Table:
     data = _mark_best(with_published(across_seeds(values, ["dataset", "ood_set", *CELL])), ["dataset", "ood_set"])
-    layout = (["detector"], ["ood_set"], ["dataset", "method", "metric"])
+    layout = (["detector"], ["ood_set"], ["dataset", "variant", "metric"])
     return Table("per_ood_set", "By OOD set", _levels_caption(values), data, *layout, source=f"{_PAPER}, Table 3.")
 
 
 def _per_held_out_class(rows: pd.DataFrame) -> Table:
-    keys = ["dataset", "method", "label", "detector"]
+    keys = ["dataset", "variant", "label", "detector"]
     values = rows.assign(dataset=rows["task"]).melt(keys, FIGURES, "metric", "value")
     caption = f"Each class against the known ones, over the seeds that held it out. {SPREAD}"
     columns, lines = sorted(["label", "detector"], key=lambda key: rows[key].nunique())  # the shorter list goes across
-    layout = ([lines], [columns], ["dataset", "method", "metric"])
+    layout = ([lines], [columns], ["dataset", "variant", "metric"])
     return Table("per_held_out_class", "By held-out class", caption, across_seeds(values, [*keys, "metric"]), *layout)
 
 
@@ -115,7 +115,7 @@ def _summary(name: str, title: str, values: pd.DataFrame) -> Table:
     datasets = ", ".join(label("dataset", name) for name in sorted(set(values["dataset"])))
     caption = f"{datasets}{', at equal weight' * (values['dataset'].nunique() > 1)}. {_levels_caption(values)}"
     data = _mark_best(_over_datasets(values), ["ood_kind", "datasets"]) if len(values) else values
-    return Table(name, title, caption, data, ["detector"], ["method", "ood_kind"], ["metric"], source=_papers(values))
+    return Table(name, title, caption, data, ["detector"], ["variant", "ood_kind"], ["metric"], source=_papers(values))
 
 
 def _per_percentile(values: pd.DataFrame) -> Table:
@@ -124,14 +124,14 @@ def _per_percentile(values: pd.DataFrame) -> Table:
     if rest["dataset"].nunique() > 1:
         data = pd.concat([_over_datasets(rest).assign(dataset=ALL_BUT_ROCK), data], ignore_index=True)
     caption = f"The number after DF is the percentile of the filter's threshold; DF alone has the run's own. {SPREAD}"
-    layout, source = (["detector"], ["method", "ood_kind"], ["dataset", "metric"]), f"{_PAPER}, Tables 10 and 11."
+    layout, source = (["detector"], ["variant", "ood_kind"], ["dataset", "metric"]), f"{_PAPER}, Tables 10 and 11."
     return Table("per_percentile", "By filter percentile", caption, data, *layout, source=source)
 
 
 def _mark_best(summary: pd.DataFrame, within: list[str]) -> pd.DataFrame:
     loss = summary["mean"].round(1) * summary["metric"].isin(LOWER_IS_BETTER).map({True: 1, False: -1})
     loss = loss.where(summary["detector"] != "pt_knn")
-    rivals = loss.groupby([summary[key] for key in ("method", "metric", *within)])
+    rivals = loss.groupby([summary[key] for key in ("variant", "metric", *within)])
     return summary.assign(best=(loss == rivals.transform("min")) & (rivals.transform("count") > 1))
 
 
@@ -175,7 +175,7 @@ def _wilcoxon(values: pd.DataFrame) -> Table:
         "test, uncorrected. Fewer than five seeds cannot reach 0.05."
     )
     title, source = "Does the filter help?", f"{_PAPER}, Table 12."
-    return Table("wilcoxon", title, caption, data, ["dataset"], ["method"], ["detector"], parts=parts, source=source)
+    return Table("wilcoxon", title, caption, data, ["dataset"], ["variant"], ["detector"], parts=parts, source=source)
 
 
 def _fused(values: pd.DataFrame) -> Table:
@@ -187,4 +187,4 @@ def _fused(values: pd.DataFrame) -> Table:
 
     cell = partial(change_cell, digits=2)
     caption = f"FPR@95 ↓ of the fused detector minus that of the other detector. {PAIRED}"
-    return Table("fused", "Does fusion help?", caption, data, ["dataset"], ["ood_kind", "baseline"], ["method"], cell)
+    return Table("fused", "Does fusion help?", caption, data, ["dataset"], ["ood_kind", "baseline"], ["variant"], cell)

@@ -18,7 +18,7 @@ from dfc.runs.folder import RunFolder
 from dfc.runs.record import Record
 from dfc.runs.settings import Settings
 
-KEYS = list(record.KEYS)
+KEYS = ["variant" if key == "method" else key for key in record.KEYS]
 
 
 class _Columns(NamedTuple):
@@ -43,7 +43,7 @@ _BUDGET = {
     "data.max_images": "at most {} images",
 }
 _FINGERPRINTS = ["data_fingerprint", "splits_fingerprint", "ood_fingerprint"]
-_OF_EVERY_ROW = [*KEYS, "recipe", "variant", "task", "held_out_classes", "ood_sets", *_FINGERPRINTS]
+_OF_EVERY_ROW = [*KEYS, "method", "definition", "task", "held_out_classes", "ood_sets", *_FINGERPRINTS]
 _CAUSES = {
     "trained on": "its training was extended after it had finished",
     "other OOD images": "its tuning set or its OOD sets hold other images",
@@ -60,9 +60,9 @@ class _Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Study:
-    """`method` is a variant's name, such as `supcon (lr=0.1)`, and `recipe` the method that the run recorded.
+    """`method` is that which a run recorded, and `variant` tells its settings apart, as in `supcon (lr=0.1)`.
 
-    Within a dataset, method and target domain, runs differ in the seed alone. `task` names a dataset with its target.
+    Within a dataset, variant and target domain, runs differ in the seed alone. `task` names a dataset with its target.
     """
 
     runs: pd.DataFrame
@@ -78,14 +78,14 @@ class Study:
         """The names of the users' own."""
         return set().union(*self.runs["custom_detectors"])
 
-    def is_chosen(self, tasks: pd.Series, methods: pd.Series) -> list[bool]:
+    def is_chosen(self, tasks: pd.Series, variants: pd.Series) -> list[bool]:
         """For each pair: whether validation images would choose that variant of its method, on the seeds of all."""
         chosen = set()
-        for (task, _), rows in self.accuracy.query("split == 'val'").groupby(["task", "recipe"]):
-            means = rows.pivot_table("accuracy", ["seed", "splits_fingerprint"], "method").dropna().mean().round(9)
+        for (task, _), rows in self.accuracy.query("split == 'val'").groupby(["task", "method"]):
+            means = rows.pivot_table("accuracy", ["seed", "splits_fingerprint"], "variant").dropna().mean().round(9)
             if means.max() > means.min():
-                chosen |= {(task, method) for method in means.index[means == means.max()]}
-        return [pair in chosen for pair in zip(tasks, methods, strict=True)]
+                chosen |= {(task, variant) for variant in means.index[means == means.max()]}
+        return [pair in chosen for pair in zip(tasks, variants, strict=True)]
 
 
 def read_study(folders: Found) -> Study:
@@ -93,7 +93,7 @@ def read_study(folders: Found) -> Study:
     found, assumed = _with_older_runs_joined([_open(folder, name) for folder, name in folders.finished.items()])
     found.sort(key=lambda run: (*run.record.keys.values(), run.folder.precedence))
     runs = pd.DataFrame(map(_describe, found))
-    repeated = runs.duplicated(KEYS)
+    repeated = runs.duplicated(list(record.KEYS))
     remarks = {
         "Left out because they are unfinished": folders.unfinished,
         "Left out because they repeat a seed that is already counted": list(runs["run"][repeated]),
@@ -106,7 +106,6 @@ def read_study(folders: Found) -> Study:
         files[name] = list(map(_mark_own, files[name], runs["custom_detectors"]))
     runs["custom_detectors"] = [{_own_name(name, own) for name in own} for own in runs["custom_detectors"]]
     runs["ood_sets"] = [", ".join(sorted(set(rows["ood_set"]))) for rows in files["results"]]
-    runs = runs.rename(columns={"method": "recipe"})
     runs = runs.join(name_variants(runs))
     runs["task"] = runs["dataset"] + runs["target_domain"].map(lambda target: f" → {target}" if target else "")
     keys = runs[_OF_EVERY_ROW]
@@ -148,11 +147,11 @@ def _completed_from(old: _Run, new: _Run) -> _Run:
         return {sample for sample, split in rows if split in (part, _HELD_OUT_OF[part])}
 
     config = replace(old.config, contents=old.config.contents_shared_with(new.config) | old.record.contents)
-    variant = old.record.data_variant
-    if variant is None and set(new.record.data_variant or ()) == {"given_splits"}:
+    data_variant = old.record.data_variant
+    if data_variant is None and set(new.record.data_variant or ()) == {"given_splits"}:
         has_same_parts = all(samples(old, part) == samples(new, part) for part in new.record.given_parts)
-        variant = new.record.data_variant if has_same_parts else None
-    return old._replace(config=config, record=config.identified(replace(old.record, data_variant=variant)))
+        data_variant = new.record.data_variant if has_same_parts else None
+    return old._replace(config=config, record=config.identified(replace(old.record, data_variant=data_variant)))
 
 
 def _describe(run: _Run) -> dict[str, Any]:
@@ -204,24 +203,24 @@ def _read_rows(run: RunFolder, name: str) -> pd.DataFrame:
 
 def _caveats(runs: pd.DataFrame) -> list[str]:
     notes = []
-    for (dataset, _), group in runs.groupby(["dataset", "recipe"]):
-        variants = dict(list(group.groupby("method")))
+    for (dataset, _), group in runs.groupby(["dataset", "method"]):
+        variants = dict(list(group.groupby("variant")))
         plainest = min(variants, key=len)
         first = variants[plainest]
-        for method, members in variants.items():
-            variant = members["variant"].iloc[0]
-            if method != plainest and (not variant.is_told_by_name or _is_quick(first) != variant.is_quick):
-                notes.append(f"On {dataset}, {method} is kept apart from {plainest}: {_differences(members, first)}.")
-    if (runs["method"] != runs["recipe"]).any():
+        for variant, members in variants.items():
+            definition = members["definition"].iloc[0]
+            if variant != plainest and (not definition.is_told_by_name or _is_quick(first) != definition.is_quick):
+                notes.append(f"On {dataset}, {variant} is kept apart from {plainest}: {_differences(members, first)}.")
+    if (runs["variant"] != runs["method"]).any():
         notes.append("Brackets after a method's name say how those runs differ. Each name is averaged on its own.")
-    for method, group in runs[runs["ood_sets"] != ""].groupby("method"):
+    for variant, group in runs[runs["ood_sets"] != ""].groupby("variant"):
         tasks = group.drop_duplicates("task").groupby("ood_sets")["task"].agg(list)
         if len(tasks) > 1:
             lists = "; ".join(f"{some(names)} ({sets})" for sets, names in tasks.items())
-            notes.append(f"Means over datasets for {method} span different OOD sets: {lists}.")
+            notes.append(f"Means over datasets for {variant} span different OOD sets: {lists}.")
         if group.groupby("task")["seed"].agg(frozenset).nunique() > 1:
             notes.append(
-                f"The datasets of {method} have different seeds. A mean over datasets uses every run; "
+                f"The datasets of {variant} have different seeds. A mean over datasets uses every run; "
                 "its spread and intervals use the seeds that all of them have."
             )
     return notes
@@ -229,8 +228,8 @@ def _caveats(runs: pd.DataFrame) -> list[str]:
 
 def _unlike_published(runs: pd.DataFrame) -> list[str]:
     notes = []
-    groups = runs.groupby(["dataset", "method"])
-    quick = [f"{method} on {dataset}" for (dataset, method), members in groups if _is_quick(members)]
+    groups = runs.groupby(["dataset", "variant"])
+    quick = [f"{variant} on {dataset}" for (dataset, variant), members in groups if _is_quick(members)]
     if quick:
         notes.append(
             f"These runs used the quick preset, so they are not comparable with published figures: {some(quick)}."
@@ -250,15 +249,15 @@ def _departures(runs: pd.DataFrame) -> list[str]:
     """For each group that gets published figures beside it, how its settings differ from its method's file."""
     departures = []
     datasets = {*DOMAIN_BENCH, *published.domainbed()["dataset"]}
-    for (dataset, method), variant in runs[runs["dataset"].isin(datasets)].groupby(["dataset", "method"]):
-        changes = published.departures(variant["config"].iloc[0].values, variant["recipe"].iloc[0])
-        if changes and not _is_quick(variant):  # that has its own note
-            departures.append(f"{method} on {dataset} has {some(changes, most=3)}")
+    for (dataset, variant), members in runs[runs["dataset"].isin(datasets)].groupby(["dataset", "variant"]):
+        changes = published.departures(members["config"].iloc[0].values, members["method"].iloc[0])
+        if changes and not _is_quick(members):  # that has its own note
+            departures.append(f"{variant} on {dataset} has {some(changes, most=3)}")
     return departures
 
 
-def _differences(variant: pd.DataFrame, first: pd.DataFrame) -> str:
-    ours, theirs = variant.iloc[0], first.iloc[0]
+def _differences(members: pd.DataFrame, first: pd.DataFrame) -> str:
+    ours, theirs = members.iloc[0], first.iloc[0]
     if not (keys := differing_keys(ours["config"], theirs["config"])):
         sets = f"its OOD sets are [{ours['ood_sets']}], not [{theirs['ood_sets']}]"
         return _CAUSES.get(hidden_difference(ours, theirs), sets)
@@ -267,8 +266,8 @@ def _differences(variant: pd.DataFrame, first: pd.DataFrame) -> str:
     return f"its settings are {ours['settings']}, not {theirs['settings']} ({changes})"
 
 
-def _is_quick(variant: pd.DataFrame) -> bool:
-    return variant["variant"].iloc[0].is_quick
+def _is_quick(members: pd.DataFrame) -> bool:
+    return members["definition"].iloc[0].is_quick
 
 
 def some(names: list[str], separator: str = ", ", most: int = 5) -> str:

@@ -20,7 +20,7 @@ _MOST_CHANGES, _LONGEST_VALUE = 4, 32  # in a name
 class Variant:
     """A method, and how some of its runs differ from the others."""
 
-    recipe: str
+    method: str
     is_quick: bool = False
     changes: tuple[tuple[str, str], ...] = ()  # plain keys, with their values as text
     other: str = ""  # a difference that no setting shows, such as the images
@@ -35,7 +35,7 @@ class Variant:
         if len(self.changes) > _MOST_CHANGES:
             words.append(f"{len(self.changes) - _MOST_CHANGES} more")
         words = [*(["quick"] if self.is_quick and marks_quick else []), *words, *filter(None, [self.other])]
-        return f"{self.recipe} ({', '.join(words)})" if words else self.recipe
+        return f"{self.method} ({', '.join(words)})" if words else self.method
 
     @property
     def is_told_by_name(self) -> bool:
@@ -59,8 +59,8 @@ class _Group:
         return shown_values(self.first["config"])
 
     @property
-    def recipe(self) -> str:
-        return self.first["recipe"]
+    def method(self) -> str:
+        return self.first["method"]
 
     @property
     def is_quick(self) -> bool:
@@ -83,22 +83,22 @@ def differing_keys(ours: Settings, theirs: Settings) -> list[str]:
 
 
 def name_variants(runs: pd.DataFrame) -> pd.DataFrame:
-    """Each run's `variant`, and its name as `method`. A name means the same on every dataset."""
-    groups = [_Group(members) for _, members in runs.groupby(["recipe", "dataset", "settings"])]
+    """The name of each run's `variant`, and its `definition`. A name means the same on every dataset."""
+    groups = [_Group(members) for _, members in runs.groupby(["method", "dataset", "settings"])]
     groups.sort(
         key=lambda group: (group.first["was_trained_on"], -len(group.runs), group.first["started"], group.first["run"])
     )
-    partly_quick = {a.recipe for a, b in _rivals(groups) if a.is_quick != b.is_quick}
+    partly_quick = {a.method for a, b in _rivals(groups) if a.is_quick != b.is_quick}
     # The quick preset changes a dozen settings at once, so quick runs are compared with each other.
     changes = _changes([group for group in groups if group.is_quick])
     changes |= _changes([group for group in groups if not group.is_quick])
 
     named, holders = [], dict[tuple[str, str], _Group]()
     for group in groups:
-        marks_quick = group.recipe in partly_quick
-        variant = Variant(group.recipe, group.is_quick, tuple(sorted(changes[group].items())))
+        marks_quick = group.method in partly_quick
+        variant = Variant(group.method, group.is_quick, tuple(sorted(changes[group].items())))
         variant = _unique(variant, group, holders, marks_quick=marks_quick)
-        columns = {"variant": variant, "method": variant.name(marks_quick=marks_quick)}
+        columns = {"definition": variant, "variant": variant.name(marks_quick=marks_quick)}
         named.append(pd.DataFrame([columns] * len(group.runs), index=group.runs.index))
     return pd.concat(named)
 
@@ -106,7 +106,7 @@ def name_variants(runs: pd.DataFrame) -> pd.DataFrame:
 def _rivals(groups: Sequence[_Group]) -> list[tuple[_Group, _Group]]:
     """The pairs that need different names."""
     pairs = combinations(groups, 2)
-    return [(a, b) for a, b in pairs if a.recipe == b.recipe and a.first["dataset"] == b.first["dataset"]]
+    return [(a, b) for a, b in pairs if a.method == b.method and a.first["dataset"] == b.first["dataset"]]
 
 
 def _changes(groups: Sequence[_Group]) -> dict[_Group, dict[str, str]]:
@@ -114,10 +114,10 @@ def _changes(groups: Sequence[_Group]) -> dict[_Group, dict[str, str]]:
     contested: dict[tuple[str, str], set[str]] = {}
     for a, b in _rivals(groups):
         for key in differing_keys(a.first["config"], b.first["config"]):
-            contested.setdefault((a.recipe, key), set()).update((a.text(key), b.text(key)))
+            contested.setdefault((a.method, key), set()).update((a.text(key), b.text(key)))
     changes: dict[_Group, dict[str, str]] = {group: {} for group in groups}
-    for (recipe, key), seen in contested.items():
-        for group, usual in _usual(key, [group for group in groups if group.recipe == recipe]).items():
+    for (method, key), seen in contested.items():
+        for group, usual in _usual(key, [group for group in groups if group.method == method]).items():
             if group.text(key) in seen - {usual}:
                 changes[group][key] = group.text(key)
 
@@ -125,7 +125,7 @@ def _changes(groups: Sequence[_Group]) -> dict[_Group, dict[str, str]]:
     said = {change for own in changes.values() for change in own.items()}
     for group, (key, value) in product(groups, said):
         has_it = key in group.values and key not in ADDED and group.text(key) == value  # ADDED is filled in for all
-        if has_it and (group.recipe, key) not in contested and value != _as_text(_default(key, group)):
+        if has_it and (group.method, key) not in contested and value != _as_text(_default(key, group)):
             changes[group][key] = value
     return changes
 
@@ -141,7 +141,7 @@ def _usual(key: str, groups: Sequence[_Group]) -> dict[_Group, str | None]:
 
 def _default(key: str, group: _Group) -> Any:
     """As the method's file sets it, or else the dataset's, or else the model's class."""
-    if key in (values := shipped_values(group.first["dataset"]) | shipped_values(f"method/{group.recipe}")):
+    if key in (values := shipped_values(group.first["dataset"]) | shipped_values(f"method/{group.method}")):
         return values[key]
     section, _, argument = key.partition(".")
     package, _, name = str(group.values.get("model.class_path")).rpartition(".")

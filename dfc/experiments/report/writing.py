@@ -35,13 +35,13 @@ def write_report(study: Study, tables: list[Table], out: Path, title: str) -> No
         lines += [f"- **{formats.escape_markdown(name)}**: {text}" for name, text in meanings.items()]
     files: dict[str, str | bytes] = {
         "report.md": "\n".join([*lines, "", *map(formats.to_markdown, tables)]),
-        "runs.csv": csv_text(study.runs[[*KEYS, "held_out_classes", "ood_sets", "run", "commits"]]),
-        "per_seed.csv": csv_text(_per_seed(study), _DIGITS),
+        "runs.csv": _csv(study.runs[[*KEYS, "held_out_classes", "ood_sets", "run", "commits"]]),
+        "per_seed.csv": _csv(_per_seed(study)),
     }
     for table in tables:
         # A table's own file is read without the report's notes.
         alone = replace(table, source=" ".join([table.source, *study.unlike_published]).strip())
-        files[f"{table.name}.csv"] = csv_text(table.data, _DIGITS)
+        files[f"{table.name}.csv"] = _csv(table.data)
         files |= {f"{table.name}.md": formats.to_markdown(alone), f"{table.name}.tex": formats.to_latex(alone)}
     check_folder(out, _KIND, [_PAGE, *files], _unlisted(out))  # before the figures, which are slow
     gallery, drawings = _gallery(study, tables)
@@ -71,6 +71,11 @@ def study_tables(study: Study, baseline: str | None = None) -> list[Table]:
     return [table for table in (*tables, *model_tables(study)) if not table.data.empty]
 
 
+def _csv(rows: pd.DataFrame) -> str:
+    """The files have always called a variant's name `method`, and its method `recipe`."""
+    return csv_text(rows.rename(columns={"variant": "method", "method": "recipe"}), _DIGITS)
+
+
 def _unlisted(out: Path) -> list[str]:
     """The files of a report from before manifests. Its page has their sections, and may list their digests."""
     page = (out / _PAGE).read_text(encoding="utf-8", errors="replace") if (out / _PAGE).is_file() else ""
@@ -96,7 +101,7 @@ def _per_seed(study: Study) -> pd.DataFrame:
 def _methods(study: Study) -> list[str]:
     """How the figures were made."""
     versions, rules = (sorted(set(study.runs[key])) for key in ("version", "checkpoint_chosen_by"))
-    trainings = study.runs[study.runs["training"] != ""].groupby("training")["method"].unique()
+    trainings = study.runs[study.runs["training"] != ""].groupby("training")["variant"].unique()
     metrics = (
         "FPR@95 is the share of known images flagged at the threshold that catches 95% of the OOD images: "
         "OOD is the positive class. "
@@ -104,7 +109,7 @@ def _methods(study: Study) -> list[str]:
         * bool(study.results["oscr"].notna().any())
     )
     return [
-        *(f"{' and '.join(label('method', name) for name in names)}: {how}." for how, names in trainings.items()),
+        *(f"{' and '.join(label('variant', name) for name in names)}: {how}." for how, names in trainings.items()),
         f"The checkpoint that is tested was chosen by: {'; '.join(rules)}.",
         f"{metrics if len(study.results) else ''}↓ means that lower is better, and ↑ that higher is.",
         f"Reported by dfc {__version__}, from runs of dfc {', '.join(versions)}.",
@@ -116,24 +121,24 @@ def _headlines(tables: list[Table]) -> list[dict[str, Any]]:
     if not tables or not tables[0].name.startswith("summary"):
         return []
     cards = []
-    for method, rows in tables[0].data.query("metric == 'fpr95' and detector in ['knn', 'df_knn']").groupby("method"):
+    for variant, rows in tables[0].data.query("metric == 'fpr95' and detector in ['knn', 'df_knn']").groupby("variant"):
         means = rows.pivot(index="ood_kind", columns="detector", values="mean").reindex(list(KINDS)[::-1]).dropna()
         if means.shape[1] == 2 and rows.groupby("ood_kind")["datasets"].nunique().max() == 1:
             changes = [(KINDS[kind], pair["knn"], pair["df_knn"]) for kind, pair in means.iterrows()]
             datasets = [label("dataset", name) for name in max(rows["datasets"], key=len).split(", ")]
-            cards.append({"method": method, "changes": changes, "datasets": ", ".join(datasets)})
-    return sorted(cards, key=lambda card: rank("method", card["method"]))
+            cards.append({"variant": variant, "changes": changes, "datasets": ", ".join(datasets)})
+    return sorted(cards, key=lambda card: rank("variant", card["variant"]))
 
 
 def _gallery(study: Study, tables: list[Table]) -> tuple[list[dict[str, Any]], dict[str, str | bytes]]:
     """The page's panes of figures, and the PDF files by name."""
-    groups = sorted(_charts(study, tables), key=lambda group: (rank("dataset", group[0]), rank("method", group[1])))
+    groups = sorted(_charts(study, tables), key=lambda group: (rank("dataset", group[0]), rank("variant", group[1])))
     panes, files = [], dict[str, str | bytes]()
     with progress_bar("Drawing", sum(len(charts) for *_, charts in groups), "figures") as bar:
-        for task, method, charts in groups:
-            choice, shown = [label("dataset", task), label("method", method)], []
+        for task, variant, charts in groups:
+            choice, shown = [label("dataset", task), label("variant", variant)], []
             for chart in charts:
-                pictures, words = chart.render(", ".join(choice)), (task, method, chart.name)
+                pictures, words = chart.render(", ".join(choice)), (task, variant, chart.name)
                 stem = "-".join(re.sub(r"[^a-z0-9-]+", "_", word.lower()).strip("_")[:60] for word in words)
                 name = f"figures/{stem}-{len(files)}.pdf" if f"figures/{stem}.pdf" in files else f"figures/{stem}.pdf"
                 files[name] = pictures["pdf"]
@@ -147,19 +152,19 @@ def _charts(study: Study, tables: list[Table]) -> Iterator[tuple[str, str, list[
     rows = with_published(by_kind(study.results).query("metric == 'fpr95'"))
     changes = next((table.data.query("metric == 'fpr95'") for table in tables if table.name == "comparison"), None)
 
-    def compared(task: str, method: str) -> list[figures.Chart]:
-        own = None if changes is None else changes[(changes["dataset"] == task) & (changes["method"] == method)]
+    def compared(task: str, variant: str) -> list[figures.Chart]:
+        own = None if changes is None else changes[(changes["dataset"] == task) & (changes["variant"] == variant)]
         return [] if own is None else list(figures.change_charts(own))
 
-    for (task, method), group in rows.groupby(["dataset", "method"]):
-        charts = [*figures.seed_charts(group), *compared(task, method)]
-        runs = study.runs[(study.runs["task"] == task) & (study.runs["method"] == method)]
+    for (task, variant), group in rows.groupby(["dataset", "variant"]):
+        charts = [*figures.seed_charts(group), *compared(task, variant)]
+        runs = study.runs[(study.runs["task"] == task) & (study.runs["variant"] == variant)]
         for run in runs.sort_values("seed").itertuples():
             if scores := RunFolder(run.folder).checked_result("scores"):
                 charts += figures.score_charts(scores, figures.featured(group, study.custom_detectors), run.seed)
                 break
-        yield task, method, charts
-    for method, group in rows.groupby("method"):
+        yield task, variant, charts
+    for variant, group in rows.groupby("variant"):
         if group["dataset"].nunique() > 1:
             shown = group[group["detector"].isin(list(figures.featured(group, study.custom_detectors)))]
-            yield ALL, method, [*figures.seed_charts(shown), *compared(ALL, method)]
+            yield ALL, variant, [*figures.seed_charts(shown), *compared(ALL, variant)]

@@ -13,14 +13,13 @@ _FILTER = {"ood.filter_model": "facebook/dinov2-small", "ood.filter_image_size":
 
 
 def _read(name: str) -> pd.DataFrame:
-    rows = pd.read_csv(Path(__file__).with_name(name), comment="#", keep_default_na=False, na_values={"auroc": [""]})
-    return rows.rename(columns={"method": "recipe"})
+    return pd.read_csv(Path(__file__).with_name(name), comment="#", keep_default_na=False, na_values={"auroc": [""]})
 
 
 def domain_bench() -> pd.DataFrame:
     """The figures of the first paper and of its follow-up, a row for each metric."""
     rows = pd.concat(map(_read, ["domain_bench.csv", "teacher_guided.csv"]))
-    keys = ["dataset", "recipe", "detector", "ood_kind", "ood_set"]
+    keys = ["dataset", "method", "detector", "ood_kind", "ood_set"]
     return rows.melt(keys, ["fpr95", "auroc"], "metric", "published").dropna()
 
 
