@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import yaml
 
+from dfc.evaluation.shift_table import FIGURES as SHIFT_FIGURES
+from dfc.experiments.report.choices import Choices
 from dfc.experiments.report.found import find_runs
 from dfc.experiments.report.study import read_study
 from dfc.experiments.report.writing import study_tables
@@ -41,6 +43,8 @@ def write_run(
     targets=(),
     sources=(),
     images=0,
+    shifts=(),
+    rate=5,
     config=None,
     **record,
 ) -> Path:
@@ -60,7 +64,7 @@ def write_run(
     for detector, levels in fpr.items():
         for name in sets:
             value = levels[name != "adjacent"] * rng.uniform(0.8, 1.2)
-            kind = "in_domain" if name == "adjacent" else "out_of_domain"
+            kind = "in_domain" if name == "adjacent" else "in_target" if "adjacent:" in name else "out_of_domain"
             metrics = {
                 "fpr95": value,
                 "fpr95_id_positive": value / 2,
@@ -77,6 +81,15 @@ def write_run(
             "collapse.csv",
             [{"features": f, "reader": r, "bits": rng.uniform(), "error": 5, "n": 99} for f, r in meters],
         )
+    if shifts:
+        rows = []
+        for name in ("test", *shifts):
+            kind = "none" if name == "test" else "target" if name in targets else "change"
+            place = {"shift": name, "shift_kind": kind, "n": 99, "accuracy": rng.uniform(60, 80)}
+            for detector in fpr:
+                figures = dict(zip(SHIFT_FIGURES, rng.uniform(5, 95, 3), strict=True))
+                rows.append(place | {"detector": detector, "false_alarm_rate": rate} | figures)
+        save("shift.csv", rows)
     if images:
         names = np.repeat(["test", *sets], images)
         shift = {
@@ -85,7 +98,8 @@ def write_run(
         scores = {detector: rng.normal(1.6 * shift[detector]) for detector in fpr}
         pd.DataFrame({"set": names, "sample": "x"} | scores).to_parquet(folder / "scores.parquet")
     (folder / "config.yaml").write_text(yaml.safe_dump({"seed_everything": seed} | (config or {})))
-    about = {"format_version": 1, "finished": True, "command": "fit", "held_out_classes": ["River"], "ood_sets": sets}
+    about = {"format_version": 1, "finished": True, "command": "fit", "held_out_classes": ["River"]}
+    about["ood_sets"] = [name for name in sets if "adjacent:" not in name]
     (folder / "run.json").write_text(json.dumps(keys | about | record))
     return folder
 
@@ -94,8 +108,8 @@ def load_study(roots):
     return read_study(find_runs(roots))
 
 
-def tables(runs, baseline=None):
-    return {table.name: table for table in study_tables(load_study([runs]), baseline)}
+def tables(runs, baseline=None, **choices):
+    return {table.name: table for table in study_tables(load_study([runs]), Choices(baseline=baseline, **choices))}
 
 
 def cell(table, **where):

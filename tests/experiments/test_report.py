@@ -16,7 +16,7 @@ from markdown_it import MarkdownIt
 from dfc.cli import report
 from dfc.errors import DfcError
 from dfc.evaluation import distributions
-from dfc.experiments.report import writing
+from dfc.experiments.report import gallery
 from dfc.experiments.report.glossary import glossary
 from dfc.ood.suite import DEFAULT_NAMES, DETECTORS
 from dfc.outputs import MANIFEST, digest_of
@@ -138,7 +138,7 @@ def test_the_latex_compiles_with_labels_and_true_minus_signs(add_run, runs, monk
         add_run(method=method, seed=seed, fpr=FPR | {"knn@z_prime": (9, 9)}, config={"model": {"lr": rate}})
         add_run("pacs", "erm", seed, sets=(), targets=["sketch"], sources=PACS[:3], config={"model": {"lr": rate}})
     add_run("colon", seed=0, sets=("adjacent",), fpr={"knn": (9, 9)})
-    monkeypatch.setattr(writing, "_charts", lambda *given, every=writing._charts: islice(every(*given), 1))
+    monkeypatch.setattr(gallery, "_charts", lambda *given, every=gallery._charts: islice(every(*given), 1))
     out = write(runs)
     tables = {path.name: path.read_text() for path in out.glob("*.tex")}
     labels = re.findall(r"\\label{(.*)}", "".join(tables.values()))

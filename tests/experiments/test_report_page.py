@@ -44,7 +44,7 @@ def page(tmp_path_factory) -> Path:
         for dataset in ("colon", "eurosat", "fashion", "rock", "tissue", LONG):
             for method in ("ce_resnet", "supcon", "tgt"):
                 has_scores = dataset in ("colon", LONG) and method == "ce_resnet"
-                write_run(runs, dataset, method, seed, fpr=fpr, images=200 * has_scores)
+                write_run(runs, dataset, method, seed, fpr=fpr, images=200 * has_scores, shifts=["blur"])
         for target in PACS:
             for changes in ({}, {"model.class_sufficiency_weight": 0, "model.domain_sufficiency_weight": 0}):
                 domains = {"targets": [target], "sources": [name for name in PACS if name != target]}
@@ -114,8 +114,8 @@ def test_the_winner_and_the_test_are_explained(page, browser):
 
 def test_printing_cuts_tables_to_the_papers_width_and_loses_no_cell(page, browser):
     browser.open(page, 2000)
-    shown = '[...document.querySelectorAll(".pane")].filter((pane) => !pane.hidden).map((pane) => %s)'
-    whole = browser.value(shown % READ_CELLS)
+    shown = '[...document.querySelectorAll(".pane")].filter((pane) => pane.checkVisibility()).map((pane) => %s)'
+    whole = browser.value(EACH_PANE % READ_CELLS)  # of every tab, and not only of those that are open
     widths = shown % "[...pane.querySelectorAll('table')].map((table) => table.offsetWidth)"
     widest = f"Math.max(...{widths}.flat())"
     assert browser.value(widest) > PAPER_WIDTH

@@ -145,7 +145,7 @@ def test_domainbed_table(add_run, runs):
     accuracy("sketch", 0, "insure")
     add_run("pacs", "erm", sets=(), targets=PACS[1:], sources=PACS[:1])
     found = tables(runs)
-    assert set(found) == {"domainbed", "seed_spread", "single_source", "comparison", "test_sets"}
+    assert set(found) == {"domainbed", "seed_spread", "single_source", "comparison", "comparison_detail", "test_sets"}
     for domain, seeds, quoted in [("sketch", grid[3], 79.3), ("Average", grid.mean(0), 85.5)]:
         row = cell(found["domainbed"], variant="erm", domain=domain)
         assert (row["mean"], row["se"], row["published"]) == pytest.approx(

@@ -16,7 +16,7 @@ import wandb
 from lightning.pytorch import Callback
 
 from dfc.experiments.dashboard import GROUPS
-from dfc.experiments.report import writing
+from dfc.experiments.report import gallery
 from dfc.training import wandb_session
 from tests.support import dfc, record, table
 
@@ -113,7 +113,7 @@ def assert_shows_the_report(server, *roots):
         for run in server.runs
         if server.config(run)["counted"] and server.exit_codes[run] == 0
     ]
-    with mock.patch.object(writing, "_charts", return_value=[]):  # they are slow to draw
+    with mock.patch.object(gallery, "_charts", return_value=[]):  # they are slow to draw
         dfc("report", *roots)
     names = pd.read_csv("report/runs.csv", dtype=str).set_index("settings")["method"]
     assert sorted(row["settings"] for row in shown) == sorted(names.index)

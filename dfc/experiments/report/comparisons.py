@@ -1,126 +1,174 @@
-"""Paired comparisons: every method against one baseline, and a detector against its strongest rival."""
+"""Every method against one baseline, paired by seed."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import pandas as pd
 
 from dfc.errors import DfcError, suggestion
-from dfc.experiments.report.glossary import OURS, base_of, caveat
-from dfc.experiments.report.labels import ALL, ALL_EACH_OWN, label, rank
+from dfc.evaluation.shift_table import TARGET, UNCHANGED
+from dfc.experiments.report.glossary import base_of, is_frozen
+from dfc.experiments.report.labels import ALL, label, rank
 from dfc.experiments.report.model_tables import SAME_TEST, accuracies_on_test
 from dfc.experiments.report.ood_tables import by_kind
-from dfc.experiments.report.statistics import paired_change
+from dfc.experiments.report.shift_tables import by_shift
+from dfc.experiments.report.statistics import over_datasets, paired_change, paired_seeds
 from dfc.experiments.report.study import Study
-from dfc.experiments.report.table import PAIRED, PRINTED_METRICS, Cell, Row, Table, change_cell, figure_cell
+from dfc.experiments.report.table import PAIRED, Cell, Difference, Row, Table, change_cell, figure_cell
+from dfc.experiments.report.variants import as_text, differing_keys, shown_values
+from dfc.runs.settings import Settings
 
-_FIGURE = ["detector", "ood_kind", "metric"]
+MAIN_METRICS = ("fpr95", "accuracy")
+_SIDES = ["variant", "baseline"]
+_KEYS = [*_SIDES, "detector", "ood_kind", "metric", "shift"]
+_OUTSIDE_THE_HASH = ("data.whole_images", "data.group_near_duplicates")
+_SEEN_BY_THE_FILTER = ("ood.", "data.whole_images", "data.bands", "data.value_range")
 
 
-def comparison(study: Study, baseline: str | None) -> Table:
-    """Every other method and variant less the baseline, on the seeds where both were tested on the same images."""
+def comparison(study: Study, baseline: str | None, metrics: Collection[str] = MAIN_METRICS) -> Table:
+    """Every other variant less the baseline, on the seeds where both were tested on the same images.
+
+    It prints one table, over all the datasets. Its data also has each dataset and target domain, and every metric.
+    """
     rows = _figures(study)
-    rows["baseline"] = rows["source_dataset"].map(_baselines(study.runs, baseline))
-    on = [*SAME_TEST, "member", "ood_images", *_FIGURE, "baseline"]
+    rows["baseline"] = rows["source_dataset"].map(baselines(study.runs, baseline))
+    on = [*SAME_TEST, "member", "ood_images", *_KEYS[1:]]
     is_baseline = rows["variant"] == rows["baseline"]
     pairs = rows[~is_baseline].merge(rows.loc[is_baseline, [*on, "value"]].rename(columns={"value": "baseline_value"}))
-    keys = ["variant", "baseline", *_FIGURE]
-    overall = _overall(pairs[pairs["target_domain"] == ""], keys)
-    data = pd.concat([paired_change(pairs, ["dataset", *keys], "member"), overall], ignore_index=True)
-    names = data[["variant", "baseline"]].itertuples(index=False)
-    data["comparison"] = [" against ".join(label("variant", name) for name in pair) for pair in names]
+    differences = list(_differences(study.runs, pairs))
+    is_fixed = _cannot_differ(pairs, differences, study.custom_detectors)
+    data = _changes(pairs[~is_fixed])
     data["chosen"] = study.is_chosen(data["dataset"], data["variant"])
+    data["shift"] = data.pop("shift")  # new columns go last
+
+    # A figure that has no mean over datasets is printed for each that has it.
+    is_whole = ~data["dataset"].isin(study.runs["task"][study.runs["target_domain"] != ""])
+    is_overall = data["dataset"] == ALL
+    is_printed = is_overall | (is_whole & ~is_overall.groupby([data[key] for key in _KEYS]).transform("any"))
+    printed = data[is_printed & data["metric"].isin(metrics)]
+    datasets = sorted(set(pairs["dataset"]))
 
     caption = f"In percent. {PAIRED}"
     if (pairs["target_domain"] != "").any():
-        caption += " Accuracy on unseen domains is the mean over the targets that both have."
-    if (pairs["metric"] == "oscr").any():
-        caption += " OSCR is the open-set classification rate."
-    if len(overall):
+        caption += " With target domains, a figure is the mean over the targets that both have."
+    if is_overall.any():
         caption += " Over datasets, each seed is averaged first."
+    if is_fixed.any():
+        caption += " Detectors that read only the frozen network cannot differ, and are left out."
     if unpaired := sorted(set(rows.loc[~is_baseline, "variant"]) - set(pairs["variant"]) - set(rows["baseline"])):
         names = ", ".join(label("variant", name) for name in unpaired)
         caption += f" No run of the baseline has the seed and the splits of {names}."
-    parts = {"Method": figure_cell("own_mean"), "Baseline": figure_cell("baseline_mean"), "Change": change_cell}
-    layout = (["comparison", "detector"], ["ood_kind"], ["metric", "dataset"])
-    return Table("comparison", "Against the baseline method", caption, data, *layout, parts=parts)
+    if data["comparison"].nunique() == 1:
+        caption = (
+            f"{data['comparison'].iloc[0]}, on {', '.join(label('dataset', name) for name in datasets)}. {caption}"
+        )
 
+    def change(row: Row) -> Cell:
+        cell, is_partial = change_cell(row), row["dataset"] == ALL and row["members"] < len(datasets)
+        return replace(cell, note=", ".join(filter(None, [cell.note, f"{row['members']} datasets" * is_partial])))
 
-def _figures(study: Study) -> pd.DataFrame:
-    """Each run's `value` of every figure. A dataset's target domains are its `member`s."""
-    about = study.runs[[*SAME_TEST, "variant", "target_domain", "task", "ood_sets", "ood_fingerprint"]]
-    detection = by_kind(study.results).rename(columns={"dataset": "task"}).merge(about)
-    images = (detection["ood_sets"] + detection["ood_fingerprint"]).where(detection["ood_kind"] != "in_domain", "")
-    detection = detection.assign(
-        source_dataset=detection["dataset"], dataset=detection["task"], member="", ood_images=images
+    groups = ["comparison"] * (data["comparison"].nunique() > 1) + ["dataset"] * (printed["dataset"].nunique() > 1)
+    return Table(
+        "comparison",
+        "Against the baseline method",
+        caption,
+        data,
+        [*groups, "metric", "ood_kind", "shift", "detector"],
+        [],
+        parts={"Method": figure_cell("own_mean"), "Baseline": figure_cell("baseline_mean"), "Change": change},
+        metrics=metrics,
+        is_printed=is_printed,
+        differences=differences,
     )
-    accuracy = accuracies_on_test(study.accuracy).assign(detector="", ood_kind="", metric="accuracy", ood_images="")
-    rows = pd.concat([detection, accuracy], ignore_index=True)
-    return rows[rows["metric"].isin(PRINTED_METRICS)]
 
 
-def _baselines(runs: pd.DataFrame, wanted: str | None) -> dict[str, str]:
+def in_detail(compared: Table) -> Table:
+    """The same comparison, with a pane for each metric and dataset."""
+    layout = (["comparison", "shift", "detector"], ["ood_kind"], ["metric", "dataset"])
+    title = "Against the baseline, in detail"
+    return Table("comparison_detail", title, compared.caption, compared.data, *layout, parts=compared.parts)
+
+
+def baselines(runs: pd.DataFrame, wanted: str | None) -> dict[str, str]:
     """By dataset. The papers' is ERM on several domains and CE ResNet on one; without it, the first method serves."""
     known = sorted({*runs["variant"], *runs["method"]})
     if wanted is not None and wanted not in known:
         raise DfcError(f"No run is of the method {wanted!r}.{suggestion(wanted, known)} There are: {'; '.join(known)}.")
-    baselines = {}
+    chosen = {}
     for dataset, own in runs.groupby("dataset"):
         name = wanted or ("erm" if (own["target_domain"] != "").any() else "ce_resnet")
         named = own["variant"][(own["variant"] == name) | (own["method"] == name)]
         candidates = named if len(named) or wanted else own["variant"]
-        baselines[dataset] = min(candidates, key=lambda variant: rank("variant", variant), default=name)
-    return baselines
+        chosen[dataset] = min(candidates, key=lambda variant: rank("variant", variant), default=name)
+    return chosen
 
 
-def _overall(pairs: pd.DataFrame, keys: list[str], name: str = ALL) -> pd.DataFrame:
-    """The change over all the datasets, where there are several."""
-    overall = paired_change(pairs, keys, "dataset")
-    return overall[overall["members"] > 1].assign(dataset=name)
+def _figures(study: Study) -> pd.DataFrame:
+    """Each run's `value` of every figure. A dataset's target domains are its `member`s."""
+    accuracy = accuracies_on_test(study.accuracy)
+    accuracy = accuracy.assign(detector="", ood_kind="", metric="accuracy", shift="test", ood_images="")
+    shifted = by_shift(study.shift)
+    is_known = (shifted["shift_kind"] == UNCHANGED) | ((shifted["shift_kind"] == TARGET) & (shifted["detector"] == ""))
+    others = pd.concat([by_kind(study.results).assign(shift=""), shifted[~is_known]])
 
-
-def strongest_baseline(results: pd.DataFrame, custom: Collection[str]) -> Table:
-    """dfc's detectors and the users' own, which `custom` names, each less the best of the others."""
-    values = by_kind(results).query("metric == 'fpr95'")
-    keys = ["variant", "detector", "ood_kind"]
-    ours = set(OURS) - set(custom)
-    rivals = values[~values["detector"].map(base_of).isin(ours)]
-    rivals = rivals.rename(columns={"detector": "baseline", "value": "baseline_value"})
-    contenders = values[values["detector"].isin(ours) | values["detector"].map(base_of).isin(custom)]
-    pairs = contenders.merge(rivals)
-    pairs = pairs[pairs["baseline"].map(base_of) != pairs["detector"].map(base_of)]
-
-    each = _with_strongest(pairs, contenders, [*keys, "dataset"])
-    overall = _with_strongest(pairs, contenders, keys)
-    data = pd.concat(
-        [
-            paired_change(each, ["dataset", *keys, "baseline"], "dataset"),
-            _overall(overall, [*keys, "baseline"]),
-            _overall(each, keys, ALL_EACH_OWN).assign(baseline=""),
-        ],
-        ignore_index=True,
+    about = study.runs[[*SAME_TEST, "variant", "target_domain", "task", "ood_sets", "ood_fingerprint"]]
+    others = others.rename(columns={"dataset": "task"}).merge(about)
+    images = (others["ood_sets"] + others["ood_fingerprint"]).where(others["ood_kind"] == "out_of_domain", "")
+    # Runs with fewer sources count as a dataset of their own, as their accuracy does.
+    names = accuracy.drop_duplicates(["task", "variant"]).set_index(["task", "variant"])["dataset"].rename("name")
+    others = others.assign(
+        source_dataset=others["dataset"],
+        dataset=others.join(names, on=["task", "variant"])["name"].fillna(others["dataset"]),
+        member=others["target_domain"],
+        ood_images=images,
     )
-
-    def baseline_cell(row: Row) -> Cell:
-        return replace(figure_cell("baseline_mean")(row), note=label("detector", row["baseline"]))
-
-    caption = (
-        "In percent. The baseline is the detector with the lowest mean, other than dfc's own. It is picked on the test "
-        f"images, which favours it. {PAIRED} {caveat(set(data['detector']) & ours, results['dataset'])}"
-    ).strip()
-    parts = {"FPR@95 ↓": figure_cell("own_mean"), "Baseline": baseline_cell, "Change": change_cell}
-    title = "Against the strongest baseline"
-    return Table(
-        "strongest_baseline", title, caption, data, ["ood_kind", "dataset"], [], ["variant", "detector"], parts=parts
-    )
+    return pd.concat([others, accuracy], ignore_index=True)
 
 
-def _with_strongest(pairs: pd.DataFrame, contenders: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    """The pairs of each group's strongest baseline. One that missed some of the runs might have had easy ones."""
-    runs = contenders.groupby(keys).size().rename("runs")
-    found = pairs.groupby([*keys, "baseline"])["value"].transform("size")
-    complete = pairs[found == pairs.join(runs, on=keys)["runs"]]
-    by_dataset = complete.groupby(list(dict.fromkeys([*keys, "baseline", "dataset"])))["baseline_value"].mean()
-    means = by_dataset.groupby([*keys, "baseline"]).mean().reset_index()
-    strongest = means.sort_values(["baseline_value", "baseline"]).drop_duplicates(keys)
-    return complete.merge(strongest[[*keys, "baseline"]])
+def _changes(pairs: pd.DataFrame) -> pd.DataFrame:
+    """For each dataset, for all together and, apart from accuracy, for each target domain."""
+    by_target = pairs[(pairs["target_domain"] != "") & (pairs["metric"] != "accuracy")]
+    each = pd.concat([pairs, by_target.assign(dataset=by_target["task"])], ignore_index=True)
+    overall = over_datasets(paired_seeds(pairs, ["dataset", *_KEYS], "member"), _KEYS)
+    data = pd.concat([paired_change(each, ["dataset", *_KEYS], "member"), overall], ignore_index=True)
+    return data.assign(comparison=[_title(*sides) for sides in data[_SIDES].itertuples(index=False)])
+
+
+def _title(variant: str, baseline: str) -> str:
+    return f"{label('variant', variant)} against {label('variant', baseline)}"
+
+
+def _differences(runs: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[Difference]:
+    """Every setting in which the two sides differ. One that differs so on only some of the datasets names those."""
+    configs = runs.groupby(["dataset", "variant"])["config"].first()
+    for (variant, baseline), datasets in pairs.groupby(_SIDES)["source_dataset"].unique().items():
+        found: dict[tuple[str, str, str], list[str]] = {}
+        for dataset in sorted(datasets):
+            for entry in _differing(configs[dataset, variant], configs[dataset, baseline]):
+                found.setdefault(entry, []).append(label("dataset", dataset))
+        for (key, own, theirs), where in sorted(found.items()):
+            setting = key if len(where) == len(datasets) else f"{key} (on {', '.join(where)})"
+            yield Difference(_title(variant, baseline), setting, own, theirs)
+
+
+def _differing(ours: Settings, theirs: Settings) -> Iterator[tuple[str, str, str]]:
+    def text(settings: Settings, key: str) -> str:
+        is_of_another_class = key.startswith("model.") and key not in settings.values
+        values = {} if is_of_another_class else shown_values(settings)
+        return as_text(values[key]) if key in values else "not set"
+
+    for key in (*differing_keys(ours, theirs), *_OUTSIDE_THE_HASH):
+        if key != "method" and text(ours, key) != text(theirs, key):
+            yield key, text(ours, key), text(theirs, key)
+
+
+def _cannot_differ(pairs: pd.DataFrame, differences: list[Difference], custom: Collection[str]) -> pd.Series:
+    """The pairs of detectors that never read the classifier, where both sides had the same frozen network."""
+    refiltered = {one.comparison for one in differences if one.setting.startswith(_SEEN_BY_THE_FILTER)}
+    is_fixed = pd.Series(False, index=pairs.index)
+    for (variant, baseline, detector), rows in pairs.groupby([*_SIDES, "detector"]):
+        if base_of(detector) in custom:  # what it reads is not known. OSCR also counts the classifier's mistakes
+            is_fixed[rows.index] = (rows["value"] == rows["baseline_value"])[rows["metric"] != "oscr"].all()
+        else:
+            is_fixed[rows.index] = is_frozen(detector) and _title(variant, baseline) not in refiltered
+    return is_fixed

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from dfc.experiments.report.labels import FILTERED, label, rank
+from dfc.ood.features import FROZEN_SPACES
 
 OURS = ("fused", "layered", "layered_fused")
 # The datasets that were used in designing those detectors.
@@ -55,6 +56,13 @@ def base_of(detector: str) -> str:
     """Its name without a filter in front or a space behind."""
     parts = FILTERED.fullmatch(detector)
     return (parts["inner"] if parts else detector).partition("@")[0]
+
+
+def is_frozen(detector: str) -> bool:
+    """Whether a built-in detector reads nothing but the frozen network."""
+    parts = FILTERED.fullmatch(detector)
+    name = parts["inner"] if parts else detector
+    return name in ("pt_knn", "layered") or name.partition("@")[2] in FROZEN_SPACES
 
 
 def glossary(detectors: Iterable[str], custom: Collection[str]) -> dict[str, str]:

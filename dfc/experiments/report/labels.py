@@ -28,6 +28,18 @@ DETECTORS = {
     "layered_fused": "Layered + classifier",
 }
 KINDS = {"in_domain": "In-domain", "out_of_domain": "Out-of-domain", "in_target": "In-target"}
+METRICS = {
+    "fpr95": "FPR@95 ↓",
+    "fpr95_id_positive": "FPR@95 with known images positive ↓",
+    "auroc": "AUROC ↑",
+    "aupr_in": "AUPR-In ↑",
+    "aupr_out": "AUPR-Out ↑",
+    "oscr": "OSCR ↑",
+    "accuracy": "Accuracy ↑",
+    "false_alarms": "False alarms ↓",
+    "shift_auroc": "Full-spectrum AUROC ↑",
+}
+LOWER_IS_BETTER = [metric for metric, text in METRICS.items() if text.endswith("↓")]
 ALL, ALL_BUT_ROCK, AVERAGE = "All datasets", "All but Rock", "Average"
 ALL_EACH_OWN, EIGHT, CHANGE = "All, each against its own strongest", "The eight published datasets", "Change"
 TEACHER_DATASETS = ("colon", "eurosat", "fashion", "food", "garbage", "rock", "tissue", "yoga")
@@ -38,11 +50,13 @@ _LAST = (ALL, ALL_EACH_OWN, EIGHT, AVERAGE, CHANGE)
 _SPACES = {"domain": "frozen features", "layers": "frozen layers", "z_prime": "z′", "student": "the student's head"}
 _SPACES["tuned"] = "tuned layers"
 _NAMES = {
-    "detector": DETECTORS | {"": "Classifier"},
+    "detector": DETECTORS,
     "baseline": {name: f"against {text}" for name, text in DETECTORS.items()},
-    "ood_kind": KINDS | {"": "Test images"},
+    "ood_kind": KINDS,
+    "shift": {"test": "Test images", "target": "Target domain"},
+    "view": {"alarms": "Accuracy and false alarms", "areas": "AUROC"},
     "ood_set": {"": "Known classes", "adjacent": "In-domain (adjacent)"},
-    "metric": {"fpr95": "FPR@95 ↓", "auroc": "AUROC ↑", "oscr": "OSCR ↑", "accuracy": "Accuracy ↑"},
+    "metric": METRICS,
     "split": {"val": "Validation", "test": "Test"},
     "reader": {"detector": "Detector", "probe": "Probe"},
     "features": {

@@ -5,14 +5,22 @@ from functools import partial
 import pandas as pd
 
 from dfc.experiments.report import published
-from dfc.experiments.report.labels import ALL, ALL_BUT_ROCK, DOMAIN_BENCH, EIGHT, FILTERED, TEACHER_DATASETS, label
+from dfc.experiments.report.labels import (
+    ALL,
+    ALL_BUT_ROCK,
+    DOMAIN_BENCH,
+    EIGHT,
+    FILTERED,
+    LOWER_IS_BETTER,
+    TEACHER_DATASETS,
+    label,
+)
 from dfc.experiments.report.statistics import across_seeds, pooled, shared_seeds, wilcoxon_less, with_interval
 from dfc.experiments.report.table import PAIRED, Cell, Row, Table, change_cell
 from dfc.ood.metrics import METRICS
 
 FIGURES = [*METRICS, "oscr"]
 CELL = ["variant", "method", "detector", "ood_kind", "metric"]
-LOWER_IS_BETTER = ["fpr95", "fpr95_id_positive"]
 _PAPER = "Yang et al., Domain Feature Collapse"
 SPREAD = "Mean ± standard deviation across seeds, in percent."
 

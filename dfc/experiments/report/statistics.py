@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from dfc.experiments.report.labels import ALL
+
 
 def across_seeds(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     """`mean`, sample deviation `sd` and `n` of the column `value`, which has one row per seed and `keys`."""
@@ -20,16 +22,27 @@ def _of_shared_seeds(rows: pd.DataFrame, keys: list[str], over: str) -> pd.DataF
     return rows[rows.groupby([*keys, "seed"])[over].transform("nunique") == members]
 
 
+def paired_seeds(pairs: pd.DataFrame, keys: list[str], over: str) -> pd.DataFrame:
+    """The same for both `value` and `baseline_value`."""
+    sides = _of_shared_seeds(pairs, keys, over).groupby([*keys, "seed"])[["value", "baseline_value"]]
+    return sides.mean().reset_index()
+
+
 def paired_change(pairs: pd.DataFrame, keys: list[str], over: str) -> pd.DataFrame:
     """`value` less `baseline_value` with its interval, each side's mean, and the count of `members` of `over`.
 
     Each seed is first averaged over the members, and a seed that lacks one of them is left out.
     """
-    seeds = _of_shared_seeds(pairs, keys, over).groupby([*keys, "seed"])[["value", "baseline_value"]].mean()
-    seeds = seeds.reset_index()
+    seeds = paired_seeds(pairs, keys, over)
     changes = with_interval(across_seeds(seeds.assign(value=seeds["value"] - seeds["baseline_value"]), keys))
     sides = seeds.groupby(keys).agg(own_mean=("value", "mean"), baseline_mean=("baseline_value", "mean"))
     return changes.join(sides, on=keys).join(pairs.groupby(keys)[over].nunique().rename("members"), on=keys)
+
+
+def over_datasets(pairs: pd.DataFrame, keys: list[str], name: str = ALL) -> pd.DataFrame:
+    """The change over all the datasets, where there are several."""
+    overall = paired_change(pairs, keys, "dataset")
+    return overall[overall["members"] > 1].assign(dataset=name)
 
 
 def pooled(rows: pd.DataFrame, keys: list[str], over: str) -> pd.DataFrame:

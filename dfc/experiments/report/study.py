@@ -1,18 +1,21 @@
 """The finished runs below some folders, read into frames and sorted into groups that may be averaged."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
 from dfc.csv_cells import from_cell
-from dfc.errors import DfcError
+from dfc.errors import DfcError, suggestion
+from dfc.evaluation import shift_table
 from dfc.experiments.report import published
 from dfc.experiments.report.found import Found
 from dfc.experiments.report.glossary import base_of
 from dfc.experiments.report.labels import DETECTORS, DOMAIN_BENCH
 from dfc.experiments.report.variants import differing_keys, hidden_difference, name_variants, shown_values
 from dfc.ood.metrics import METRICS
+from dfc.ood.results import IN_TARGET, SHIFT_PREFIX
 from dfc.runs import record
 from dfc.runs.folder import RunFolder
 from dfc.runs.record import Record
@@ -32,7 +35,9 @@ _TABLES = {
     "held_out": _Columns(["detector", "label"], ["n_id", "n_ood", *METRICS, "oscr"]),
     "accuracy": _Columns(["domain", "split"], ["accuracy"], ("n",)),
     "collapse": _Columns(["features", "reader"], ["bits", "error"], ("effective_rank",)),
+    "shift": _Columns(["shift", "shift_kind", "detector"], ["n", "accuracy", "false_alarm_rate", *shift_table.FIGURES]),
 }
+_BY_DETECTOR = ("results", "held_out", "shift")
 _HELD_OUT_OF = {"val": "adjacent_val", "test": "adjacent"}  # where a given part's held-out classes go
 _USUAL_CHOICE = {"fit": "the highest val/accuracy", "test": "the user, as --ckpt_path"}
 _BUDGET = {
@@ -70,6 +75,7 @@ class Study:
     held_out: pd.DataFrame
     accuracy: pd.DataFrame
     collapse: pd.DataFrame
+    shift: pd.DataFrame
     notes: list[str]
     unlike_published: list[str]  # those of the notes that must go wherever a published figure does
 
@@ -77,6 +83,18 @@ class Study:
     def custom_detectors(self) -> set[str]:
         """The names of the users' own."""
         return set().union(*self.runs["custom_detectors"])
+
+    def with_only(self, detectors: Collection[str]) -> Self:
+        """Without the other detectors' figures, if any are named."""
+        if not detectors:
+            return self
+        known = sorted(set(self.results["detector"]))
+        for name in detectors:
+            if name not in known:
+                listed = ", ".join(known) or "none"
+                raise DfcError(f"No run has the detector {name!r}.{suggestion(name, known)} They have: {listed}.")
+        kept = {name: (rows := getattr(self, name))[rows["detector"].isin(["", *detectors])] for name in _BY_DETECTOR}
+        return replace(self, **kept)
 
     def is_chosen(self, tasks: pd.Series, variants: pd.Series) -> list[bool]:
         """For each pair: whether validation images would choose that variant of its method, on the seeds of all."""
@@ -102,10 +120,13 @@ def read_study(folders: Found) -> Study:
     notes = [f"{remark}: {some(names)}." for remark, names in remarks.items() if names]
     runs = runs[~repeated].reset_index(drop=True)
     files = {name: [_read_rows(RunFolder(folder), name) for folder in runs["folder"]] for name in _TABLES}
-    for name in ("results", "held_out"):
+    for name in _BY_DETECTOR:
         files[name] = list(map(_mark_own, files[name], runs["custom_detectors"]))
     runs["custom_detectors"] = [{_own_name(name, own) for name in own} for own in runs["custom_detectors"]]
-    runs["ood_sets"] = [", ".join(sorted(set(rows["ood_set"]))) for rows in files["results"]]
+    runs["ood_sets"] = [
+        ", ".join(sorted(set(rows["ood_set"][rows["ood_kind"] != IN_TARGET]))) for rows in files["results"]
+    ]
+    files["shift"] = list(map(_with_site_versions, files["shift"], runs["set_fingerprints"]))
     runs = runs.join(name_variants(runs))
     runs["task"] = runs["dataset"] + runs["target_domain"].map(lambda target: f" → {target}" if target else "")
     keys = runs[_OF_EVERY_ROW]
@@ -113,6 +134,7 @@ def read_study(folders: Found) -> Study:
         stem: pd.concat(parts, keys=runs.index).droplevel(1).join(keys).reset_index(drop=True)
         for stem, parts in files.items()
     }
+    frames["shift"] = _told_apart(frames["shift"])
     unlike_published = _unlike_published(runs)
     return Study(runs, **frames, notes=notes + unlike_published + _caveats(runs), unlike_published=unlike_published)
 
@@ -161,7 +183,7 @@ def _describe(run: _Run) -> dict[str, Any]:
         budget.append(f"filter {values['ood.filter_model']} at {values.get('ood.filter_image_size')} px")
     return {
         **record.keys,
-        **{key: getattr(record, key) for key in (*_FINGERPRINTS, "started")},
+        **{key: getattr(record, key) for key in (*_FINGERPRINTS, "set_fingerprints", "started")},
         **{"run": run.name, "folder": run.folder.path, "config": run.config},
         "held_out_classes": ", ".join(map(str, record.held_out_classes)),
         "was_trained_on": bool(record.earlier_lengths),
@@ -171,6 +193,22 @@ def _describe(run: _Run) -> dict[str, Any]:
         "version": record.versions.get("dfc", "unknown"),
         "commits": ", ".join(sorted(set(record.commits.values()))),
     }
+
+
+def _with_site_versions(rows: pd.DataFrame, fingerprints: dict[str, str]) -> pd.DataFrame:
+    return rows.assign(version=[fingerprints.get(SHIFT_PREFIX + name, "")[:6] for name in rows["shift"]])
+
+
+def _told_apart(rows: pd.DataFrame) -> pd.DataFrame:
+    """Shifts with names under which they may be averaged. A run's identity leaves out their images and their rate."""
+    if rows.empty:
+        return rows
+    names = rows["shift"].where(rows["shift_kind"] != shift_table.TARGET, shift_table.TARGET)
+    has_versions = rows.groupby(["dataset", names])["version"].transform("nunique") > 1
+    names = names.mask(has_versions, names + " (images " + rows["version"] + ")")
+    if rows["false_alarm_rate"].nunique() > 1:
+        names += [f" (at {rate:g}%)" if pd.notna(rate) else "" for rate in rows["false_alarm_rate"]]
+    return rows.assign(shift=names)
 
 
 def _mark_own(rows: pd.DataFrame, custom: set[str]) -> pd.DataFrame:

@@ -1,17 +1,17 @@
 """A table as tidy numbers, and its arrangement into panes of printable cells."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from dfc.experiments.report.labels import label, rank
 
 _NOISE = 1e-9  # of floating point, which must not pass for a change
-PRINTED_METRICS = ["fpr95", "auroc", "oscr", "accuracy"]
+PRINTED_METRICS = ("fpr95", "auroc", "oscr", "accuracy", "false_alarms", "shift_auroc")
 PAIRED = "Changes are paired by seed, with 95% t intervals; bold ones exclude zero."
 _CHOSEN = "† marks the variant with the highest validation accuracy."
 Row = dict[str, Any]
@@ -34,7 +34,7 @@ class Pane:
 
     choice: list[str]  # a label for each of the table's pane keys
     header: list[list[tuple[str, int]]]  # a line per column key: labels and the columns that each spans
-    rows: list[tuple[list[str], list[Cell]]]
+    rows: list[tuple[list[str], list[Cell]]]  # a row's name, after its group's if there are groups; and its cells
     n: int  # seeds in a cell that does not say otherwise
 
     @property
@@ -45,6 +45,18 @@ class Pane:
     @cached_property
     def quotes_published(self) -> bool:
         return any(cell.published for _, cells in self.rows for cell in cells)
+
+
+class Difference(NamedTuple):
+    """A setting in which the two sides of a comparison differ, as it is printed."""
+
+    comparison: str
+    setting: str
+    own: str
+    baseline: str
+
+    def __str__(self) -> str:
+        return f"{self.setting} is {self.own}, against {self.baseline}"
 
 
 def mean_cell(row: Row, digits: int = 1, spread: str = "sd") -> Cell:
@@ -68,10 +80,20 @@ def change_cell(row: Row, digits: int = 1) -> Cell:
     """A paired difference with its interval."""
     if pd.isna(row["mean"]):
         return Cell()
-    mean, low, high = (f"{row[key]:+z.{digits}f}".replace("-", "−") for key in ("mean", "low", "high"))
+    mean, low, high = (signed(row[key], digits) for key in ("mean", "low", "high"))
     if row["n"] < 2:
         return Cell(mean, note="no interval")
-    return Cell(mean, f"[{low}, {high}]", bold=row["low"] > _NOISE or row["high"] < -_NOISE)
+    return Cell(mean, f"[{low}, {high}]", bold=excludes_zero(row))
+
+
+def signed(change: float, digits: int = 1) -> str:
+    """With a plus or a true minus."""
+    return f"{change:+z.{digits}f}".replace("-", "−")
+
+
+def excludes_zero(row: Row) -> bool:
+    """Whether a change has an interval, and that lies to one side of zero."""
+    return row["low"] > _NOISE or row["high"] < -_NOISE
 
 
 @dataclass(frozen=True)
@@ -91,6 +113,15 @@ class Table:
     cell: Callable[[Row], Cell] = mean_cell
     parts: Mapping[str, Callable[[Row], Cell]] = field(default_factory=dict)
     source: str = ""  # of the published figures
+    metrics: Collection[str] = PRINTED_METRICS  # the CSV file has all
+    is_printed: pd.Series | None = None  # for each row of `data`, where that has more than the table prints
+    differences: Sequence[Difference] = ()
+
+    @cached_property
+    def printed(self) -> pd.DataFrame:
+        """The rows of `data` that the panes show."""
+        rows = self.data if self.is_printed is None else self.data[self.is_printed]
+        return rows[rows["metric"].isin(self.metrics)] if "metric" in rows else rows
 
     def caption_of(self, panes: list[Pane]) -> str:
         """It explains only the marks that those panes have."""
@@ -100,9 +131,8 @@ class Table:
 
     @cached_property
     def panes(self) -> list[Pane]:
-        shown = self.data[self.data["metric"].isin(PRINTED_METRICS)] if "metric" in self.data else self.data
         groups: dict[tuple[str, ...], list[Row]] = {}
-        for row in shown.to_dict("records"):
+        for row in self.printed.to_dict("records"):
             groups.setdefault(_pick(row, self.pane_keys), []).append(row)
         return [self._pane(choice, groups[choice]) for choice in _ordered(self.pane_keys, set(groups))]
 
@@ -126,11 +156,16 @@ class Table:
         if self.parts:
             header.append([(name, 1) for _ in columns for name in self.parts])
         blank = [Cell()] * len(makers)
-        body = [
-            (list(map(label, self.rows, row)), [cell for at in columns for cell in cells.get((row, at), blank)])
-            for row in rows
-        ]
+        body = [(self._names(row), [cell for at in columns for cell in cells.get((row, at), blank)]) for row in rows]
         return Pane(list(map(label, self.pane_keys, choice)), header, body, most)
+
+    def _names(self, row: tuple[str, ...]) -> list[str]:
+        """Of more than two keys, the last that has a value names the row, and those before it name its group."""
+        names = list(map(label, self.rows, row))
+        if len(names) <= 2:
+            return names
+        *group, name = filter(None, names)
+        return [", ".join(group), name]
 
 
 def _pick(row: Row, keys: list[str]) -> tuple[str, ...]:

@@ -67,7 +67,7 @@ class _Group:
         return self.values.get("quick") is True
 
     def text(self, key: str) -> str:
-        return _as_text(self.values.get(key))
+        return as_text(self.values.get(key))
 
 
 def shown_values(settings: Settings) -> dict[str, Any]:
@@ -125,14 +125,14 @@ def _changes(groups: Sequence[_Group]) -> dict[_Group, dict[str, str]]:
     said = {change for own in changes.values() for change in own.items()}
     for group, (key, value) in product(groups, said):
         has_it = key in group.values and key not in ADDED and group.text(key) == value  # ADDED is filled in for all
-        if has_it and (group.method, key) not in contested and value != _as_text(_default(key, group)):
+        if has_it and (group.method, key) not in contested and value != as_text(_default(key, group)):
             changes[group][key] = value
     return changes
 
 
 def _usual(key: str, groups: Sequence[_Group]) -> dict[_Group, str | None]:
     """For each group, the value that its name leaves out: the recipe's if any run has it, or else the commonest."""
-    defaults: dict[_Group, str | None] = {group: _as_text(_default(key, group)) for group in groups}
+    defaults: dict[_Group, str | None] = {group: as_text(_default(key, group)) for group in groups}
     if any(group.text(key) == default for group, default in defaults.items()):
         return defaults
     commonest = multimode(group.text(key) for group in groups)
@@ -181,9 +181,10 @@ def hidden_difference(ours: pd.Series, theirs: pd.Series) -> str:
     return "other OOD images" if ours["ood_fingerprint"] != theirs["ood_fingerprint"] else "other data"
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
+    """A setting's value, as names and tables print it."""
     if isinstance(value, list):
-        return "+".join(map(_as_text, value)) or "none"
+        return "+".join(map(as_text, value)) or "none"
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     return f"{value:.12g}" if isinstance(value, int | float) else str(value)

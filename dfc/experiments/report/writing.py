@@ -1,8 +1,6 @@
 """Writing a study out: its tables in three formats, its figures as PDF, and one page that holds them all."""
 
-import base64
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,33 +8,45 @@ from typing import Any
 import pandas as pd
 
 from dfc import __version__
-from dfc.experiments.report import figures, formats
-from dfc.experiments.report.comparisons import comparison, strongest_baseline
+from dfc.errors import DfcError
+from dfc.evaluation.shift_table import FIGURES as SHIFT_FIGURES
+from dfc.experiments.report import formats
+from dfc.experiments.report.choices import Choices
+from dfc.experiments.report.comparisons import MAIN_METRICS, comparison, in_detail
+from dfc.experiments.report.findings import HOW, Finding
+from dfc.experiments.report.gallery import gallery
 from dfc.experiments.report.glossary import caveat, glossary
-from dfc.experiments.report.labels import ALL, KINDS, label, rank
+from dfc.experiments.report.labels import KINDS, label, rank
 from dfc.experiments.report.model_tables import model_tables
-from dfc.experiments.report.ood_tables import FIGURES, by_kind, ood_tables, with_published
+from dfc.experiments.report.ood_tables import FIGURES, ood_tables
+from dfc.experiments.report.shift_tables import shift_table
+from dfc.experiments.report.strongest import strongest_baseline
 from dfc.experiments.report.study import KEYS, Study
 from dfc.experiments.report.table import Table
+from dfc.ood.results import IN_TARGET
 from dfc.outputs import check_folder, csv_text, digest_of, render, write_folder
-from dfc.progress import progress_bar
-from dfc.runs.folder import RunFolder
 
 _KIND, _PAGE, _DIGITS = "a report", "index.html", "%.10g"
+_IN_TARGET = (
+    "In-target figures set the held-out classes in the unseen domain against its known classes. "
+    "In-domain and out-of-domain figures use the source domains' images."
+)
 
 
-def write_report(study: Study, tables: list[Table], out: Path, title: str) -> None:
+def write_report(study: Study, tables: list[Table], found: list[Finding], choices: Choices, out: Path) -> None:
     """Replace the report in `out`, and no other file there."""
+    title, per_seed = choices.title, _per_seed(study)
+    study = study.with_only(choices.detectors)
     methods, meanings = _methods(study), glossary(study.results["detector"], study.custom_detectors)
-    lines = [f"# {formats.escape_markdown(title)}", ""]
-    lines += [f"- {formats.escape_markdown(line)}" for line in [*methods, *study.notes]]
+    lines = [f"# {formats.escape_markdown(title)}", "", *_findings_in_markdown(found)]
+    lines += [f"- {formats.escape_markdown(line)}" for line in [*study.notes, *methods]]
     if meanings:
         lines += ["", "## The detectors", ""]
         lines += [f"- **{formats.escape_markdown(name)}**: {text}" for name, text in meanings.items()]
     files: dict[str, str | bytes] = {
         "report.md": "\n".join([*lines, "", *map(formats.to_markdown, tables)]),
         "runs.csv": _csv(study.runs[[*KEYS, "held_out_classes", "ood_sets", "run", "commits"]]),
-        "per_seed.csv": _csv(_per_seed(study)),
+        "per_seed.csv": _csv(per_seed),
     }
     for table in tables:
         # A table's own file is read without the report's notes.
@@ -44,7 +54,7 @@ def write_report(study: Study, tables: list[Table], out: Path, title: str) -> No
         files[f"{table.name}.csv"] = _csv(table.data)
         files |= {f"{table.name}.md": formats.to_markdown(alone), f"{table.name}.tex": formats.to_latex(alone)}
     check_folder(out, _KIND, [_PAGE, *files], _unlisted(out))  # before the figures, which are slow
-    gallery, drawings = _gallery(study, tables)
+    panes, drawings = gallery(study, tables, choices)
     page = render(
         __package__,
         _PAGE,
@@ -56,19 +66,45 @@ def write_report(study: Study, tables: list[Table], out: Path, title: str) -> No
         headlines=_headlines(tables),
         glossary=meanings,
         caveat=caveat(set(study.results["detector"]) - study.custom_detectors, study.runs["dataset"]),
-        gallery=gallery,
+        gallery=panes,
+        findings=found,
+        how=HOW,
+        shows_published=choices.shows_published,
         label=label,
     )
     write_folder(out, _KIND, files | drawings | {_PAGE: page}, _unlisted(out))
 
 
-def study_tables(study: Study, baseline: str | None = None) -> list[Table]:
-    """Those that the runs have rows for. `baseline` is the method that the others are compared with."""
+def study_tables(whole: Study, choices: Choices) -> list[Table]:
+    """Those that the runs have rows for."""
+    study = whole.with_only(choices.detectors)
+    compared = comparison(study, choices.baseline, choices.metrics or MAIN_METRICS)
+    if len(compared.data) and compared.printed.empty:
+        known = ", ".join(sorted(set(compared.data["metric"])))
+        raise DfcError(f"The methods have none of those --metrics in common. They have: {known}.")
     detection = ood_tables(study.results, study.held_out)
     summaries = [table for table in detection if table.name.startswith("summary")]
-    tables = [*summaries, comparison(study, baseline), *detection[len(summaries) :]]
-    tables += [strongest_baseline(study.results, study.custom_detectors)] if detection else []
-    return [table for table in (*tables, *model_tables(study)) if not table.data.empty]
+    tables = [compared, *summaries, shift_table(study.shift), in_detail(compared), *detection[len(summaries) :]]
+    if detection:
+        tables.append(strongest_baseline(whole.results, study.custom_detectors, set(study.results["detector"])))
+    return [_as_chosen(table, choices) for table in (*tables, *model_tables(study)) if not table.data.empty]
+
+
+def _as_chosen(table: Table, choices: Choices) -> Table:
+    """A table that has none of the chosen metrics keeps its own."""
+    if "metric" in table.data and table.data["metric"].isin(choices.metrics).any():
+        table = replace(table, metrics=choices.metrics)
+    if "published" in table.data and not choices.shows_published:
+        table = replace(table, data=table.data.assign(published=float("nan")))
+    return table
+
+
+def _findings_in_markdown(found: list[Finding]) -> list[str]:
+    escape, lines = formats.escape_markdown, []
+    for finding in found:
+        lines += [f"**{escape(finding.title)}**, {escape(finding.summary)}", ""]
+        lines += [*(f"- **{name}:** {escape(text)}" for name, text in finding.lines.items()), ""]
+    return [*lines, *([HOW, ""] if found else []), "## How to read this", ""]
 
 
 def _csv(rows: pd.DataFrame) -> str:
@@ -94,7 +130,10 @@ def _per_seed(study: Study) -> pd.DataFrame:
     detection = study.results.rename(columns={"ood_set": "set", "ood_kind": "kind"})
     classes = study.held_out.rename(columns={"label": "set"}).assign(kind="held_out_class")
     accuracy = study.accuracy.rename(columns={"domain": "set", "split": "kind", "n": "n_id"})
-    rows = pd.concat([accuracy, detection, classes]).melt(columns, ["accuracy", *FIGURES], "metric", "value")
+    shift = study.shift.rename(columns={"shift": "set", "n": "n_id"}).assign(kind="shift")
+    shift_accuracy = shift.drop(columns=["detector", *SHIFT_FIGURES]).drop_duplicates()
+    every = pd.concat([accuracy, detection, classes, shift_accuracy, shift.drop(columns="accuracy")])
+    rows = every.melt(columns, ["accuracy", *FIGURES, *SHIFT_FIGURES], "metric", "value")
     return rows.dropna(subset="value").sort_values(KEYS, kind="stable")
 
 
@@ -108,63 +147,25 @@ def _methods(study: Study) -> list[str]:
         + "OSCR, the open-set classification rate, is like AUROC, but counts only correctly classified known images. "
         * bool(study.results["oscr"].notna().any())
     )
+    targets = [_IN_TARGET] if IN_TARGET in set(study.results["ood_kind"]) else []
     return [
         *(f"{' and '.join(label('variant', name) for name in names)}: {how}." for how, names in trainings.items()),
         f"The checkpoint that is tested was chosen by: {'; '.join(rules)}.",
         f"{metrics if len(study.results) else ''}↓ means that lower is better, and ↑ that higher is.",
+        *targets,
         f"Reported by dfc {__version__}, from runs of dfc {', '.join(versions)}.",
     ]
 
 
 def _headlines(tables: list[Table]) -> list[dict[str, Any]]:
     """For each method in the summary, KNN's FPR@95 without and with the filter."""
-    if not tables or not tables[0].name.startswith("summary"):
+    if (summary := next((table for table in tables if table.name.startswith("summary")), None)) is None:
         return []
     cards = []
-    for variant, rows in tables[0].data.query("metric == 'fpr95' and detector in ['knn', 'df_knn']").groupby("variant"):
+    for variant, rows in summary.data.query("metric == 'fpr95' and detector in ['knn', 'df_knn']").groupby("variant"):
         means = rows.pivot(index="ood_kind", columns="detector", values="mean").reindex(list(KINDS)[::-1]).dropna()
         if means.shape[1] == 2 and rows.groupby("ood_kind")["datasets"].nunique().max() == 1:
             changes = [(KINDS[kind], pair["knn"], pair["df_knn"]) for kind, pair in means.iterrows()]
             datasets = [label("dataset", name) for name in max(rows["datasets"], key=len).split(", ")]
             cards.append({"variant": variant, "changes": changes, "datasets": ", ".join(datasets)})
     return sorted(cards, key=lambda card: rank("variant", card["variant"]))
-
-
-def _gallery(study: Study, tables: list[Table]) -> tuple[list[dict[str, Any]], dict[str, str | bytes]]:
-    """The page's panes of figures, and the PDF files by name."""
-    groups = sorted(_charts(study, tables), key=lambda group: (rank("dataset", group[0]), rank("variant", group[1])))
-    panes, files = [], dict[str, str | bytes]()
-    with progress_bar("Drawing", sum(len(charts) for *_, charts in groups), "figures") as bar:
-        for task, variant, charts in groups:
-            choice, shown = [label("dataset", task), label("variant", variant)], []
-            for chart in charts:
-                pictures, words = chart.render(", ".join(choice)), (task, variant, chart.name)
-                stem = "-".join(re.sub(r"[^a-z0-9-]+", "_", word.lower()).strip("_")[:60] for word in words)
-                name = f"figures/{stem}-{len(files)}.pdf" if f"figures/{stem}.pdf" in files else f"figures/{stem}.pdf"
-                files[name] = pictures["pdf"]
-                shown.append({"title": chart.title, "file": name, "svg": base64.b64encode(pictures["svg"]).decode()})
-                bar.update()
-            panes.append({"choice": choice, "charts": shown})
-    return panes, files
-
-
-def _charts(study: Study, tables: list[Table]) -> Iterator[tuple[str, str, list[figures.Chart]]]:
-    rows = with_published(by_kind(study.results).query("metric == 'fpr95'"))
-    changes = next((table.data.query("metric == 'fpr95'") for table in tables if table.name == "comparison"), None)
-
-    def compared(task: str, variant: str) -> list[figures.Chart]:
-        own = None if changes is None else changes[(changes["dataset"] == task) & (changes["variant"] == variant)]
-        return [] if own is None else list(figures.change_charts(own))
-
-    for (task, variant), group in rows.groupby(["dataset", "variant"]):
-        charts = [*figures.seed_charts(group), *compared(task, variant)]
-        runs = study.runs[(study.runs["task"] == task) & (study.runs["variant"] == variant)]
-        for run in runs.sort_values("seed").itertuples():
-            if scores := RunFolder(run.folder).checked_result("scores"):
-                charts += figures.score_charts(scores, figures.featured(group, study.custom_detectors), run.seed)
-                break
-        yield task, variant, charts
-    for variant, group in rows.groupby("variant"):
-        if group["dataset"].nunique() > 1:
-            shown = group[group["detector"].isin(list(figures.featured(group, study.custom_detectors)))]
-            yield ALL, variant, [*figures.seed_charts(shown), *compared(ALL, variant)]

@@ -33,3 +33,15 @@ def departures(settings: Mapping[str, Any], method: str) -> list[str]:
     if recipe := shipped_values(f"method/{method}"):
         recipe |= dict.fromkeys(_UNSET) | _FILTER
     return [f"{key} {settings[key]}, not {value}" for key, value in recipe.items() if settings.get(key, value) != value]
+
+
+def sources_of(rows: pd.DataFrame) -> str:
+    """Where the figures for those rows' datasets, methods and detectors were published."""
+    keys = ["dataset", "method", "detector"]
+    first, second = (
+        _read(name).query("ood_set == ''").merge(rows[keys]) for name in ("domain_bench.csv", "teacher_guided.csv")
+    )
+    tables = sorted({int(number) for cell in first["table"] for number in cell.split("+")})
+    sources = [f"arXiv 2512.04034, Table{'s' * (len(tables) > 1)} {' and '.join(map(str, tables))}"] if tables else []
+    sources += ["arXiv 2603.11269"] if len(second) else []
+    return f"Yang et al., {'; '.join(sources)}"

@@ -75,6 +75,7 @@ addEventListener("resize", () => {
 for (const [event, isPrinting] of [["beforeprint", true], ["afterprint", false]]) {
   addEventListener(event, () => {
     document.body.classList.toggle("printing", isPrinting);
+    document.querySelector("details").open = isPrinting;
     fitShown();
   });
 }
