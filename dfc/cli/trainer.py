@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_utilities.core.rank_zero import rank_zero_only
@@ -30,13 +30,14 @@ from dfc.training.trainer import run_trainer
 
 log = logging.getLogger(__name__)
 
-# Advice that does not apply: the store needs no workers, values are logged by epoch and are equal on all ranks,
-# and layering one method over another is meant to drop arguments.
+# Advice that does not apply: the store needs no workers, values are logged by epoch, the evaluation's are equal on
+# all ranks, and layering one method over another is meant to drop arguments.
 _NOISE = (
-    *("does not have many workers", "smaller than the logging interval", "sync_dist=True", "WeightAveraging callback"),
+    *("does not have many workers", "smaller than the logging interval", "WeightAveraging callback"),
     *("Due to class_path change", "Changing class_path", "only one JsonargparseDeprecationWarning", "LeafSpec"),
     *("but have no logger configured", "DistributedSampler", "callbacks used to create the checkpoint"),
     "The `srun` command is available",
+    r"self\.log\('((val|test)_(ood|shift)/|(test_)?collapse/|test/accuracy').*sync_dist=True",
 )
 
 
@@ -55,8 +56,7 @@ def main(name: str, arguments: Sequence[str]) -> int:
 
 
 def _dispatch(start: Start) -> None:
-    command, options = start.command, start.command.options
-    seed_everything(options.seed_everything, workers=True)
+    command, options = start.command, start.command.config
     parts = command.instantiate()
     if start.is_trained:
         _evaluate_if_changed(start, parts)
@@ -79,7 +79,7 @@ def _dispatch(start: Start) -> None:
 
 def _device(start: Start) -> torch.device:
     """The GPU that `--trainer.accelerator` and `--trainer.devices` choose, or else the CPU."""
-    options = start.command.options.trainer
+    options = start.command.config.trainer
     chosen = {"accelerator": options.accelerator, "devices": options.devices}
     return detector_device(Trainer(**chosen, barebones=True, plugins=[LightningEnvironment()]).strategy.root_device)
 
