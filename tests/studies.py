@@ -126,5 +126,5 @@ def far_fpr(folders, detector):
 SHIPPED_GRIDS = {
     **{"domain_bench": 165, "percentiles": 165, "teacher": 80, "domainbed": 198, "mask_kinds": 24, "seed_spread": 90},
     **{"single_source": 24, "single_source_domain_net": 36, "purification": 24, "loss_terms": 96},
-    "lora": 165,
+    **{"lora": 165, "eurosat_cpu": 5, "pacs_open_set_cpu": 24},
 }

@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
 
 import numpy as np
-from PIL import Image
 
+from dfc.data.changed import ChangedImages
 from dfc.data.collection import Collection, describe_skipped
-from dfc.data.images import Images, content_hash, texts
-from dfc.data.pixels.changes import SHIFTS
+from dfc.data.images import content_hash, texts
 from dfc.data.pixels.mapping import PixelMapping
 from dfc.data.readers.user_data import read_user_data
 from dfc.errors import DfcError
@@ -22,32 +20,10 @@ from dfc.prepare.checks.labels import spelt_alike
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
-class ChangedImages(Images):
-    """Other images under one of SHIFTS. Their digests are their own, so caches never take them for the originals."""
-
-    originals: Images
-    change: str
-
-    @classmethod
-    def of(cls, originals: Images, change: str) -> Self:
-        """All of the originals, in their order."""
-        # By its effect on a fixed picture, since another release, or another Pillow, may change images otherwise.
-        picture = Image.fromarray(np.random.RandomState(0).randint(0, 256, (64, 64, 3), dtype=np.uint8))
-        effect = content_hash(SHIFTS[change](picture).tobytes()).hexdigest()
-        digests = texts([content_hash(f"{digest} {effect}".encode()).hexdigest() for digest in originals.digests])
-        rows = np.arange(len(originals))
-        return cls(originals.names, digests, originals.sizes, rows, originals, change, mapping=originals.mapping)
-
-    def open(self, index: int, draft_side: int | None = None) -> Image.Image:
-        """Always at its own size, at which a camera or a codec would have changed it."""
-        return SHIFTS[self.change](self.originals.open(self.locations[index]))
-
-
 def changed_set(name: str, parts: Mapping[str, ImageSet]) -> ImageSet:
     """The known test images under a change. A run that tests only on its target domains has theirs changed."""
     tested = parts["test"] if "test" in parts else parts["target"]
-    images = ChangedImages.of(tested.source.take(tested.indices), name.removeprefix(SHIFT_PREFIX))
+    images = ChangedImages.shifted(tested.source.take(tested.indices), name.removeprefix(SHIFT_PREFIX))
     return ImageSet.of(name, images, labels=tested.labels)
 
 
