@@ -78,9 +78,11 @@ def positions_by_key(keys: Iterable[object]) -> dict[object, np.ndarray]:
     return {key: np.array(rows) for key, rows in positions.items()}
 
 
-def describe_skipped(skipped: dict[str, str], most: int | None = 10) -> str:
-    """A heading, and the first files with their reasons; or nothing, if there are none."""
-    lines = [f"  {name}: {reason}" for name, reason in list(skipped.items())[:most]]
+def describe_skipped(skipped: dict[str, str], most: int = 10) -> str:
+    """A heading, and a few files with their reasons, of every reason in turn; or nothing, if there are none."""
+    names = list(skipped)
+    turns = [(turn, row) for rows in positions_by_key(skipped.values()).values() for turn, row in enumerate(rows)]
+    lines = [f"  {names[row]}: {skipped[names[row]]}" for row in sorted(row for _, row in sorted(turns)[:most])]
     if len(skipped) > len(lines):
         lines.append(f"  and {len(skipped) - len(lines):,} more")
     return "\n".join([f"Skipped {len(skipped):,} file(s):", *lines]) if skipped else ""

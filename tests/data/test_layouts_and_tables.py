@@ -237,3 +237,78 @@ def test_doubtful_classes_get_a_warning(capsys):
 )
 def test_a_seed_out_of_range(flags, cause, refused):
     assert cause in refused("data", "check", write_classes("x"), *flags)
+
+
+def workbook(rows, *merged):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cells in merged:
+        book.active.merge_cells(cells)
+    book.active.cell(3, 16384).number_format = "0.00"
+    book.save("t.xlsx")
+    return "t.xlsx"
+
+
+def test_a_merged_cell_counts_for_each_of_its_rows():
+    write("0.png", "1.png", "2.png", "3.png")
+    rows = [["Week 12"], ["file", "label", "patient"], [], ["0.png", "cat", "P1"], [], ["1.png"]]
+    rows += [["2.png", "dog", 7], ["3.png", "cat"]]
+    found = read_user_data(
+        workbook(rows, "A1:C1", "A2:A3", "C2:C3", "B4:B6", "C4:C6", "C7:D20"), group_column="patient"
+    )
+    assert found.labels.tolist() == ["cat", "cat", "dog", "cat"] and found.groups.tolist() == ["P1", "P1", "7", "7"]
+
+
+@pytest.mark.parametrize(("cell", "cause"), [(None, "is empty"), ('=TRIM("P1")', "is empty"), ("#N/A", "holds #N/A")])
+def test_a_row_without_its_requested_group_is_refused(cell, cause):
+    write("0.png", "1.png", "2.png")
+    rows = [["file", "label", "patient"], ["0.png", "a", "P1"], ["1.png", "a", "P1"], ["2.png", "b", cell]]
+    with pytest.raises(DfcError, match=f"line 4: the group column 'patient' {cause} for 2.png"):
+        read_user_data(workbook(rows), group_column="patient")
+
+
+def test_a_group_column_that_nobody_asked_for_may_have_gaps_but_not_those_of_merged_cells():
+    write("0.png", "1.png", "2.png")
+    Path("t.csv").write_text("file,label,group\n0.png,a,x\n1.png,a,x\n2.png,b,\n")
+    assert read_user_data("t.csv").groups.tolist() == ["x", "x", ""]
+    with pytest.raises(DfcError, match="line 3: the group column 'group' is empty"):
+        read_table("file,label,group\n0.png,a,x\n1.png,a,\n2.png,b,y\n")
+
+
+def test_a_pattern_must_find_a_group():
+    write("x/a/p1.png", "x/a/p.png")
+    with pytest.raises(DfcError, match=r"does not match a/p\.png"):
+        read_user_data("x", group_pattern=r"p(\d*)\.")
+
+
+def test_excels_unicode_text_is_a_table():
+    write("0.png", "1.png")
+    Path("t.txt").write_bytes(
+        'Week 12\t\t\r\nFile\tLabel\tSlide\r\n0.png\t猫\ts\r\n1.png\t"a, b"\tt\r\n'.encode("utf-16")
+    )
+    found = read_user_data("t.txt", group_column="slide")
+    assert found.labels.tolist() == ["猫", "a, b"] and found.groups.tolist() == ["s", "t"]
+
+
+@pytest.mark.parametrize("line", ["{} {}", "{},{}", "{}, {}", "{}\t{}\t", "{};{}", '"{}","{}"', "{} , {},"])
+def test_a_list_with_any_separator(line):
+    rows = [("a 1.png", "0"), ("b, 2.png", "1")]
+    write(*(file for file, _ in rows))
+    assert read_table("".join(line.format(*row) + "\n,\n" for row in rows), "t.txt") == rows
+
+
+@pytest.mark.parametrize("line", ["a.png, 3, 1", "a.jp2;3;1", "IM_0001,3,1"])
+def test_a_list_with_two_numbers_asks_for_a_header(line):
+    with pytest.raises(DfcError, match=r"line 1: .* add a header"):
+        read_table(line, "t.txt")
+
+
+def test_data_check_lists_a_few_skipped_files_of_each_reason(capsys):
+    root = write_classes("x")
+    for number in range(30):
+        Path(root, f"class0/bad{number}.png").write_text("no image")
+    os.mkfifo(Path(root, "class1/pipe.png"))
+    dfc("data", "check", root, "--k=5")
+    printed = capsys.readouterr().out
+    assert "Skipped 31 file(s)" in printed and "and 21 more" in printed and "class1/pipe.png" in printed

@@ -1,9 +1,12 @@
 """From a CSV file, a workbook or JSON Lines to a header and rows of cells, losing none."""
 
+import bisect
 import csv
 import io
+import itertools
 import json
 import logging
+import operator
 import re
 import warnings
 from collections.abc import Callable
@@ -18,6 +21,7 @@ log = logging.getLogger(__name__)
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 30
+_MERGED_RANGE = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
 
 Rating = Callable[[list[str]], int]  # how much a row looks like the header; 0 if it cannot be
 
@@ -42,6 +46,12 @@ def read_text(path: Path) -> str:
     if encoding == "cp1252":
         log.info(f"{path} is read as Windows-1252. If its accents come out wrong, save it as UTF-8.")
     return io.StringIO(text, newline=None).read()
+
+
+def has_header(path: Path, rate: Rating) -> bool:
+    """Whether one of a text file's first lines can be a table's header."""
+    lines = [line for line in read_text(path).split("\n") if line.strip(f' "{_DELIMITERS}')][:_MOST_TITLE_ROWS]
+    return any(rate([cell.strip(' "') for cell in re.split(f"[{_DELIMITERS}]", line)]) for line in lines)
 
 
 def read_records(table: Path, rate: Rating) -> tuple[list[str], list[Record]]:
@@ -95,13 +105,10 @@ def _check_swallows_no_row(table: Path, record: Record, delimiter: str) -> None:
 def _read_workbook(table: Path, rate: Rating) -> list[Record]:
     import openpyxl
 
-    sheets = {}
     try:
         with table.open("rb") as file, warnings.catch_warnings(action="ignore"):  # about styles that it cannot keep
-            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-                sheet.reset_dimensions()  # some programs state a wrong size
-                rows = enumerate(sheet.iter_rows(values_only=True), start=1)
-                sheets[sheet.title] = [Record(line, list(map(_as_text, row))) for line, row in rows if row]
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            sheets = {sheet.title: _read_sheet(sheet, rate) for sheet in book.worksheets}
     except Exception as error:  # from zipfile, the XML parser or openpyxl itself
         raise DfcError(f"{table} is damaged, locked or not an Excel workbook ({error}). Save it as CSV.") from error
     ratings = {name: max([0, *(rate(cells) for _, cells in rows[:_MOST_TITLE_ROWS])]) for name, rows in sheets.items()}
@@ -111,6 +118,29 @@ def _read_workbook(table: Path, rate: Rating) -> list[Record]:
             f"{table} has labels on several sheets, {best}. Put them on one, with a `split` column if needed."
         )
     return sheets[best[0]] if best else []
+
+
+def _read_sheet(sheet: Any, rate: Rating) -> list[Record]:
+    """Below the header, a cell that is merged over several rows counts for each of them."""
+    from openpyxl.utils import range_boundaries
+
+    sheet.reset_dimensions()  # some programs state a wrong size
+    records = []
+    for line, row in enumerate(sheet.iter_rows(values_only=True), start=1):
+        # A row reaches to its last formatted cell, which may be the 16,384th.
+        if filled := list(itertools.compress(itertools.count(1), map(operator.is_not, row, itertools.repeat(None)))):
+            records.append(Record(line, list(map(_as_text, row[: filled[-1]]))))
+    header = max(records[:_MOST_TITLE_ROWS], key=lambda record: rate(record.cells), default=Record(0, []))
+    with sheet._get_source() as source:  # openpyxl gives merged ranges only after making an object of every cell
+        ranges = [range_boundaries(found.decode()) for found in _MERGED_RANGE.findall(source.read())]
+    lines = [record.line for record in records]
+    for column, top, _, bottom in ranges:
+        covered = records[bisect.bisect_left(lines, top) : bisect.bisect_right(lines, bottom)]
+        if top > header.line and covered and covered[0].line == top and column <= len(covered[0].cells):
+            for _, cells in covered[1:]:
+                cells.extend([""] * (column - len(cells)))
+                cells[column - 1] = covered[0].cells[column - 1]
+    return records
 
 
 def _read_json_lines(table: Path, _: Rating) -> list[Record]:

@@ -14,7 +14,7 @@ from dfc.data.images import texts
 from dfc.data.readers.class_names import first_multi_label
 from dfc.data.readers.folders import read_files
 from dfc.data.readers.listing import as_text, is_hidden, is_image_name, list_images
-from dfc.data.readers.records import Record, read_records, read_text
+from dfc.data.readers.records import Record, has_header, read_records, read_text
 from dfc.data.readers.split_names import SPLIT_NAMES
 from dfc.data.readers.table_files import FOLDER_ID, locate_files, remembered_folder
 from dfc.errors import DfcError
@@ -36,6 +36,8 @@ _OWN_OUTPUTS = ({"verdict", "pvalue"}, {"issue", "score", "detail"})  # columns 
 _TICKS = {"0": False, "0.0": False, "1": True, "1.0": True}
 _NAMES_BOTH = 2  # the rating of a header with a file column and a label column
 _DITTO_MARKS = {'"', "''", "〃", "”", "″"}
+_LIST_SEPARATORS = " \t,;"
+_CELL_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!"}
 _MULTI_LABEL = "Multi-label data is not supported; keep one label for each image."
 
 
@@ -59,6 +61,11 @@ def read_csv(
         found = _collect(table, [row._replace(label="images") for row in rows], image_root)
         return replace(found, labels=texts([flat_label] * len(found.labels)))
     return _collect(table, rows, image_root)
+
+
+def is_text_table(path: Path) -> bool:
+    """Whether a .txt file is a table, as Excel's "Unicode Text" is, and not a list."""
+    return has_header(path, _rate_as_header)
 
 
 def find_metadata(root: Path) -> list[Path]:
@@ -127,7 +134,25 @@ def _read_rows(table: Path, group_column: str | None) -> list[_Row]:
         rows.append(row)
     if split is not None and columns[split] != "split" and not any(row.split.lower() in SPLIT_NAMES for row in rows):
         rows = [row._replace(split="") for row in rows]  # a "dataset" column that names a source, not a split
+    if group is not None:
+        _check_groups([row for row in rows if row.file and row.label], header[group], is_requested=bool(group_column))
     return rows
+
+
+def _check_groups(rows: list[_Row], column: str, *, is_requested: bool) -> None:
+    """An image that lost its group could leave the others' split. A column that nobody asked for may have gaps."""
+    named = [row.group for row in rows if row.group]
+    # Merged cells, saved as text, name each group in its first row alone.
+    was_merged = bool(named and rows[0].group) and len(set(named)) == len(named)
+    lacking = [row for row in rows if row.group in _CELL_ERRORS or (not row.group and (is_requested or was_merged))]
+    if lacking:
+        first = lacking[0]
+        raise DfcError(
+            f"{first.place}: the group column {column!r} {f'holds {first.group}' if first.group else 'is empty'} for "
+            f"{first.file}, and {len(lacking):,} row(s) in all have no group. Write the group in every row, with a "
+            "name of its own for an image that stands alone. Merged cells are kept only in .xlsx, and a formula "
+            "counts only once a spreadsheet has saved its value."
+        )
 
 
 def read_image_list(listing: Path, image_root: Path | None = None) -> Collection:
@@ -158,15 +183,29 @@ def read_ood_list(listing: Path) -> tuple[Path, list[str]]:
 
 def _list_rows(listing: Path, split: str = "") -> Iterator[_Row]:
     for count, line in enumerate(read_text(listing).splitlines(), start=1):
-        if not line.strip():
+        if not line.strip(_LIST_SEPARATORS).strip():
             continue
-        place, (*files, number) = f"{listing}, line {count}", line.strip().rsplit(maxsplit=1)
-        if not files or not re.fullmatch(r"-?\d{1,30}", number):
-            found = textwrap.shorten(line, 200)
-            raise DfcError(f"{place}: expected a path, a space and a class number, not {found!r}.")
-        if not is_image_name(files[0]) and is_image_name(files[0].rstrip("0123456789 \t")) and files[0][-1].isdigit():
-            raise DfcError(f"{place}: the image has several labels. {_MULTI_LABEL}")
-        yield _Row(place, files[0], "" if int(number) < 0 else str(int(number)), split)  # -1 marks an OOD image
+        place, (file, number) = f"{listing}, line {count}", _without_number(line)
+        if number is None:
+            raise DfcError(
+                f"{place}: expected a path, a space or a comma, and a class number, not {textwrap.shorten(line, 200)!r}"
+                ". For other columns or for class names, add a header, such as `file,label`."
+            )
+        *starts, last = re.split(f'["{_LIST_SEPARATORS}]+', file)
+        if starts and last.isdigit() and ("," in file or any(map(is_image_name, starts))):
+            raise DfcError(
+                f"{place}: the image has several labels, or the line has more fields than a path and a class number. "
+                "Keep one, or add a header that says which is the class, such as `file,label,coarse`."
+            )
+        yield _Row(place, file, "" if number < 0 else str(number), split)  # -1 marks an OOD image
+
+
+def _without_number(line: str) -> tuple[str, int | None]:
+    """What stands before a line's last field, and that field if it is a whole number."""
+    text = line.strip().rstrip(_LIST_SEPARATORS)
+    cut = max(map(text.rfind, _LIST_SEPARATORS))
+    before, last = text[: max(cut, 0)].rstrip(_LIST_SEPARATORS).strip('"'), text[cut + 1 :].strip('"')
+    return before, int(last) if before and re.fullmatch(r"-?\d{1,30}", last) else None
 
 
 def _rate_as_header(cells: list[str]) -> int:

@@ -10,7 +10,7 @@ from dfc.data.readers.arrays import read_medmnist
 from dfc.data.readers.class_names import warn_of_odd_classes
 from dfc.data.readers.folders import read_class_folders
 from dfc.data.readers.records import TABLE_SUFFIXES
-from dfc.data.readers.tables import find_metadata, read_csv, read_image_list, read_metadata
+from dfc.data.readers.tables import find_metadata, is_text_table, read_csv, read_image_list, read_metadata
 from dfc.errors import DfcError
 from dfc.files import check_exists
 
@@ -34,13 +34,14 @@ def read_user_data(
     if not path.is_dir() and not path.is_file():
         raise DfcError(f"{path} is a pipe or a device. Give a folder or a regular file.")
     metadata = find_metadata(path) if path.is_dir() else []
-    if group_column and (group_pattern or not (metadata or suffix in TABLE_SUFFIXES)):
+    is_table = suffix in TABLE_SUFFIXES or (suffix == ".txt" and is_text_table(path))
+    if group_column and (group_pattern or not (metadata or is_table)):
         raise DfcError("A group comes from a column of a table, or from a pattern on the path; give one of them.")
     if metadata:
         collection = read_metadata(path, metadata, group_column)
     elif path.is_dir():
         collection = read_class_folders(path, flat_label=flat_label)
-    elif suffix in TABLE_SUFFIXES:
+    elif is_table:
         collection = read_csv(path, root, group_column, flat_label)
     elif suffix == ".txt":
         collection = read_image_list(path, root)
@@ -60,7 +61,7 @@ def _grouped(collection: Collection, pattern: str) -> Collection:
     groups = []
     for name in collection.images.names:
         match = expression.search(name)
-        if match is None:
-            raise DfcError(f"The group pattern {pattern!r} does not match {name}. It must match every path.")
+        if match is None or not any(match.groups() or [match[0]]):
+            raise DfcError(f"The group pattern {pattern!r} does not match {name}. It must find a group in every path.")
         groups.append("/".join(match.groups("")) if expression.groups else match[0])
     return replace(collection, groups=texts(groups))
