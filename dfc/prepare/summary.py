@@ -30,7 +30,7 @@ def check_collection(
     lines = [
         f"{len(collection.images):,} images in {len(collection.classes)} classes.",
         *_describe_pixels(collection, whole_images),
-        describe_skipped(collection.skipped, most=None),
+        describe_skipped(collection.skipped),
         *_describe_blanks(splits),
         *_describe_scenes(collection, splits),
         _WITH_A_NETWORK if group_near_duplicates else "",
@@ -66,6 +66,8 @@ def _describe_scenes(given: Collection, manifest: Manifest) -> Iterator[str]:
         yield f"{copies:,} images are exact copies and stay with their originals; {conflicts:,} have two labels."
     if given.groups is not None:
         yield f"{len(set(given.groups) - {''}):,} groups, each kept within one split."
+        if len(ungrouped := images.names[given.groups == ""]):
+            yield f"{len(ungrouped):,} image(s) have no group, such as {ungrouped[0]}, and may fall in any split."
     if manifest.has_related:
         count = len(set(manifest.scenes))
         yield f"With near-duplicates kept together there are {count:,} scenes (see --data.group_near_duplicates)."
