@@ -37,7 +37,7 @@ class ChangedImages(Images):
     def _of(
         cls, originals: Images, rows: np.ndarray, recipes: list[str], change: Callable, draft_side: int | None = None
     ) -> Self:
-        pairs = zip(originals.digests[rows], recipes, strict=True)
+        pairs = zip(originals.cache_keys[rows], recipes, strict=True)
         digests = texts([content_hash(f"{digest} {how} {_code()}".encode()).hexdigest() for digest, how in pairs])
         columns = originals.names[rows], digests, originals.sizes[rows], rows
         return cls(*columns, originals, change, draft_side, mapping=originals.mapping)

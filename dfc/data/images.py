@@ -11,9 +11,12 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from dfc.data.pixels.decoding import profile_of, read_image, to_rgb
-from dfc.data.pixels.mapping import ORDINARY, PixelMapping, Profile, choose_mapping
+from dfc.data.pixels.choosing import choose_mapping
+from dfc.data.pixels.decoding import decode, profile_of, read_image, to_rgb
+from dfc.data.pixels.mapping import UNMAPPED_WITHOUT_TAGS, PixelMapping, follows_tags, is_mapped
+from dfc.data.pixels.profiles import ORDINARY, Profile
 from dfc.data.pixels.raster import Raster, UnreadableImage, bands_last
+from dfc.data.pixels.threads import map_in_threads
 from dfc.errors import DfcError
 
 
@@ -56,8 +59,13 @@ class Images(ABC):
 
     @property
     def mapping_key(self) -> str:
-        """What a cache of their pixels or features is keyed by, beside the digests, which are the files' own."""
-        return "" if self.mapping is None else repr(self.mapping)
+        """What a cache of their pixels or features is keyed by, beside their `cache_keys`."""
+        return repr(self.mapping) if is_mapped(self.mapping) else ""
+
+    @property
+    def cache_keys(self) -> np.ndarray:
+        """[N] the digests, but others for files that their tags change, since those have two readings."""
+        return self.digests
 
     def choose_mapping(
         self, bands: Sequence[int] | None = None, value_range: Sequence[float] | None = None
@@ -73,7 +81,7 @@ class Images(ABC):
         faults = {}
         for row in range(len(self)):
             profile = self.profile(row)
-            fault = profile.fault if mapping is None else mapping.misfit(profile.type)
+            fault = mapping.misfit(profile.type) if mapping and is_mapped(mapping) else profile.fault
             if fault and (profile.fault or not are_foreign):
                 faults[row] = fault
         kept = np.delete(np.arange(len(self)), list(faults))
@@ -84,7 +92,9 @@ class Images(ABC):
         return self.profiles.get(self.locations[index], ORDINARY)
 
     def _mapping_for(self, index: int) -> PixelMapping | None:
-        return None if self.mapping is None or self.mapping.misfit(self.profile(index).type) else self.mapping
+        if self.mapping and is_mapped(self.mapping) and not self.mapping.misfit(self.profile(index).type):
+            return self.mapping
+        return None if follows_tags(self.mapping) else UNMAPPED_WITHOUT_TAGS
 
     @abstractmethod
     def open(self, index: int, draft_side: int | None = None) -> Image.Image:
@@ -102,6 +112,30 @@ class FileImages(Images):
 
     def path(self, index: int) -> Path:
         return self.root / self.locations[index]
+
+    @cached_property
+    def cache_keys(self) -> np.ndarray:
+        keys = self.digests.copy()
+        for row in self._rows_with_tags() if follows_tags(self.mapping) else ():
+            keys[row] = content_hash(f"{keys[row]} by its tags".encode()).hexdigest()
+        return keys
+
+    def mapped(self, mapping: PixelMapping | None, *, are_foreign: bool = False) -> tuple[Self, np.ndarray, dict]:
+        images = self
+        if follows_tags(self.mapping) and not follows_tags(mapping):  # the scan followed them
+            rows = [row for row in self._rows_with_tags() if self.profile(row).type != ORDINARY.type]
+            earlier = zip(self.locations[rows], map_in_threads(self._profile_without_tags, rows), strict=True)
+            images = replace(self, profiles=self.profiles | dict(earlier))
+        return super(FileImages, images).mapped(mapping, are_foreign=are_foreign)
+
+    def _rows_with_tags(self) -> list[int]:
+        return [row for row in range(len(self)) if self.profile(row).depends_on_tags]
+
+    def _profile_without_tags(self, index: int) -> Profile:
+        try:
+            return profile_of(decode(self.path(index), tags=False))[0]
+        except UnreadableImage as error:
+            raise DfcError(f"{self.path(index)} cannot be read as this model reads files: {error}") from error
 
     def open(self, index: int, draft_side: int | None = None) -> Image.Image:
         try:

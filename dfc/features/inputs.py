@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from dfc.data.pixels.decoding import read_image, to_rgb
-from dfc.data.pixels.formats import read_video
-from dfc.data.pixels.mapping import PixelMapping
-from dfc.data.pixels.raster import UnreadableImage
+from dfc.data.pixels.mapping import PixelMapping, follows_tags
+from dfc.data.pixels.raster import Raster, UnreadableImage
+from dfc.data.pixels.video import read_video
 from dfc.data.readers.listing import describe_ignored, is_video_name, list_images
 from dfc.errors import DfcError
 from dfc.files import check_exists
@@ -26,7 +26,8 @@ class VideoFrame(NamedTuple):
     """One frame, or why the video cannot be read from there on."""
 
     path: str  # as `clip.mp4#12`, counted from 0
-    pixels: np.ndarray | None
+    pixels: np.ndarray | None = None  # these two are as in `video.Frame`
+    raster: Raster | None = None
     fault: str = ""
 
     @property
@@ -78,9 +79,9 @@ def path_of(image: Source) -> str | None:
 def open_image(image: Source, draft_side: int | None = None, mapping: PixelMapping | None = None) -> Image.Image:
     """Upright 8-bit RGB."""
     if isinstance(image, VideoFrame):
-        if image.fault:
+        if image.raster is None or image.pixels is None:
             raise UnreadableImage(image.fault)
-        image = image.pixels
+        return to_rgb(image.raster if follows_tags(mapping) else image.pixels, draft_side, mapping)
     if image is None:
         raise UnreadableImage("it is None, which usually means a failed read of a camera or a file")
     if isinstance(image, Path | bytes):
@@ -108,11 +109,11 @@ def _files_in(folder: Path) -> Iterator[Path]:
 def _frames_of(video: Path) -> Iterator[VideoFrame]:
     count = 0
     try:
-        for pixels in read_video(video):
-            yield VideoFrame(f"{video}#{count}", pixels)
+        for frame in read_video(video):
+            yield VideoFrame(f"{video}#{count}", *frame)
             count += 1
     except UnreadableImage as error:
-        yield VideoFrame(f"{video}#{count}" if count else str(video), None, str(error))
+        yield VideoFrame(f"{video}#{count}" if count else str(video), fault=str(error))
 
 
 def _is_unread_file(image: Any) -> bool:

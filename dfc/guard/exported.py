@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from dfc.data.pixels.mapping import without_tags
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.pixels.raster import UnreadableImage
 from dfc.data.pixels.threads import CORES, map_in_threads
@@ -21,7 +22,7 @@ from dfc.guard.blank import stored_rule
 from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
 from dfc.onnx_session import open_session
 
-FORMAT_VERSION = 3  # earlier readers do not know its rule for blank frames
+FORMAT_VERSION = 3  # earlier readers know neither its rule for blank frames nor its pixel mapping
 # The graph adds this constant, all zeros, to the images that it has resized. Declared as an input, and given with a
 # black image, it carries Pillow's resizing instead: faster, and the very pixels that the guard was calibrated on.
 VIEWS = "views"
@@ -75,6 +76,8 @@ class ExportedGuard:
         self._lowest_rate = described.get("lowest_rate", self.false_alarm_rate)
         self._draft_side = self._views[0].draft_side if self._views else None
         self._mapping = next((view.mapping for view in self._views if view.mapping), None)
+        if described.get("format_version", 1) < 3:
+            self._mapping = without_tags(self._mapping)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the file again."""

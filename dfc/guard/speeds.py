@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from dfc.data.pixels.mapping import PixelMapping, is_mapped
 from dfc.errors import DfcError, suggestion
 from dfc.features.encoder import DomainEncoder, Encoder
 from dfc.features.int8 import Int8Encoder, Int8Network, check_installed
@@ -25,7 +26,7 @@ class Speed(NamedTuple):
 
 SPEEDS = {"exact": Speed(224), "balanced": Speed(168, is_int8=True), "fast": Speed(112, depth=0.5, is_int8=True)}
 _DRAFT_MARGIN = 2  # as in Pillow's thumbnails, where the shortcut is said not to show
-_FRAME = (480, 640, 3)
+_FRAME = (480, 640)
 _FEWEST_FRAMES, _MOST_FRAMES, _SECONDS = 3, 15, 0.3
 
 
@@ -64,10 +65,20 @@ def speed_line(state: GuardState) -> list[str]:
 
 def _delay(state: GuardState) -> float:
     """The median leaves out the first call, which builds the kernels."""
-    frame = np.random.default_rng(0).integers(0, 256, _FRAME, dtype=np.uint8)
+    frame = _frame_for(state.image_encoders().mapping)
     delays: list[float] = []
     while len(delays) < _FEWEST_FRAMES or (len(delays) < _MOST_FRAMES and sum(delays) < _SECONDS):
         start = time.perf_counter()
         list(judge_batches(state, frame, state.false_alarm_rate))
         delays.append(time.perf_counter() - start)
     return statistics.median(delays)
+
+
+def _frame_for(mapping: PixelMapping | None) -> np.ndarray:
+    """Noise of the type that the guard takes."""
+    taken = mapping if mapping and is_mapped(mapping) else PixelMapping("8-bit", 0, 255)
+    noise = np.random.default_rng(0).random((*_FRAME, taken.band_count or 3), np.float32)
+    if taken.kind == "8-bit":
+        return (255 * noise).astype(np.uint8)
+    values = taken.black + (taken.white - taken.black) * noise
+    return values if taken.kind == "float" else values.astype(np.uint16 if taken.bits else np.int32)

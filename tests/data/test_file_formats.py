@@ -1,6 +1,8 @@
 """TIFF, DICOM, HEIC, clips and video, written by their own libraries."""
 
+import struct
 import sys
+import tracemalloc
 from pathlib import Path
 
 import av
@@ -18,6 +20,7 @@ from dfc.data.pixels.mapping import PixelMapping
 from dfc.data.pixels.raster import UnreadableImage
 from dfc.data.readers.user_data import read_user_data
 from dfc.features.inputs import each_image, is_single, open_image, path_of
+from tests.data.files import dicom, tiff, video
 from tests.support import save
 
 RGB = np.random.default_rng(0).integers(0, 256, (32, 48, 3), dtype=np.uint8)
@@ -27,34 +30,9 @@ PLANES = BANDS.transpose(2, 0, 1)
 SAMPLES = Path(pydicom.__file__).parent / "data/test_files"
 
 
-def tiff(values, **options):
-    tifffile.imwrite("a.tif", values, **options)
-    return Path("a.tif")
-
-
-def dicom(values, photometric="MONOCHROME2", bits=12, name="a.dcm", **tags):
-    scan = pydicom.Dataset()
-    scan.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    scan.set_pixel_data(values, photometric, bits)
-    scan.update(tags)
-    scan.save_as(name, enforce_file_format=True)
-    return Path(name)
-
-
 def heic():
     pillow_heif.from_pillow(Image.fromarray(RGB)).save("a.heic", quality=-1, chroma=444, matrix_coefficients=0)
     return Path("a.heic")
-
-
-def video(frames, name="a.mkv", codec="ffv1", given="rgb24", stored="bgr0", rotation=0):
-    with av.open(name, "w") as file:
-        stream = file.add_stream(codec, rate=10, width=48, height=32, pix_fmt=stored)
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for frame in frames:
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format=given)))
-        file.mux(stream.encode())
-    return Path(name)
 
 
 def deep_png(values):
@@ -138,7 +116,7 @@ def test_16_bit_colour_keeps_its_low_bits(encode):
 
 def test_dicom_is_rescaled_and_never_a_negative():
     stored = BANDS[..., 0]
-    assert np.array_equal(decode(dicom(4095 - stored, "MONOCHROME1")).values[..., 0], stored)
+    assert np.array_equal(read_image(dicom(4095 - stored, "MONOCHROME1")).getchannel(0), np.rint(stored / 4095 * 255))
     for slope, kind in [(2, "integer"), (0.5, "float")]:
         scan = decode(dicom(stored, RescaleSlope=slope, RescaleIntercept=-1024))
         assert np.array_equal(scan.values[..., 0], stored * float(slope) - 1024) and scan.type.kind == kind
@@ -272,3 +250,97 @@ def test_many_bands_count_towards_the_limit():
     tifffile.imwrite("a.tif", shape=(4000, 4000, 40), dtype="uint16", planarconfig="contig", photometric="minisblack")
     with pytest.raises(UnreadableImage, match="1,000,000,000 bytes"):
         read_image(Path("a.tif"))
+
+
+def peak_megabytes_to_refuse(path, cause):
+    tracemalloc.start()
+    try:
+        with pytest.raises(UnreadableImage, match=cause):
+            read_image(path)
+        return tracemalloc.get_traced_memory()[1] / 1e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("frames", "size", "cause"), [(300, 10**8, "300 frames"), (1, 2 * 10**9, "past the limit")])
+def test_a_large_dicom_file_is_refused_from_its_header(frames, size, cause):
+    path = dicom(BANDS[..., 0], NumberOfFrames=frames, PixelData=bytes(2))
+    with path.open("r+b") as file:  # a sparse file
+        file.seek(-6, 2)
+        file.write(struct.pack("<I", size))
+        file.truncate(file.tell() + size)
+    assert peak_megabytes_to_refuse(path, cause) < 10
+
+
+def ome(sizes, planes, own="a"):
+    start = f'<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="{own}"><Image ID="Image:0">'
+    pixels = f'<Pixels DimensionOrder="XYCZT" Type="uint8" SizeX="48" SizeY="32" {sizes}>{planes}</Pixels>'
+    return f'<?xml version="1.0"?>{start}{pixels}</Image></OME>'
+
+
+def test_a_large_stack_is_refused_from_its_header():
+    header = ome('SizeC="1" SizeZ="5000" SizeT="5000"', '<TiffData IFD="0" PlaneCount="1"/>')
+    assert peak_megabytes_to_refuse(tiff(GREY, description=header, metadata=None), "1 of its 25,000,000 planes") < 10
+    assert peak_megabytes_to_refuse(tiff(None, shape=(100, 1000, 1000), dtype="uint16"), "100 planes") < 10
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_each_file_of_an_ome_series_gives_its_own_picture(channels):
+    planes = "<Channel/>" * channels + "".join(
+        f'<TiffData FirstT="{moment}" PlaneCount="{channels}"><UUID FileName="{name}.tif">{name}</UUID></TiffData>'
+        for moment, name in enumerate("ab")
+    )
+    pictures = {"a": RGB[..., :channels], "b": 255 - RGB[..., :channels]}
+    for name, values in pictures.items():
+        header = ome(f'SizeC="{channels}" SizeZ="1" SizeT="2"', planes, name)
+        tiff(values.transpose(2, 0, 1), f"{name}.tif", description=header, metadata=None, photometric="minisblack")
+    for given in (Path("b.tif"), Path("b.tif").read_bytes()):
+        assert (np.asarray(read_image(given)) == pictures["b"]).all()
+
+
+@pytest.mark.parametrize("compression", [None, "lzw"])
+@pytest.mark.parametrize("first", [{"subfiletype": 1}, {}, {"subfiletype": 1, "subifds": 1}], ids=str)
+def test_a_thumbnail_may_come_first(first, compression):
+    with tifffile.TiffWriter("a.tif") as file:
+        file.write(RGB[::4, ::4], metadata=None, **first)
+        file.write(RGB, metadata=None, compression=compression)
+    assert np.array_equal(read_image(Path("a.tif")), RGB)
+
+
+def test_a_page_that_is_a_little_smaller_is_no_thumbnail():
+    with pytest.raises(UnreadableImage, match="multi-page"):
+        read_image(save(Path("a.tif"), RGB[2:], save_all=True, append_images=[Image.fromarray(RGB)]))
+
+
+def test_a_still_heic_with_several_images_gives_its_primary_one():
+    file = pillow_heif.from_pillow(Image.fromarray(255 - RGB))
+    file.add_from_pillow(Image.fromarray(RGB))
+    file.save("a.heic", quality=-1, chroma=444, matrix_coefficients=0, primary_index=1)
+    assert np.abs(np.asarray(read_image(Path("a.heic")), int) - RGB).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("codec", "options"),
+    [
+        ("hevc", {"x265-params": "log-level=none:keyint=10:repeat-headers=1"}),
+        ("h264", {"x264-params": "keyint=10:open-gop=1:scenecut=0:b-adapt=0"}),
+        ("mpeg2video", {"g": "10", "bf": "2"}),
+    ],
+)
+@pytest.mark.parametrize("cut", [14, 19])
+def test_a_video_that_starts_between_keyframes_is_read_from_the_first(codec, options, cut):
+    ramp = np.tile(np.arange(64, dtype=np.uint8)[:, None], (64, 1, 3))
+    path = video([ramp + 4 * moment for moment in range(40)], "a.mts", codec, stored="yuv420p", options=options)
+    whole = [frame.pixels for frame in each_image(path)]
+    with av.open(path) as file:
+        start = [packet.pos for packet in file.demux(video=0)][cut]
+    path.write_bytes(path.read_bytes()[start:])
+    rest = list(each_image(path))
+    assert len(whole) == 40 and len(rest) >= 10 and not any(frame.fault for frame in rest)
+    assert np.array_equal([frame.pixels for frame in rest], whole[-len(rest) :])
+
+
+def test_a_videos_title_need_not_be_utf_8():
+    path = video([RGB] * 3)
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "Café".encode("cp1252")))
+    assert np.array_equal(list(map(open_image, each_image(path))), [RGB] * 3)

@@ -81,7 +81,7 @@ def test_a_geotiffs_own_mark_of_missing_data_does_not_widen_the_range():
     values = TWELVE_BITS[0, ..., 0] + 28672
     values[:9] = 0
     tifffile.imwrite("x/a/0.tif", values, extratags=[(42113, "s", 0, "0")])
-    assert read().images.mapping == PixelMapping("integer", 28672, 32767)
+    assert read().images.mapping == PixelMapping("integer", 28672, 32767, bits=16, file_bits=16)
 
 
 def test_missing_data_is_black_and_an_image_of_nothing_else_is_unreadable():
@@ -167,3 +167,43 @@ def test_classes_of_two_depths_are_refused(first, second, cause):
 def test_an_impossible_setting_is_refused_by_name(settings):
     with pytest.raises(DfcError, match=f"`{next(iter(settings))}`"):
         ArrayImages.of(TWELVE_BITS[:2]).choose_mapping(**settings)
+
+
+def thermal(count=60):
+    """Hundredths of a kelvin: a warm patch, in frames whose level varies."""
+    random = np.random.default_rng(0)
+    frames = random.normal(29300, 10, (count, 40, 40)) + random.uniform(-100, 100, (count, 1, 1))
+    frames[:, 10:20, 10:30] += 60
+    return frames.astype(np.uint16)
+
+
+SPECKS = np.random.default_rng(1).random((60, 40, 40)) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("where", "value"),
+    [
+        *[(np.s_[::10, :4, :4], 0), (np.s_[:, :, :25], 0), (np.s_[:, :9], 60000), (np.s_[:, :, 7], 0)],
+        (SPECKS, np.random.default_rng(2).integers(0, 60000, SPECKS.sum())),
+    ],
+    ids=["a gap in some", "mostly fill", "a high fill", "a dead column", "hot and cold pixels"],
+)
+def test_fill_values_and_hot_pixels_leave_the_contrast(where, value):
+    frames = thermal()
+    clean = range_of(frames)
+    frames[where] = value
+    assert range_of(frames) == clean and clean[1] - clean[0] < 500
+
+
+def test_a_rare_bright_class_that_would_flatten_the_others_is_refused():
+    frames = TWELVE_BITS // 16
+    frames[:6] = TWELVE_BITS[:6] * 16
+    with pytest.raises(DfcError, match=r"0 to 65535, but a typical image holds only 0 to 255.*--value-range"):
+        range_of(frames)
+    assert ArrayImages.of(frames).choose_mapping(value_range=[0, 65535]).white == 65535
+
+
+def test_small_bright_spots_and_masks_are_content():
+    frames = np.random.default_rng(0).normal(100, 3, (60, 40, 40))
+    frames[:, 20:22, 20:22] += np.random.default_rng(1).uniform(3000, 3900, (60, 2, 2))
+    assert range_of(frames.astype(np.uint16)) == range_of((frames > 999) * np.uint16(4095)) == (0, 4095)

@@ -9,9 +9,12 @@ from typing import BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from dfc.data.pixels import formats
-from dfc.data.pixels.mapping import ORDINARY, PixelMapping, Profile, by_full_range
-from dfc.data.pixels.raster import TOO_LARGE, PixelType, Raster, UnreadableImage, bands_last, check_size
+from dfc.data.pixels import colour_spaces, formats
+from dfc.data.pixels.dicom import read_dicom
+from dfc.data.pixels.mapping import UNMAPPED_WITHOUT_TAGS, PixelMapping, by_full_range, follows_tags, is_mapped
+from dfc.data.pixels.profiles import ORDINARY, Profile, ranges_of
+from dfc.data.pixels.raster import TOO_LARGE, PixelType, Raster, Tags, UnreadableImage, bands_last, check_size, negative
+from dfc.data.pixels.tiff import read_tiff
 
 _JPEG_END = b"\xff\xd9"
 
@@ -23,14 +26,30 @@ def read_image(
 
     An animated file is unreadable unless `clips` asks for its first frame.
     """
-    decoded = decode(source, draft_side, every_bit=mapping is not None)
+    stacks = mapping is not None and mapping.bands is not None
+    decoded = decode(source, draft_side, every_bit=is_mapped(mapping), tags=follows_tags(mapping), stacks=stacks)
     if not clips and is_clip(decoded):
         raise UnreadableImage("an animated clip; give its frames one by one, or save it as a video")
     return to_rgb(decoded, draft_side, mapping)
 
 
-def decode(source: Path | bytes, draft_side: int | None = None, *, every_bit: bool = True) -> Image.Image | Raster:
-    """A file's pixels, before any mapping. Without `every_bit`, 16-bit colour keeps its top 8 bits, as in Pillow."""
+def decode(
+    source: Path | bytes,
+    draft_side: int | None = None,
+    *,
+    every_bit: bool = True,
+    tags: bool = True,
+    stacks: bool = True,
+) -> Image.Image | Raster:
+    """A file's pixels, before any mapping.
+
+    Args:
+        source: A file or its content.
+        draft_side: As in `to_rgb`.
+        every_bit: If not, 16-bit colour keeps its top 8 bits, as in Pillow.
+        tags: If not, it is read for a mapping that does not follow tags.
+        stacks: If not, a stack of pages is refused before it is loaded.
+    """
     kind = None
     try:
         if isinstance(source, Path) and not stat.S_ISREG(source.stat().st_mode):  # opening a pipe would wait for ever
@@ -39,9 +58,10 @@ def decode(source: Path | bytes, draft_side: int | None = None, *, every_bit: bo
             kind = formats.format_of(file.read(formats.HEADER_BYTES))
             file.seek(0)
             if kind == "DICOM":
-                return formats.read_dicom(file)
-            if kind == "TIFF" and (raster := formats.read_tiff(file)):
-                return raster if every_bit else _top_8_bits(raster)
+                return read_dicom(file, tags=tags)
+            if kind == "TIFF":
+                decoded = read_tiff(file, tags=tags, stacks=stacks)
+                return decoded if every_bit or isinstance(decoded, Image.Image) else _top_8_bits(decoded)
             image = formats.open_heic(file) if kind == "HEIC" else Image.open(file)
             check_size(*image.size)
             return (every_bit and formats.read_deep_colour(image, file)) or _load(image, file, draft_side)
@@ -59,14 +79,15 @@ def decode(source: Path | bytes, draft_side: int | None = None, *, every_bit: bo
 def to_rgb(
     image: Image.Image | np.ndarray | Raster, draft_side: int | None = None, mapping: PixelMapping | None = None
 ) -> Image.Image:
-    """Apply the EXIF rotation and the `mapping`, and lay transparency over white.
+    """Turn it upright, convert its colours to sRGB, apply the `mapping`, and lay transparency over white.
 
     With a `draft_side` it is halved for as long as both sides stay that long, which a JPEG's decoder does for free.
     """
     try:
         upright = _upright(image)
-        if mapping is not None or isinstance(upright, Raster):
-            pixels = (mapping or by_full_range)(_as_raster(upright))
+        upright = _as_picture(colour_spaces.to_srgb(upright) if follows_tags(mapping) else upright)
+        if is_mapped(mapping) or isinstance(upright, Raster):
+            pixels = (mapping if mapping and is_mapped(mapping) else by_full_range)(_as_raster(upright))
             upright = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         picture = _over_white(upright)
     except UnreadableImage:
@@ -79,17 +100,20 @@ def to_rgb(
 
 def profile_of(image: Image.Image | Raster) -> tuple[Profile, tuple[int, int]]:
     """What a mapping is chosen from, and the image's upright width and height."""
+    depends_on_tags = colour_spaces.needs_conversion(image) or (isinstance(image, Raster) and image.depends_on_tags)
     if isinstance(image, Image.Image) and not image.mode.startswith(("I", "F")):
-        return Profile(PixelType(bands=4, has_alpha=True)) if image.mode == "RGBA" else ORDINARY, to_rgb(image).size
-    upright = _upright(image)
+        found = PixelType(bands=4, has_alpha=True) if image.mode == "RGBA" else PixelType()
+        return Profile(found, depends_on_tags=depends_on_tags), to_rgb(image, mapping=UNMAPPED_WITHOUT_TAGS).size
+    upright = _as_picture(colour_spaces.to_srgb(_upright(image)))
     if isinstance(upright, Image.Image):
-        return ORDINARY, upright.size
+        return ORDINARY._replace(depends_on_tags=depends_on_tags), upright.size
     found, fault = upright.type, ""
     try:
         by_full_range(upright)
     except UnreadableImage as error:
         fault = str(error)
-    return Profile(found, () if found.kind == "8-bit" else upright.ranges(), fault), upright.values.shape[1::-1]
+    ranges = () if found.kind == "8-bit" else ranges_of(upright)
+    return Profile(found, ranges, fault, depends_on_tags), upright.values.shape[1::-1]
 
 
 def is_clip(image: Image.Image | Raster) -> bool:
@@ -98,8 +122,9 @@ def is_clip(image: Image.Image | Raster) -> bool:
 
 
 def _load(image: Image.Image, file: BinaryIO, draft_side: int | None) -> Image.Image:
-    # The further images of these formats are previews, depth maps and layers.
-    has_frames = image.format not in ("MPO", "PSD", "TIFF") and getattr(image, "is_animated", False)
+    # The further images of these formats are previews, depth maps, other exposures and layers.
+    is_still_heic = image.format == "HEIF" and "sequence" not in (getattr(image, "custom_mimetype", None) or "")
+    has_frames = image.format not in ("MPO", "PSD") and not is_still_heic and getattr(image, "is_animated", False)
     if draft_side is not None and image.format in ("JPEG", "MPO"):
         image.draft(None, (draft_side, draft_side))
     try:
@@ -120,16 +145,16 @@ def _load(image: Image.Image, file: BinaryIO, draft_side: int | None) -> Image.I
 
 def _top_8_bits(raster: Raster) -> Raster:
     is_deep_colour = raster.values.dtype == np.uint16 and raster.values.shape[2] >= 3 and raster.type.is_picture
-    return replace(raster, values=(raster.values >> 8).astype(np.uint8)) if is_deep_colour else raster
+    if not is_deep_colour or raster.white != 65535:
+        return raster
+    raster = colour_spaces.to_srgb(raster)
+    return replace(raster, values=(raster.values >> 8).astype(np.uint8))
 
 
 def _upright(image: Image.Image | np.ndarray | Raster) -> Image.Image | Raster:
-    """An 8-bit picture as a PIL image, and anything else as a Raster."""
+    """An 8-bit PIL image stays one, and anything else becomes a Raster."""
     if not isinstance(image, Image.Image):
-        raster = image if isinstance(image, Raster) else Raster(bands_last(image))
-        if raster.values.dtype == np.uint8 and raster.values.shape[2] in (1, 3) and not raster.is_stack:
-            return Image.fromarray(raster.values if raster.values.shape[2] == 3 else raster.values[..., 0])
-        return raster
+        return image if isinstance(image, Raster) else Raster(bands_last(image))
     check_size(*image.size)
     image.load()
     turned = ImageOps.exif_transpose(image) if ExifTags.Base.Orientation in image.getexif() else image  # it copies
@@ -139,17 +164,29 @@ def _upright(image: Image.Image | np.ndarray | Raster) -> Image.Image | Raster:
     # Pillow's mode "I" has 32 bits and no known range, unless it came from a format that has 16.
     has_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
     values = values.astype(np.uint16, copy=False) if has_16_bits else values
+    tags = formats.SIXTEEN_BITS if has_16_bits and image.format else Tags()  # with no format, it was an array
     if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:  # white is zero
-        values = formats.negative(values)  # Pillow does this only up to 8 bits
+        values = negative(values)  # Pillow does this only up to 8 bits
     if has_16_bits and "transparency" in image.info:
         values = np.dstack([values, (values != image.info["transparency"]) * np.uint16(65535)])
-    return Raster(values, 65535 if has_16_bits else None, is_tagged_alpha=True)
+    white, profile = 65535 if has_16_bits else None, image.info.get("icc_profile")
+    return Raster(values, white, is_tagged_alpha=True, tags=tags, colour_space=profile)
+
+
+def _as_picture(image: Image.Image | Raster) -> Image.Image | Raster:
+    """A PIL image, if it is 8-bit grey or RGB and its tags ask for nothing more."""
+    if isinstance(image, Image.Image) or image.values.dtype != np.uint8 or image.values.shape[2] not in (1, 3):
+        return image
+    if image.is_stack or image.missing is not None or image.tags.is_inverted or image.tags.band_names:
+        return image
+    return Image.fromarray(image.values if image.values.shape[2] == 3 else image.values[..., 0])
 
 
 def _as_raster(image: Image.Image | Raster) -> Raster:
     if isinstance(image, Raster):
         return image
-    return Raster(np.asarray(image if image.mode == "RGBA" else _over_white(image)), is_tagged_alpha=True)
+    values = np.asarray(image if image.mode == "RGBA" else _over_white(image))
+    return Raster(values, is_tagged_alpha=True, tags=Tags(bits=8, is_inverted=False))
 
 
 def _over_white(image: Image.Image) -> Image.Image:

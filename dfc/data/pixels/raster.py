@@ -1,6 +1,7 @@
-"""An image's values as they are stored, at any depth and in any number of bands, and the limits on its size."""
+"""An image's values at any depth and in any number of bands, what its file says of them, and the size limits."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +11,36 @@ from dfc.errors import DfcError
 MAX_PIXELS = 80_000_000
 MAX_BYTES = 1_000_000_000  # of all bands together
 TOO_LARGE = f"past the limit of {MAX_PIXELS:,} pixels or {MAX_BYTES:,} bytes; cut it into tiles or scale it down"
-_TAIL = 0.001  # of a band's pixels at each end, such as hot ones, which do not count towards its range
+RGB = ("red", "green", "blue")
 _FEW_BANDS = 32  # an array's first axis is taken for its channels only below this length
-_SAMPLED_SIDE = 256
-_LOW_FILL, _HIGH_FILL = -999, 65535  # an extreme value beyond these marks missing data, as -9999 does
 
 
 class UnreadableImage(DfcError):
     """The message gives the reason alone; the caller knows which image it was."""
+
+
+class Tags(NamedTuple):
+    """What a file says that its values mean. An array says nothing, and is taken to be like the training images."""
+
+    bits: int | None = None  # the depth whose whole range runs from black to white; values with a unit have none
+    is_rescaled: bool = False  # its scale and offset have been applied, even if they changed nothing
+    is_inverted: bool | None = None  # its low values are white
+    band_names: Sequence[str] = ()  # in lower case
+
+    def positions(self, names: Sequence[str]) -> list[int]:
+        """Of the bands with those names, if it has one of each."""
+        has_each = all(self.band_names.count(name) == 1 for name in names)
+        return [self.band_names.index(name) for name in names] if has_each else []
+
+
+class ColourCodes(NamedTuple):
+    """A colour space by its numbers in ITU-T H.273, as video and HEIC give it."""
+
+    primaries: int
+    transfer: int
+
+
+ColourSpace = bytes | ColourCodes | None  # bytes are an ICC profile
 
 
 class PixelType(NamedTuple):
@@ -27,6 +50,7 @@ class PixelType(NamedTuple):
     bands: int = 3  # with any transparency
     has_alpha: bool = False
     is_stack: bool = False  # its bands are pages, which may as well be moments or depths
+    tags: Tags = Tags()
 
     @property
     def is_picture(self) -> bool:
@@ -36,9 +60,10 @@ class PixelType(NamedTuple):
     def __str__(self) -> str:
         if self.is_stack:
             return f"a multi-band or multi-page stack ({self.bands} planes, {self.kind})"
+        rescaled = " with a declared scale and offset" if self.tags.is_rescaled else ""
         if self.is_picture:
-            return f"{'a float' if self.kind == 'float' else 'an ' + self.kind} image"
-        return f"a multi-band image ({self.bands} bands, {self.kind})"
+            return f"{'a float' if self.kind == 'float' else 'an ' + self.kind} image{rescaled}"
+        return f"a multi-band image ({self.bands} bands, {self.kind}){rescaled}"
 
 
 @dataclass(frozen=True)
@@ -49,7 +74,10 @@ class Raster:
     white: int | None = None  # the top of the full range, where the format gives one
     is_tagged_alpha: bool | None = None  # whether its file calls the last band transparency; an array says nothing
     is_stack: bool = False
-    no_data: float | None = None
+    tags: Tags = field(default_factory=Tags)
+    missing: np.ndarray | None = None  # [H, W, bands] where its file says that there is no data
+    colour_space: ColourSpace = None
+    depends_on_tags: bool = False  # without them, it may be read otherwise
 
     @property
     def opaque(self) -> int:
@@ -58,23 +86,33 @@ class Raster:
 
     @property
     def type(self) -> PixelType:
-        dtype, count = self.values.dtype, self.values.shape[2]
-        kind = "8-bit" if dtype == np.uint8 else "float" if dtype.kind == "f" else "integer"
+        count = self.values.shape[2]
         has_alpha = count == 4 if self.is_tagged_alpha is None else self.is_tagged_alpha and count in (2, 4)
         if has_alpha:  # writers tag any fourth band so, even near infrared; a real one is mostly opaque or clear
             last = self.values[..., -1]
             has_alpha = 2 * (last == self.opaque).sum() >= max((last != 0).sum(), not self.is_tagged_alpha)
-        return PixelType(kind, count, bool(has_alpha), self.is_stack)
+        return PixelType(kind_of(self.values.dtype), count, bool(has_alpha), self.is_stack, self.tags)
 
-    def ranges(self) -> list[list[float]]:
-        """Each band's lowest and highest ordinary value, or NaN if it has none."""
-        rows, columns = (max(1, side // _SAMPLED_SIDE) for side in self.values.shape[:2])
-        ranges = []
-        for band in np.moveaxis(self.values[::rows, ::columns], 2, 0):
-            values = band[np.isfinite(band) & (band != self.no_data)].astype(float)
-            values = values[(values > values.min(initial=_LOW_FILL)) & (values < values.max(initial=_HIGH_FILL))]
-            ranges.append(np.quantile(values if values.size else np.nan, [_TAIL, 1 - _TAIL], method="nearest").tolist())
-        return ranges
+
+def kind_of(dtype: np.dtype) -> str:
+    """A PixelType's `kind`."""
+    return "8-bit" if dtype == np.uint8 else "float" if dtype.kind == "f" else "integer"
+
+
+def rescaled(values: np.ndarray, scales: Sequence[float], offsets: Sequence[float]) -> np.ndarray:
+    """[H, W, bands] in their own units. Whole numbers stay whole, so that arrays of Hounsfield units fit as well."""
+    is_narrow = values.dtype.kind != "f" and values.itemsize <= 2 and max(map(abs, scales)) < 2**14
+    are_whole = is_narrow and all(float(number).is_integer() for number in (*scales, *offsets))
+    result = np.empty(values.shape, np.int32 if are_whole else np.promote_types(values.dtype, np.float32))
+    with np.errstate(over="ignore"):  # a mark of missing data may be the type's lowest value
+        for band, (scale, offset) in enumerate(zip(scales, offsets, strict=True)):
+            result[..., band] = values[..., band] * np.float64(scale) + offset
+    return result
+
+
+def negative(values: np.ndarray) -> np.ndarray:
+    """Black for white, within the type's full range."""
+    return 1 - values if values.dtype.kind == "f" else ~values
 
 
 def check_size(width: int, height: int, bytes_per_pixel: int = 1) -> None:

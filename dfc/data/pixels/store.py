@@ -47,7 +47,8 @@ class StoredPixels(Pixels):
 
     def __init__(self, images: Images, preprocessing: Preprocessing) -> None:
         super().__init__(images, preprocessing)
-        self._key = content_hash(f"{images.fingerprint}{images.mapping_key}{preprocessing}".encode()).hexdigest()
+        contents = content_hash("".join(images.cache_keys).encode()).hexdigest()
+        self._key = content_hash(f"{contents}{images.mapping_key}{preprocessing}".encode()).hexdigest()
         self._record_bytes = 3 * preprocessing.size**2 + _CHECKSUM_BYTES
         self._checked = np.zeros(len(images), dtype=bool)
         folder, size = cache_folder("pixels-2"), len(images) * self._record_bytes

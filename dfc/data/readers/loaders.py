@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from torchvision.transforms import v2
 from dfc.data.collection import Collection, fixed_sample
 from dfc.data.images import ArrayImages, texts
 from dfc.data.pixels.decoding import UnreadableImage, read_image
+from dfc.data.pixels.mapping import UNMAPPED_WITHOUT_TAGS
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.readers.folders import read_files
 from dfc.data.readers.loader_checks import check_channel_order, check_same_numbers, numbers_by_folder, paths_of
@@ -85,12 +86,15 @@ def read_loaders(loaders: Mapping[str, data.DataLoader], owner: object) -> Loade
         classes = _agreed_classes(loaders, rows, np.array(numbers), owner)
         root = Path(os.path.commonpath([path.parent for path in paths]))
         relative = [path.relative_to(root).as_posix() for path in paths]
-        return Loaded(read_files(root, relative, [classes[n] for n in numbers], splits), classes, view, normalisation)
-
-    pixels, labels = _read_tensors(loaders, rows, normalisation, images.shape[1:])
-    classes = _agreed_classes(loaders, rows, labels.numpy(), owner)
-    collection = Collection(ArrayImages.of(pixels), texts(classes)[labels.numpy()], texts(splits))
-    return Loaded(collection, classes, Preprocessing(images.shape[-1], "squash"), normalisation)
+        collection = read_files(root, relative, [classes[n] for n in numbers], splits)
+    else:
+        pixels, labels = _read_tensors(loaders, rows, normalisation, images.shape[1:])
+        classes = _agreed_classes(loaders, rows, labels.numpy(), owner)
+        collection = Collection(ArrayImages.of(pixels), texts(classes)[labels.numpy()], texts(splits))
+        view = Preprocessing(images.shape[-1], "squash")
+    # Pillow and OpenCV ignore colour profiles, so the model has learnt the stored values.
+    collection = replace(collection, images=replace(collection.images, mapping=UNMAPPED_WITHOUT_TAGS))
+    return Loaded(collection, classes, replace(view, mapping=UNMAPPED_WITHOUT_TAGS), normalisation)
 
 
 def _rows_of(loader: data.DataLoader) -> np.ndarray:
@@ -183,7 +187,7 @@ def _listed_numbers(dataset: Any) -> dict[str, int]:
 def _find_view(files: list[tuple[Path, int]], pixels: Tensor, labels: Tensor) -> Preprocessing | None:
     """The resizing that makes the loader's images from these files, if it is one that a guard can repeat."""
     try:
-        originals = [read_image(path) for path, _ in files]
+        originals = [read_image(path, mapping=UNMAPPED_WITHOUT_TAGS) for path, _ in files]
     except UnreadableImage:
         return None
     side, views = pixels.shape[-1], []

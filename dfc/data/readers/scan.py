@@ -14,8 +14,8 @@ from dfc.data.cache import holding
 from dfc.data.collection import describe_skipped
 from dfc.data.images import FileImages, content_hash, texts
 from dfc.data.pixels.decoding import decode, is_clip, profile_of
-from dfc.data.pixels.mapping import ORDINARY, Profile
-from dfc.data.pixels.raster import PixelType, UnreadableImage
+from dfc.data.pixels.profiles import ORDINARY, stored_profile
+from dfc.data.pixels.raster import UnreadableImage
 from dfc.data.pixels.threads import map_in_threads
 from dfc.data.readers.listing import as_text
 from dfc.errors import DfcError
@@ -38,7 +38,7 @@ class _Record(NamedTuple):
 def scan_files(root: Path, files: Sequence[str]) -> tuple[FileImages, np.ndarray, dict[str, str]]:
     """The readable images among `files` in `root`, their positions in `files`, and why each other file is left out."""
     root = root.resolve()
-    index_file = cache_folder("scans-3") / f"{content_hash(os.fsencode(root)).hexdigest()}.index"
+    index_file = cache_folder("scans-4") / f"{content_hash(os.fsencode(root)).hexdigest()}.index"
     skipped: dict[str, str] = {}
     with holding(index_file):
         index = _read_index(index_file)
@@ -67,7 +67,7 @@ def scan_files(root: Path, files: Sequence[str]) -> tuple[FileImages, np.ndarray
         sizes=np.array([index[file][2:4] for file in readable]),
         locations=texts(readable),
         root=root,
-        profiles={file: Profile(PixelType(*found), *rest) for file, (found, *rest) in unusual.items()},
+        profiles={file: stored_profile(profile) for file, profile in unusual.items()},
     )
     return images, np.array(kept), reasons
 
