@@ -19,7 +19,7 @@ from dfc.data.images import Images
 from dfc.data.manifest import Manifest
 from dfc.data.pixels.ahead import for_sending
 from dfc.data.pixels.augmentation import AUGMENTATIONS, AugmentationName, to_float
-from dfc.data.pixels.mapping import PixelMapping, check_settings
+from dfc.data.pixels.mapping import PixelMapping, check_settings, follows_tags, is_mapped
 from dfc.data.pixels.preprocessing import Preprocessing, shows_whole
 from dfc.data.pixels.store import Pixels, StoredPixels, open_pixels
 from dfc.data.pixels.threads import CORES
@@ -164,8 +164,10 @@ class ImageDataModule(LightningDataModule):
 
     def usable_images(self) -> Collection:
         """The dataset through a first pixel mapping, since scenes are found before there is a training part."""
-        whole, is_unmapped = self.labelled_images(), self._trained is not None and self._trained.mapping is None
-        return whole.mapped(None if is_unmapped else whole.choose_mapping(self.bands, self.value_range))
+        whole, trained = self.labelled_images(), self._trained
+        if trained is not None and (trained.mapping is None or not follows_tags(trained.mapping)):
+            return whole.mapped(trained.mapping)
+        return whole.mapped(whole.choose_mapping(self.bands, self.value_range))
 
     def split(self, collection: Collection, held_out: list[str]) -> Manifest:
         """Assign each image to a split."""
@@ -224,11 +226,11 @@ class ImageDataModule(LightningDataModule):
     def _with_final_mapping(self, splits: Manifest) -> Manifest:
         images = splits.collection.images
         mapping = images.mapping if self._trained is None else self._trained.mapping
-        if mapping is None:
+        if mapping is None or not is_mapped(mapping):
             return splits
         if self._trained is None:
             trained = images.take(splits.indices("train")).choose_mapping(self.bands, self.value_range) or mapping
-            mapping = replace(mapping, black=trained.black, white=trained.white)
+            mapping = replace(trained, bands=mapping.bands, band_count=mapping.band_count)
         images, _, misfits = images.mapped(mapping)
         if misfits:
             raise DfcError(f"The model was trained on another type of image. {describe_skipped(misfits, most=3)}")

@@ -4,6 +4,7 @@ Its calls are collective: every rank must make the same ones, and each gets the 
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -49,7 +50,8 @@ def encode(encoder: Encoder, image_set: ImageSet, device: torch.device) -> Space
         cache = encoder.cache
         if mapping_key := image_set.source.mapping_key:
             cache = FeatureCache(content_hash(f"{cache.key}{mapping_key}".encode()).hexdigest())
-        batches = _through_cache(encoder, cache, image_set, device)
+        keyed = replace(image_set, digests=image_set.source.cache_keys[image_set.indices])
+        batches = _through_cache(encoder, cache, keyed, device)
     spaces: Spaces = {}
     for batch in batches:  # placed as they come, so that a large set is never held twice
         for name, values in batch.spaces.items():

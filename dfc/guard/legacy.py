@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dfc.data.pixels.mapping import PixelMapping, without_tags
 from dfc.errors import DfcError
 from dfc.guard.allowances import Scored
 from dfc.guard.networks import States
@@ -72,6 +73,15 @@ def upgrade(description: dict[str, Any], states: States) -> None:
         scorer[f"class_ranks.{name}"] = torch.ones(len(scorer["class_ranks.classes"]), dtype=torch.bool)
     scorer["allowances.factors"], scorer["allowances.limits"] = torch.empty(0), torch.empty(0)
     description |= {"fixed_alarms": 0, "junk_shares": []}
+    _keep_reading_of_files(description)
+
+
+def _keep_reading_of_files(description: dict[str, Any]) -> None:
+    """These guards were calibrated on files whose tags were not followed."""
+    views = [encoder["preprocessing"] for encoder in (description["encoders"] or {}).values()]
+    mapping = next((PixelMapping(**view["mapping"]) for view in views if view.get("mapping")), None)
+    for view in views:
+        view["mapping"] = without_tags(mapping)
 
 
 def _to_version_3(description: dict[str, Any], states: States) -> None:

@@ -11,6 +11,7 @@ KEYS = ("dataset", "method", "target_domain", "seed", "settings")
 IN_CHECKPOINTS = (
     *KEYS,
     *("data_fingerprint", "data_variant", "earlier_lengths", "splits_fingerprint", "contents", "pixel_mapping"),
+    "follows_tags",
 )
 
 
@@ -41,6 +42,7 @@ class Record:
     given_parts: list[str] = field(default_factory=list)
     whole_images: bool = False
     pixel_mapping: dict[str, Any] | None = None
+    follows_tags: bool = False  # see `PixelMapping`
     skipped_files: dict[str, str] = field(default_factory=dict)
 
     checkpoint: str | None = None  # the one that a `test` was given
@@ -77,9 +79,11 @@ class Record:
     @property
     def mapping(self) -> "PixelMapping | None":
         """How its deep or multi-band images become RGB."""
-        from dfc.data.pixels.mapping import PixelMapping  # it brings NumPy, which a mistyped command must not wait for
+        # It brings NumPy, which a mistyped command must not wait for.
+        from dfc.data.pixels.mapping import PixelMapping, without_tags
 
-        return PixelMapping(**self.pixel_mapping) if self.pixel_mapping else None
+        mapping = PixelMapping(**self.pixel_mapping) if self.pixel_mapping else None
+        return mapping if self.follows_tags else without_tags(mapping)
 
     @property
     def is_trained(self) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from dfc.data.collection import Collection
 from dfc.data.images import content_hash
+from dfc.data.pixels.mapping import follows_tags, is_mapped
 from dfc.data.splits.scenes import scene_numbers
 from dfc.datamodules.base import ImageDataModule
 from dfc.datamodules.own import OwnData
@@ -56,7 +57,8 @@ def first_record(start: Start, data: ImageDataModule) -> Record:
         parts=list(part_indices(splits)),
         given_parts=[] if data.fixed_splits is None else sorted(set(data.fixed_splits) - {"train"}),
         whole_images=data.shows_whole,
-        pixel_mapping=asdict(data.mapping) if data.mapping else None,
+        pixel_mapping=asdict(data.mapping) if data.mapping and is_mapped(data.mapping) else None,
+        follows_tags=follows_tags(data.mapping),
         skipped_files=splits.collection.skipped,
         checkpoint=None if is_fit or start.checkpoint_path is None else str(start.checkpoint_path.absolute()),
         wandb_id=secrets.token_hex(6),
@@ -103,7 +105,7 @@ def _data_variant(data: ImageDataModule) -> dict[str, Any]:
         "given_splits": _given(data.fixed_splits),
         "near_duplicates": data.splits.has_related,
         "whole_images": data.shows_whole,
-        "mapped": data.mapping is not None,  # not its range, which follows the seed's training images
+        "mapped": is_mapped(data.mapping),  # not its range, which follows the seed's training images
     }
     return {key: value for key, value in variant.items() if value}
 

@@ -104,3 +104,10 @@ def test_every_file_of_a_scored_folder_gets_a_row_or_is_counted(folder, capsys):
         scores(Guard.load(folder / "plain/guard"), frames), abs=1e-3
     )
     assert "3 file(s) in day, by type: 2 .xml, 1 .nii" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["plain", "deep"])
+def test_the_speed_on_the_card_is_that_of_a_frame_which_is_scored(folder, name):
+    guard, passes = Guard.load(folder / name / "guard"), []
+    guard.state.encoders.roles["domain"].register_forward_hook(lambda *_: passes.append(1))
+    assert "frames a second" in guard.report_card and len(passes) >= 3

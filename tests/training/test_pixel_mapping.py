@@ -14,6 +14,8 @@ from tests.conftest import isolate
 from tests.support import deepened, dfc, record, table, write_deep
 
 MAPPING = {"kind": "integer", "black": 0, "white": 4095, "bands": [4, 3, 2], "band_count": 5}
+MAPPING |= {"band_names": None, "bits": 12, "file_bits": 16, "is_rescaled": False, "is_inverted": False}
+MAPPING |= {"follows_tags": True}
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +32,7 @@ def twins(program, shared, tmp_path_factory):
 def test_a_run_on_deep_copies_gives_the_8_bit_runs_results(twins):
     plain, deep = twins
     assert record(plain)["pixel_mapping"] is None and record(deep)["pixel_mapping"] == MAPPING
+    assert record(plain)["follows_tags"] and Guard.load(plain).state.encoders.mapping is None
     assert torch.load(deep / "checkpoints/best.ckpt", weights_only=True)["dfc"]["pixel_mapping"]["white"] == 4095
     for name, column in {"accuracy": "accuracy", "results": "auroc"}.items():
         assert table(deep, name)[column].tolist() == pytest.approx(table(plain, name)[column].tolist())
