@@ -291,7 +291,7 @@ def test_excels_unicode_text_is_a_table():
     assert found.labels.tolist() == ["猫", "a, b"] and found.groups.tolist() == ["s", "t"]
 
 
-@pytest.mark.parametrize("line", ["{} {}", "{},{}", "{}, {}", "{}\t{}\t", "{};{}", '"{}","{}"', "{} , {},"])
+@pytest.mark.parametrize("line", ["{} {}", "{},{}", "{}, {}", "{}\t{}\t", "{};{}.0", '"{}","{}"', "{} , {},"])
 def test_a_list_with_any_separator(line):
     rows = [("a 1.png", "0"), ("b, 2.png", "1")]
     write(*(file for file, _ in rows))

@@ -209,7 +209,7 @@ def test_a_geotiffs_scale_and_offset_are_applied():
     ("kind", "mark", "written"),
     [
         *[("uint8", 255, 255), ("uint16", 65535, 65535), ("uint16", 5000, "5000.0"), ("int16", -9999, -9999)],
-        *[("float32", np.nan, "nan"), ("float32", np.finfo("float32").max, "3.40282e+38")],
+        *[("float32", np.nan, "nan"), ("float32", np.nan, None), ("float32", np.finfo("float32").max, "3.40282e+38")],
     ],
 )
 @pytest.mark.parametrize("offset", [0, 100])
@@ -219,6 +219,12 @@ def test_no_data_is_black_whatever_its_value(kind, mark, written, offset):
     geotiff(values, "x/a/0.tif", no_data=written, offset=[offset] * 3)
     assert error(mapped(value_range=[offset, offset + 255]).images.open(0), expected) == 0
     assert offset or error(mapped().images.open(0), expected) <= 1
+
+
+def test_a_tile_with_no_data_at_all_is_blank():
+    geotiff(np.float32(RGB), "x/a/0.tif")
+    geotiff(np.full(RGB.shape, np.nan, np.float32), "x/a/1.tif")
+    assert not np.any(mapped().images.open(1))
 
 
 def test_a_mark_that_the_type_cannot_hold_marks_nothing():

@@ -1,5 +1,6 @@
 """What is remembered of each image's values, so that a pixel mapping can be chosen without opening it again."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ def ranges_of(raster: Raster) -> list[list[float]]:
 
 def _blocks(band: np.ndarray) -> np.ndarray:
     """[4, N]: a grid of pixels, each with three neighbours."""
-    rows, columns = (np.arange(0, side, max(1, side // _SAMPLED_SIDE)) for side in band.shape)
+    rows, columns = (np.arange(0, side, math.ceil(side / _SAMPLED_SIDE)) for side in band.shape)
     below, beside = np.minimum(rows + 1, band.shape[0] - 1), np.minimum(columns + 1, band.shape[1] - 1)
     return np.stack([band[ys][:, xs].ravel() for ys in (rows, below) for xs in (columns, beside)])
 

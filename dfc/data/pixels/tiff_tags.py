@@ -1,6 +1,7 @@
 """What GDAL's tags and an OME header say about a TIFF."""
 
 import contextlib
+import logging
 import math
 import re
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from dfc.data.pixels.raster import RGB
 _NO_COLOURS = ("", "undefined", "gray", "palette")  # GDAL's colour interpretations that name no band
 _FILLER_WORDS = {"b", "band", "channel", "nm", "sr"}
 _INITIALS = {colour[0]: colour for colour in RGB}
+
+# tifffile complains of ordinary marks, such as 32767 in int16, for every file. `missing_data` reads the tag itself.
+logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in record.getMessage())
 
 
 class GdalTags(NamedTuple):
@@ -51,11 +55,11 @@ def gdal_tags(page: Any, bands: int) -> GdalTags:
 
 
 def missing_data(page: Any, values: np.ndarray) -> np.ndarray | None:
-    """Where [H, W, bands] values are the tag GDAL_NODATA's, if the page has one."""
+    """Where [H, W, bands] values are NaN, or those of the tag GDAL_NODATA."""
     try:
         mark = float(page.tags.valueof("GDAL_NODATA", ""))
     except (TypeError, ValueError):
-        return None
+        return gaps if values.dtype.kind == "f" and (gaps := np.isnan(values)).any() else None
     if values.dtype.kind == "f":  # writers round the mark's digits
         return ~np.isfinite(values) | np.isclose(values, np.float64(mark), rtol=1e-5, atol=0)
     missing = values == mark

@@ -204,7 +204,10 @@ def _without_number(line: str) -> tuple[str, int | None]:
     """What stands before a line's last field, and that field if it is a whole number."""
     text = line.strip().rstrip(_LIST_SEPARATORS)
     cut = max(map(text.rfind, _LIST_SEPARATORS))
-    before, last = text[: max(cut, 0)].rstrip(_LIST_SEPARATORS).strip('"'), text[cut + 1 :].strip('"')
+    before, last = (
+        text[: max(cut, 0)].rstrip(_LIST_SEPARATORS).strip('"'),
+        text[cut + 1 :].strip('"').removesuffix(".0"),
+    )
     return before, int(last) if before and re.fullmatch(r"-?\d{1,30}", last) else None
 
 
