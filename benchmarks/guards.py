@@ -5,6 +5,8 @@ images of which a fifth of the known ones are tested. A folder of runs gives eac
 sets come from DFC_DATA. `--show` chooses the table:
 
     untrained   the guard as `dfc guard fit` makes it; then its rate on related images, beside independent ones
+    shifts      false alarms under small changes, and the catch of camera faults, with and without tolerance
+    rejects     the catch of later unknown images, after a few were rejected
     small       what it costs to protect a small class and a taught one
     tuned       `--tune` beside the frozen network, with `discover` and `update` on both
 """
@@ -13,6 +15,7 @@ import argparse
 import logging
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +26,9 @@ from PIL import Image, ImageFilter
 
 from benchmarks.related import augmented_copies
 from dfc import Guard, Run
-from dfc.data.collection import Collection
+from dfc.data.changed import ChangedImages
+from dfc.data.collection import Collection, fixed_sample
+from dfc.data.pixels.changes import SHIFTS, TOLERANCES
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.sources.ood_sets import load_ood_set
 from dfc.data.splits.stratified import choose_held_out, split_collection
@@ -31,12 +36,13 @@ from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
 from dfc.ood import Features
 from dfc.ood.features import required
-from dfc.ood.metrics import fpr95
+from dfc.ood.metrics import auroc, fpr95
 from dfc.runs.folder import RunFolder
 
 OUTSIDE = ("mnist", "cifar10", "cifar100", "tin", "texture", "chest")
 IMAGES, OUTSIDE_IMAGES, SIZE, DRAWS = 2400, 100, 112, 3
-SMALL_CLASS, TAUGHT = 20, 30  # images
+SMALL_CLASS, TAUGHT, REJECTS, SHIFTED, FAULTY = 20, 30, 15, 70, 8  # images
+_TOLERATING = {"Strict": (), "Tolerant": TOLERANCES}
 Figures = dict[str, float]
 
 
@@ -94,6 +100,7 @@ def measure(guard: Guard, known: Features, unknown: Features, outside: list[Feat
         "false alarms": (tested.kinds > 0).double().mean(),
         "caught": caught,
         "caught at exactly 5%": (held_out.scores > tested.scores.quantile(0.95)).double().mean(),
+        "AUROC": auroc(tested.scores.numpy(), held_out.scores.numpy()),
         "FPR@95 in": fpr95(tested.scores.numpy(), held_out.scores.numpy()),
         "known as foreign": (tested.kinds[tested.kinds > 0] == 2).double().mean(),
         "unknown as foreign": (held_out.kinds[held_out.kinds > 0] == 2).double().mean(),
@@ -125,6 +132,45 @@ def untrained(draw: Draw, speed: str = "exact", size: int = SIZE, outsiders: int
     as_foreign = 100 * np.mean([verdict.verdict == "out_of_domain" for verdict in faults])
     figures = measure(guard, read(guard, draw.tested), read(guard, draw.unknown), read_outside(guard, outsiders))
     return figures | {"faults as foreign": as_foreign}
+
+
+def under_shifts(draw: Draw, outsiders: int, tolerate: tuple[str, ...]) -> Figures:
+    guard = draw.fit(tolerate=tolerate)
+    outside = read_outside(guard, outsiders)
+    measured = measure(guard, read(guard, draw.tested), read(guard, draw.unknown), outside)
+    figures = {name: measured[name] for name in ("accuracy", "caught", "AUROC", "false alarms")}
+    tested = draw.tested.sample(SHIFTED)
+    for name in SHIFTS:
+        figures[name] = alarms(guard, read(guard, replace(tested, images=ChangedImages.shifted(tested.images, name))))
+    frames = [camera_faults(draw.tested.images.open(row)) for row in fixed_sample(len(draw.tested.labels), FAULTY)]
+    for name, own in zip(("black", "very dark", "very noisy", "defocused"), zip(*frames, strict=True), strict=True):
+        figures[name] = 100 * np.mean([verdict.is_alarm for verdict in guard(own)])
+    return figures | {"other domains": np.mean([alarms(guard, images) for images in outside])}
+
+
+def with_rejects(draw: Draw, outsiders: int) -> Figures:
+    """Unknown images are drawn at random to be rejected: from all held-out classes, and then from one alone."""
+    guard = draw.fit()
+    known, unknown, outside = read(guard, draw.tested), read(guard, draw.unknown), read_outside(guard, outsiders)
+    order = np.random.RandomState(draw.seed).permutation(len(unknown))
+    is_chosen = draw.unknown.labels[order] == draw.unknown.classes[0]
+
+    def rejecting(rows: np.ndarray) -> Guard:
+        return guard.update(reject=[draw.unknown.images.path(row) for row in rows])
+
+    mixed, later = rejecting(order[:REJECTS]), unknown[order[REJECTS:]]
+    of_one, same, others = rejecting(order[is_chosen][:REJECTS]), order[is_chosen][REJECTS:], order[~is_chosen]
+    return {
+        "caught before": alarms(guard, later),
+        "caught after": alarms(mixed, later),
+        "false alarms before": alarms(guard, known),
+        "false alarms after": alarms(mixed, known),
+        "other domains after": np.mean([alarms(mixed, images) for images in outside]),
+        "one class before": alarms(guard, unknown[same]),
+        "one class after": alarms(of_one, unknown[same]),
+        "the others before": alarms(guard, unknown[others]),
+        "the others after": alarms(of_one, unknown[others]),
+    }
 
 
 def with_and_without_scenes(draw: Draw) -> Figures:
@@ -189,6 +235,14 @@ def measure_folder(folder: Path, arguments: argparse.Namespace) -> Iterator[tupl
     draws = [Draw.of(whole, seed) for seed in arguments.seeds]
     if arguments.show == "small":
         yield from (("A small class", folder.name, small_class(draw)) for draw in draws)
+    elif arguments.show == "shifts":
+        for draw in draws:
+            yield from (
+                (table, folder.name, under_shifts(draw, arguments.outside, kinds))
+                for table, kinds in _TOLERATING.items()
+            )
+    elif arguments.show == "rejects":
+        yield from (("Rejects", folder.name, with_rejects(draw, arguments.outside)) for draw in draws)
     elif arguments.show == "tuned":
         for draw in draws:
             yield "Frozen, exact", folder.name, tuned(draw, arguments.outside, filter_image_size=arguments.size)
@@ -209,7 +263,7 @@ def measure_folder(folder: Path, arguments: argparse.Namespace) -> Iterator[tupl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folders", nargs="+", type=Path)
-    parser.add_argument("--show", choices=("untrained", "small", "tuned"), default="untrained")
+    parser.add_argument("--show", choices=("untrained", "shifts", "rejects", "small", "tuned"), default="untrained")
     parser.add_argument("--seeds", nargs="+", type=int, default=range(DRAWS), help="one for each draw")
     parser.add_argument("--images", type=int, default=IMAGES, help="the most that are taken from a folder")
     parser.add_argument("--outside", type=int, default=OUTSIDE_IMAGES, help="images of each out-of-domain set")
@@ -225,6 +279,11 @@ def main() -> None:
             rows.append({"table": table, "dataset": name, **figures})
             if arguments.log:
                 pd.DataFrame(rows[-1:]).to_json(arguments.log, orient="records", lines=True, mode="a")
+    print_tables(rows)
+
+
+def print_tables(rows: list[dict[str, Any]]) -> None:
+    """The means by `dataset`, for each `table`."""
     for table, own in pd.DataFrame(rows).groupby("table", sort=False):
         means = own.dropna(axis=1, how="all").groupby("dataset", sort=False).mean(numeric_only=True)
         means.loc["Mean"] = means.mean()

@@ -5,16 +5,14 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from dfc.errors import DfcError
 from dfc.evaluation import meter
 from dfc.evaluation.final import FinalEvaluation
 from dfc.evaluation.outcome import Outcome
 from dfc.evaluation.settings import EvaluationSettings
-from dfc.features.encoder import Encoders
 from dfc.guard import storage
-from dfc.guard.from_run import SAVED, fit_run_guard
+from dfc.guard.from_run import SAVED, RunNetworks, fit_run_guard
 from dfc.guard.report_card import report_card
 from dfc.guard.state import GuardState
 from dfc.ood.suite import Suite
@@ -24,8 +22,7 @@ from dfc.runs.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# The encoders, and what builds a user's own network. They are slow to get for a run that is evaluated again.
-Networks = Callable[[], tuple[Encoders, dict[str, Any] | None]]
+Networks = Callable[[], RunNetworks]  # they are slow to get for a run that is evaluated again
 
 
 @dataclass(frozen=True)
@@ -63,11 +60,8 @@ def conclude(
             return Conclusion(outcome, kept, keeps_guard=True)
     if suite is None or not settings.save_guard:
         return Conclusion(outcome)
-    guard, outcome.details["guard"] = fit_run_guard(final, suite, settings.false_alarm_rate)
-    if guard is None:
-        return Conclusion(outcome)
-    encoders, model_config = networks()
-    return Conclusion(outcome, replace(guard, encoders=encoders, model_config=model_config))
+    guard, outcome.details["guard"] = fit_run_guard(final, settings.false_alarm_rate, networks)
+    return Conclusion(outcome, guard)
 
 
 def save_run(folder: RunFolder, settings: Settings, record: Record, conclusion: Conclusion) -> Record:

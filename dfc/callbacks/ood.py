@@ -27,6 +27,7 @@ from dfc.features import ranks
 from dfc.features.encoder import DomainEncoder, Encoders
 from dfc.features.sets import ImageSet
 from dfc.finishing import Conclusion, conclude, save_guard
+from dfc.guard.from_run import RunNetworks
 from dfc.models.own import encoder_of, model_config_of
 from dfc.models.own_check import check_evaluation_matches_validation
 from dfc.ood.detectors.domain_filter import check_enough_for_k
@@ -259,8 +260,13 @@ class OODEvaluation(EvaluationSettings, Callback):
             final, encoders = FinalEvaluation(self.sets, extraction, extraction.device, class_of), extraction.encoders
             suite = None if self._filter is None else self.suite(encoders.offers)
             config = owner.settings.config["model"] if owner else None
+            train, device = self.sets.parts["train"], extraction.device
             conclusion = conclude(
-                final, self, suite, self._control, lambda: (encoders, model_config_of(pl_module, config))
+                final,
+                self,
+                suite,
+                self._control,
+                lambda: RunNetworks(encoders, model_config_of(pl_module, config), train, device),
             )
             if self._filter and store and "calibration" in self.sets.parts:  # for a guard that is asked for later
                 final.read(self.sets.parts["calibration"])

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from dfc.errors import DfcError
 from dfc.evaluation import meter
@@ -16,6 +16,7 @@ from dfc.evaluation.stored import StoredFeatures
 from dfc.experiments.run import stored_features
 from dfc.features.encoder import Device, Encoders, choose_device
 from dfc.finishing import conclude, save_run
+from dfc.guard.from_run import RunNetworks
 from dfc.ood.precision import full_precision
 from dfc.runs.checkpoints import read_checkpoint
 from dfc.runs.folder import RunFolder
@@ -93,11 +94,14 @@ def _control(folder: RunFolder) -> meter.Bounds:
     return read_checkpoint(path).get("callbacks", {}).get("OODEvaluation", {}).get("control", {})
 
 
-def _networks(stored: StoredFeatures) -> tuple[Encoders, dict[str, Any] | None]:
+def _networks(stored: StoredFeatures) -> RunNetworks:
     evaluated_with = stored.fingerprints["domain"]
     encoders = Encoders(classifier=stored.encoder("classifier"), domain=stored.encoder("domain"))
     if stored.fingerprints["domain"] != evaluated_with:
         raise DfcError(
             f"The filter's weights have changed since {stored.store.folder} was written. Delete that folder."
         )
-    return encoders, stored.subject.model_config
+    train = None
+    with suppress(DfcError):  # the stored features serve without the dataset
+        train = stored.subject.parts.get("train")
+    return RunNetworks(encoders, stored.subject.model_config, train, stored.device)

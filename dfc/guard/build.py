@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from dfc.data.collection import fixed_sample
 from dfc.guard.allowances import Scored
-from dfc.guard.forecast import Trial, forecast, leave_classes_out, validation_split
+from dfc.guard.forecast import Trial, fit_detectors, forecast, leave_classes_out, validation_split
 from dfc.guard.scorer import Scorer, weighted_votes
 from dfc.guard.state import ENOUGH_SCENES, Examples, GuardState
 from dfc.guard.thresholds import Labelled, set_thresholds
@@ -59,9 +59,9 @@ def rebuild(state: GuardState, start: Literal["learning", "domain", "calibration
 
 
 @full_precision(torch.device("cpu"))
-def fit_vote_weights(scorer: Scorer, val: Features) -> None:
-    """Weigh the frozen network's vote and any classifier's by their loss on `val`."""
-    votes, labels = scorer.votes(val), required(val.labels, "labels")
+def fit_vote_weights(scorer: Scorer, votes: dict[str, Tensor], val: Features) -> None:
+    """Weigh the frozen network's vote on `val`, and any classifier's, by their loss."""
+    labels = required(val.labels, "labels")
     own_weights = _DISTANCE_WEIGHTS if val.logits is None else _LOGIT_WEIGHTS
     pairs = torch.cartesian_prod(_FROZEN_WEIGHTS, own_weights if "classifier" in votes else torch.zeros(1))
     doubt = 1 / (len(labels) + 2)  # Laplace's rule: no mistake among n images does not mean certainty
@@ -72,15 +72,16 @@ def fit_vote_weights(scorer: Scorer, val: Features) -> None:
 def _fit_scales(scorer: Scorer, learnt: Examples) -> None:
     """The frozen term's tail probabilities, on a part of the examples. A classifier's terms stay as they are."""
     train, val = validation_split(learnt, kernel.MOST_LANDMARKS)
-    scorer.layered.fit(train, val)
-    scorer.fused.surprises[0].fit(scorer.layered(val))  # type: ignore[operator]
+    scores = fit_detectors(scorer.layered, scorer.rejects, train, val)
+    scorer.fused.surprises[0].fit(scores)  # type: ignore[operator]
     if not scorer.has_classifier:
-        fit_vote_weights(scorer, Features.of({"domain": val.features, scorer.space: val.features}, labels=val.labels))
+        fit_vote_weights(scorer, {"frozen": scorer.layered.outputs(val.features)}, val)
 
 
 def _learn(scorer: Scorer, learnt: Examples, is_favoured: Tensor) -> None:
     """A kernel's outputs for a small class are small too, so those of the favoured ones are raised."""
     scorer.layered.learn(learnt.features, learnt.labels)
+    scorer.rejects.learn(learnt.features, learnt.labels)
     if is_favoured.any() and not is_favoured.all():
         sizes = learnt.class_sizes()
         shortfalls = (sizes[~is_favoured].median() / sizes).clamp(1, _MOST_SHORTFALL)

@@ -5,13 +5,18 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from dfc.data.images import Images
 from dfc.data.pixels.threads import map_in_threads
 from dfc.errors import DfcError
-from dfc.guard.inputs import read_labelled
+from dfc.guard.accepting import Acceptance
+from dfc.guard.allowances import Scored
+from dfc.guard.diagnosis import SHIFTED, Seen, are_too_many, has_shifted
+from dfc.guard.inputs import Encoded, read_labelled
 from dfc.guard.results import EvaluationResult
 from dfc.guard.screening import without_learnt
 from dfc.guard.state import NO_CLASS, GuardState
@@ -19,6 +24,7 @@ from dfc.guard.thresholds import with_fixed_alarms
 from dfc.ood.conformal import p_values
 from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
+from dfc.ood.scenes import one_of_each
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +56,7 @@ def evaluate(
         scored = state.scorer.examine(batch.features)
         is_blank, classes = _are_blank(state, batch.found.images), torch.as_tensor(batch.numbered(names))
         p = state.scorer.rank(scored).where(~is_blank, state.scorer.lowest_rate)
+        findings = _findings(state, batch, scored, p, (classes < len(accepted)).numpy())
     return EvaluationResult(
         names,
         classes,
@@ -60,7 +67,53 @@ def evaluate(
         scenes=torch.from_numpy(batch.manifest.scenes),
         softmax_p_values=_softmax_p_values(state, batch.features),
         has_labels=len(state.classes) > 1,
+        labels=scored.labels,
+        confidences=scored.logits.softmax(dim=1).amax(dim=1),
+        findings=findings,
     )
+
+
+def summary(state: GuardState, result: EvaluationResult, accepting: Acceptance) -> list[str]:
+    """What labelled images have shown, with what an operator needs first."""
+
+    def measured(row: pd.Series, name: str) -> str:
+        interval = f"95% interval {row[f'{name}_low']:.1f}% to {row[f'{name}_high']:.1f}%"
+        return f"{row[name]:.1f}% of {row['images']:,} images ({interval})"
+
+    lines, rate = accepting.lines(), state.false_alarm_rate
+    table = result.table([rate])
+    for _, row in table.drop_duplicates("kind").iterrows():
+        if pd.notna(row["accuracy"]):
+            lines.append(f"Accuracy: {measured(row, 'accuracy')}.")
+        heading = "False alarms" if row["kind"] == "known" else "Unknown classes caught"
+        kinds = f"; {row['out_of_domain']:.0f}% of those were called out of domain" if row["alarms"] else ""
+        lines.append(f"{heading}: {measured(row, 'alarms')}, at a rate of {100 * rate:g}%{kinds}.")
+        if "softmax_alarms" in row:
+            lines.append(
+                f"  A threshold on the classifier's softmax, at that rate, gives {row['softmax_alarms']:.1f}%."
+            )
+    if "unknown" not in set(table["kind"]):
+        lines.append("No catches were measured: every class here is one that the guard knows.")
+    return [*lines, *result.findings]
+
+
+def _findings(state: GuardState, batch: Encoded, scored: Scored, p: Tensor, is_known: np.ndarray) -> list[str]:
+    """From one known image of each scene."""
+    if not is_known.any():
+        return []
+    rows = np.flatnonzero(is_known)[one_of_each(batch.manifest.scenes[is_known])]
+    alarms, rate = int((p[rows] <= state.false_alarm_rate).sum()), state.false_alarm_rate
+    has_more_alarms = are_too_many(state, alarms, len(rows), rate)
+    lines = []
+    if has_more_alarms:
+        lines.append(
+            f"The false-alarm rate of {100 * rate:g}% does not hold on these images: {alarms:,} of {len(rows):,} known "
+            "scenes are alarms, which is more than chance explains."
+        )
+    features, own = state.scorer.frozen(batch.features[rows]), scored.take(torch.from_numpy(rows))
+    if has_shifted(state, Seen(features, own.labels, own.scores), has_more_alarms=has_more_alarms):
+        return [*lines, SHIFTED]
+    return [*lines, "If they show your real use, run `dfc guard calibrate` on such images."] if lines else []
 
 
 def _are_blank(state: GuardState, images: Images) -> Tensor:

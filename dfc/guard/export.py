@@ -17,7 +17,7 @@ from dfc.features.int8 import PLACEHOLDER, Int8Network
 from dfc.files import refuse_foreign, write_file
 from dfc.guard.exported import FORMAT_VERSION, VIEWS
 from dfc.guard.state import GuardState
-from dfc.guard.verdicts import KINDS
+from dfc.guard.verdicts import DECISIONS
 from dfc.networks import graphs
 
 _OUTPUTS = ["verdict", "label", "confidence", "p_value", "score"]
@@ -53,6 +53,7 @@ class _Graph(nn.Module):
     def __init__(self, state: GuardState, rate: float) -> None:
         super().__init__()
         self.encoders, self.scorer, self.rate = copy.deepcopy(state.image_encoders()).cpu(), state.scorer, rate
+        self.min_confidence = state.min_confidence
 
     def forward(self, images: Tensor, given_views: Tensor) -> tuple[Tensor, ...]:
         channels_first, views = images.float().permute(0, 3, 1, 2), {}
@@ -60,7 +61,7 @@ class _Graph(nn.Module):
         for (role, encoder), given in zip(roles.items(), given_views.split(_view_lengths(self.encoders)), strict=True):
             resized = resize_like_pillow(channels_first, encoder.preprocessing)
             views[role] = (resized + given.float().view(resized.shape[1:])) / 255
-        return tuple(self.scorer(self.encoders(views), self.rate))
+        return tuple(self.scorer(self.encoders(views), self.rate, self.min_confidence))
 
 
 def _view_lengths(encoders: Encoders) -> list[int]:
@@ -81,9 +82,9 @@ def export_onnx(state: GuardState, path: Path, rate: float) -> None:
     graphs.make_constant(model, VIEWS, no_views)
     if isinstance(frozen := encoders.roles["domain"].network, Int8Network):
         graphs.replace_with_loop(model, PLACEHOLDER, frozen.graph)
-    described = {"verdicts": KINDS, "classes": state.classes, "false_alarm_rate": rate}
+    described = {"verdicts": DECISIONS, "classes": state.classes, "false_alarm_rate": rate}
     views = [encoder.preprocessing.as_dict() for encoder in encoders.roles.values()]
-    described |= {"views": views, "format_version": FORMAT_VERSION}
+    described |= {"views": views, "format_version": FORMAT_VERSION, "min_confidence": state.min_confidence}
     described |= {"blank_rule": asdict(state.blank_rule), "lowest_rate": state.scorer.lowest_rate}
     for key, value in described.items():
         model.metadata_props.add(key=key, value=json.dumps(value))

@@ -18,7 +18,7 @@ from dfc.data.pixels.threads import CORES, map_in_threads
 from dfc.errors import DfcError
 from dfc.features import inputs
 from dfc.guard.blank import stored_rule
-from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
+from dfc.guard.verdicts import DECISIONS, UNREADABLE, Verdict
 from dfc.onnx_session import open_session
 
 FORMAT_VERSION = 3  # earlier readers do not know its rule for blank frames
@@ -145,7 +145,7 @@ class ExportedGuard:
         if not math.isfinite(score + confidence):
             return Verdict(UNREADABLE, path=path, reason=inputs.NOT_FINITE)
         name, confidence = (self.classes[label], confidence) if self.classes else (None, None)
-        verdict = Verdict(KINDS[kind], name, confidence, p_value, score, path)
+        verdict = Verdict(DECISIONS[kind], name, confidence, p_value, score, path)
         return verdict if reason is None else verdict.as_blank(reason, self._lowest_rate)
 
 

@@ -14,6 +14,7 @@ from dfc.data.collection import Collection, describe_skipped
 from dfc.data.manifest import BLANK, FOREIGN, JUNK, NO_FLAG, are_junk
 from dfc.data.readers.user_data import read_user_data
 from dfc.errors import DfcError
+from dfc.features.encoder import Encoders
 from dfc.features.sets import ImageSet, Listing
 from dfc.guard import splitting
 from dfc.guard.blank import BlankRule
@@ -22,9 +23,11 @@ from dfc.guard.gallery import Gallery
 from dfc.guard.inputs import Encoded, describe_left_out
 from dfc.guard.junk import JunkChoice, as_genuine, can_pay_for, count_fixed_alarms, log_flags, settle_junk
 from dfc.guard.own_classifier import classes_by_output
+from dfc.guard.rejects import REJECT
 from dfc.guard.scorer import Scorer
 from dfc.guard.screening import are_seen, without_single_images
 from dfc.guard.state import NO_CLASS, Examples, GuardState
+from dfc.guard.tolerance import fit_damping
 from dfc.ood.conformal import check_enough, images_needed
 from dfc.ood.detectors.fused import Fused, layered_terms
 from dfc.ood.features import Features, required
@@ -36,6 +39,8 @@ from dfc.prepare.steps import prepare
 
 log = logging.getLogger(__name__)
 
+_CPU = torch.device("cpu")
+
 
 @dataclass(frozen=True, kw_only=True)
 class FitOptions:
@@ -46,6 +51,7 @@ class FitOptions:
     per_class: bool = False
     groups_scenes: bool = True
     junk: JunkChoice = "alarm"
+    tolerates: tuple[str, ...] = ()
     thumbnails: bool = False
     has_classifier: bool = False
     is_tuned: bool = False  # the network behind the frozen features was trained on the classes, and on `train`
@@ -103,6 +109,10 @@ def are_learnable(flags: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
 def read_images(path: str | Path, reading: Mapping[str, Any], known: Sequence[str] = ()) -> Collection:
     """Given splits are pooled. A class that has no training images, such as a defect under test/, is not learnt."""
     found = spelt_alike(read_user_data(path, flat_label=NO_CLASS, **reading), known)
+    if (is_rejected := found.labels == REJECT).any():
+        reason = "are marked as rejected. `dfc guard update` learns from those"
+        log.warning(describe_left_out(found.images.names[is_rejected], len(found.images), reason))
+        found = found.take(np.flatnonzero(~is_rejected))
     if found.given_splits is None or "train" not in found.given_splits:
         return found
     is_tested_only = ~np.isin(found.labels, [*found.labels[found.given_splits == "train"], *known])
@@ -122,7 +132,7 @@ def check_size(sets: Sequence[Collection], rate: float) -> None:
     splitting.check_size(len(set(sets[-1].images.digests)), plan, rate)
 
 
-@full_precision(torch.device("cpu"))
+@full_precision(_CPU)
 def prepare_for_fit(images: Encoded, unseen: Encoded | None, options: FitOptions) -> Prepared:
     """Give the images their scenes, parts and flags. The `unseen` ones calibrate, if there are any."""
     if not options.has_classifier:
@@ -142,14 +152,17 @@ def prepare_for_fit(images: Encoded, unseen: Encoded | None, options: FitOptions
     return Prepared(images, pool, rule)
 
 
-def fit_prepared(prepared: Prepared, options: FitOptions) -> GuardState:
-    """A guard with no encoders yet."""
+def fit_prepared(
+    prepared: Prepared, options: FitOptions, encoders: Encoders | None = None, device: torch.device = _CPU
+) -> GuardState:
+    """`encoders` gave the images their features. Rows of features have none."""
     source = (prepared.unseen or prepared.images).by_part()
     by_part = prepared.images.by_part() | source
     classes = classes_by_output(by_part, options.classes)
     parts = {name: Part.of(name, images, classes) for name, images in by_part.items()}
     junk_share = are_junk((prepared.unseen or prepared.images).manifest.flags).mean()
-    return replace(fit_parts(parts, classes, options, junk_share, list(source)), blank_rule=prepared.blank_rule)
+    state = fit_parts(parts, classes, options, junk_share, list(source), encoders, device)
+    return replace(state, blank_rule=prepared.blank_rule, encoders=encoders and encoders.to(device), device=device)
 
 
 def fit_parts(
@@ -158,9 +171,10 @@ def fit_parts(
     options: FitOptions,
     junk_share: float,
     pooled: Sequence[str],
-    fitted: Fused | None = None,
+    encoders: Encoders | None,
+    device: torch.device,
 ) -> GuardState:
-    """From `train` and `calibration`, and `val` if a network may have been trained on `train`.
+    """A guard with no encoders yet: from `train`, `calibration`, and `val` if a network was trained on `train`.
 
     Args:
         parts: By name.
@@ -168,16 +182,19 @@ def fit_parts(
         options: What kind of guard to fit.
         junk_share: Of the source's images. The rate pays for those.
         pooled: The parts that were split from one pool, whose mix of classes is the promised one.
-        fitted: `layered_fused`, if an evaluation has fitted it on all of `train` and `val` already.
+        encoders: For varied copies of the images. Without them, or the images, nothing is tolerated.
+        device: Where those run.
     """
     calibration, fixed_alarms = _calibration(parts, pooled, classes, junk_share, options)
     learning = {name: part.learnable() for name, part in parts.items() if name != "calibration"}
-    fitted = fitted if all(part is parts[name] for name, part in learning.items()) else None
     train, val = learning["train"], learning.get("val")
     _check_classes(train.features, classes)
 
     terms = layered_terms(train.features.offers, has_classifier=options.has_classifier)
-    scorer = Scorer(fitted or Fused(terms, make_detector))
+    scorer, tolerates = Scorer(Fused(terms, make_detector)), []
+    if options.tolerates and encoders is not None and isinstance(train.listing, ImageSet):
+        tolerates = list(options.tolerates)
+        scorer.damping = fit_damping(encoders.roles["domain"], train.listing, train.features, tolerates, device)
     learnt = _examples(scorer, train, is_tuned_on=options.is_tuned and val is not None)
     gallery = _gallery(train, classes, options)
     if options.is_tuned and val is not None and val.features.labels is not None:
@@ -186,7 +203,7 @@ def fit_parts(
         learnt = learnt.joined(more._replace(scenes=more.scenes + learnt.scenes.max() + 1))
         gallery = gallery.updated_by(_gallery(val, classes, options))
     if val is not None:
-        _fit_with_validation(scorer, train.features, val.features, options, is_fitted=fitted is not None)
+        _fit_with_validation(scorer, train.features, val.features, options)
     state = GuardState(
         classes=classes,
         fitted_classes=max(1, len(classes)),
@@ -194,6 +211,7 @@ def fit_parts(
         per_class=options.per_class,
         groups_scenes=options.groups_scenes,
         is_tuned=options.is_tuned,
+        tolerates=tolerates,
         learnt=learnt,
         calibration=calibration,
         fixed_alarms=fixed_alarms,
@@ -263,21 +281,22 @@ def _check_classes(train: Features, classes: list[str]) -> None:
 def _examples(scorer: Scorer, part: Part, *, is_tuned_on: bool) -> Examples:
     labels = required(part.features.labels, "labels")
     was_tuned = torch.full_like(labels, is_tuned_on, dtype=torch.bool)
-    return Examples(scorer.frozen(part.features), labels, torch.as_tensor(part.scenes), was_tuned)
+    with full_precision(_CPU):
+        features = scorer.frozen(part.features)
+    return Examples(features, labels, torch.as_tensor(part.scenes), was_tuned)
 
 
 def _gallery(part: Part, classes: list[str], options: FitOptions) -> Gallery:
     return Gallery.of(part.listing, part.features.space("domain"), classes, thumbnails=options.thumbnails)
 
 
-@full_precision(torch.device("cpu"))
-def _fit_with_validation(scorer: Scorer, train: Features, val: Features, options: FitOptions, is_fitted: bool) -> None:
-    if not is_fitted:
-        scorer.fused.fit(train, val)
+@full_precision(_CPU)
+def _fit_with_validation(scorer: Scorer, train: Features, val: Features, options: FitOptions) -> None:
+    scorer.fused.fit(scorer.damped(train), scorer.damped(val))
     if options.keeps_labels and val.logits is not None:
         scorer.vote_weights = torch.tensor([0.0, 1.0])
     else:
-        fit_vote_weights(scorer, val)
+        fit_vote_weights(scorer, scorer.votes(val), val)
 
 
 def _check_per_class(calibration: Features, classes: list[str], rate: float) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dfc.data.collection import fixed_sample
 from dfc.guard.allowances import Scored
+from dfc.guard.rejects import Rejects
 from dfc.guard.results import EvaluationResult
 from dfc.guard.scorer import Scorer
 from dfc.guard.state import NO_CLASS, Examples, GuardState
@@ -54,6 +55,14 @@ def validation_split(examples: Examples, most: int) -> tuple[Features, Features]
     parts = examples.take(is_train), examples.take(held_back if len(held_back) > 1 else firsts)
     train, val = (part.take(choose_landmarks(part.labels, most)) for part in parts)
     return Features(train.features, labels=train.labels), Features(val.features, labels=val.labels)
+
+
+def fit_detectors(detector: Layered, rejects: Rejects, train: Features, val: Features) -> Tensor:
+    """Fit both, and return the score that they give each `val` image together."""
+    detector.fit(train, val)
+    rejects.learn(train.features, required(train.labels, "labels"))
+    rejects.fit_scales(val.features, scores := detector(val))
+    return rejects(val.features, scores)[0]
 
 
 def leave_classes_out(state: GuardState) -> list[Trial]:
@@ -105,9 +114,8 @@ def _without(
     unknown, train, val = train[torch.isin(required(train.labels, "labels"), classes)], others(train), others(val)
     if min(len(train), len(val)) < 2 or not len(unknown):
         return None
-    detector, surprise = Layered(), Surprise()
-    detector.fit(train, val)
-    surprise.fit(detector(val))
+    detector, rejects, surprise = Layered(), Rejects.of(state.scorer.rejects.examples), Surprise()
+    surprise.fit(fit_detectors(detector, rejects, train, val))
     # What the guard's other terms add for an ordinary image, as in cross-validation.
     offset = state.scorer.high_score - surprise(surprise.high_score[None])[0]
 
@@ -115,7 +123,7 @@ def _without(
         scores, outputs, remoteness = detector.evidence(images.features)
         logits = outputs.new_full((len(images), len(state.classes)), -torch.inf)
         logits[:, required(train.labels, "labels").unique()] = state.scorer.vote_weights[0].clamp(min=1) * outputs
-        scored = Scored(surprise(scores) + offset, logits, remoteness, remoteness > 0)
+        scored = Scored(surprise(rejects(images.features, scores)[0]) + offset, logits, remoteness, remoteness > 0)
         return Labelled(scored, required(images.labels, "labels"))
 
     has_calibration = judged is not None and len(others(judged)) > 1

@@ -1,19 +1,24 @@
 """The guard of a run, from the features that its evaluation already holds."""
 
-import copy
 import logging
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from dfc.data.manifest import are_junk
+from dfc.data.pixels.changes import TOLERANCES
 from dfc.errors import DfcError
 from dfc.evaluation.final import FinalEvaluation
+from dfc.features.encoder import Encoders
+from dfc.features.sets import ImageSet, Listing
 from dfc.guard.fit import FitOptions, Part, fit_parts
 from dfc.guard.junk import can_pay_for, too_much_junk
 from dfc.guard.report_card import with_cautions
 from dfc.guard.state import GuardState
 from dfc.ood.conformal import check_enough
-from dfc.ood.suite import Suite
 
 log = logging.getLogger(__name__)
 
@@ -22,18 +27,48 @@ _PARTS = ("train", "val", "calibration")
 _REMEDY = "Remove those files if they do not belong to your source. If they do, use `dfc guard fit --junk genuine`."
 
 
-def fit_run_guard(evaluation: FinalEvaluation, suite: Suite, rate: float) -> tuple[GuardState | None, str]:
-    """A guard that lacks only its encoders, and SAVED; or None, and the reason. All ranks must call it."""
+class RunNetworks(NamedTuple):
+    """What a run's guard needs beside the features."""
+
+    encoders: Encoders
+    model_config: dict[str, Any] | None  # what builds a user's own network
+    train: ImageSet | None  # the training images, unless they are gone
+    device: torch.device
+
+
+def fit_run_guard(
+    evaluation: FinalEvaluation, rate: float, networks: Callable[[], RunNetworks]
+) -> tuple[GuardState | None, str]:
+    """The guard, and SAVED; or None, and the reason. `networks` may be slow. All ranks must call it."""
     sets = evaluation.sets
     try:
         check_enough(len(sets.parts.get("calibration", ())), rate)
-        parts = {name: Part(sets.parts[name], evaluation.read(sets.parts[name]).to("cpu")) for name in _PARTS}
-        fitted = suite.layered_fused and copy.deepcopy(suite.layered_fused).cpu()
-        options = FitOptions(rate=rate, has_classifier=True)
-        return with_cautions(fit_parts(parts, sets.classes, options, _junk_share(parts, rate), _PARTS, fitted)), SAVED
     except DfcError as error:
-        log.warning(f"No guard is saved. {error} (--ood.false_alarm_rate; a tenth of the images calibrate.)")
-        return None, str(error)
+        return _no_guard(error)
+    encoders, model_config, train, device = networks()
+    parts = {name: Part(sets.parts[name], evaluation.read(sets.parts[name]).to("cpu")) for name in _PARTS}
+    parts["train"] = _with_images(parts["train"], train)
+    options = FitOptions(rate=rate, has_classifier=True, tolerates=TOLERANCES)
+    try:
+        state = fit_parts(parts, sets.classes, options, _junk_share(parts, rate), _PARTS, encoders, device)
+    except DfcError as error:
+        return _no_guard(error)
+    return replace(with_cautions(state), encoders=encoders, model_config=model_config), SAVED
+
+
+def _no_guard(error: DfcError) -> tuple[None, str]:
+    log.warning(f"No guard is saved. {error} (--ood.false_alarm_rate; a tenth of the images calibrate.)")
+    return None, str(error)
+
+
+def _with_images(part: Part, images: ImageSet | None) -> Part:
+    if images is not None and images.fingerprint == part.listing.fingerprint:
+        return Part(
+            replace(images, **{field.name: getattr(part.listing, field.name) for field in fields(Listing)}),
+            part.features,
+        )
+    log.warning("The training images are gone or changed, so this guard tolerates no change of light or focus.")
+    return part
 
 
 def _junk_share(parts: dict[str, Part], rate: float) -> float:

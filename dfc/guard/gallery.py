@@ -6,6 +6,7 @@ A guard is handed on, so it names no file. Where the images lie is noted in the 
 import contextlib
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -88,14 +89,26 @@ class Gallery:
 
         return replace(self, given_paths=list(map(find, self.digests, map(Path, self.paths))))
 
+    def without(self, digests: Sequence[str] | np.ndarray) -> Self:
+        """Without the images that have those digests."""
+        kept = np.flatnonzero(~np.isin(self.digests, list(digests)))
+        own, labels, paths = ([column[row] for row in kept] for column in (self.digests, self.labels, self.paths))
+        return type(self)(
+            own, labels, self.features[kept], None if self.thumbnails is None else self.thumbnails[kept], paths
+        )
+
     def updated_by(self, other: Self) -> Self:
         """With those images too, in the place of any equal ones."""
-        kept = np.flatnonzero(~np.isin(self.digests, other.digests))
-        digests, labels, paths = ([own[row] for row in kept] for own in (self.digests, self.labels, self.paths))
-        has_pixels = self.thumbnails is not None and other.thumbnails is not None
-        pixels = torch.cat([self.thumbnails[kept], other.thumbnails]) if has_pixels else None  # type: ignore[index, list-item]
-        features = torch.cat([self.features[kept], other.features])
-        return type(self)(digests + other.digests, labels + other.labels, features, pixels, paths + other.paths)
+        own = self.without(other.digests)
+        pixels = (
+            None
+            if own.thumbnails is None or other.thumbnails is None
+            else torch.cat([own.thumbnails, other.thumbnails])
+        )
+        features = torch.cat([own.features, other.features])
+        return type(self)(
+            own.digests + other.digests, own.labels + other.labels, features, pixels, own.paths + other.paths
+        )
 
     def nearest(self, domain_features: Tensor, count: int) -> list[int]:
         """The rows of the images that are most like this one."""

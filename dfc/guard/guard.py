@@ -9,15 +9,18 @@ from typing import Any, Self
 import pandas as pd
 from torch import nn
 
+from dfc.data.pixels.changes import TOLERANCES
 from dfc.data.pixels.preprocessing import shows_whole
 from dfc.errors import DfcError
 from dfc.features.encoder import Device, DomainEncoder, Encoders, choose_device
 from dfc.files import check_exists
 from dfc.guard import storage
+from dfc.guard.accepting import Acceptance, check_max_error
+from dfc.guard.calibrate import calibrate
 from dfc.guard.discover import discover
-from dfc.guard.evaluate import evaluate, usable_rates
+from dfc.guard.evaluate import evaluate, summary, usable_rates
 from dfc.guard.fit import FitOptions, check_size, fit_prepared, prepare_for_fit, read_images
-from dfc.guard.inputs import Encoded, read_labelled, read_unlabelled
+from dfc.guard.inputs import Encoded, read_any, read_labelled, read_rejected
 from dfc.guard.junk import JunkChoice, check_choice
 from dfc.guard.monitor import Monitor
 from dfc.guard.own_classifier import encoder_around
@@ -25,8 +28,9 @@ from dfc.guard.report_card import report_card, with_cautions
 from dfc.guard.score import is_one_input, judge_batches
 from dfc.guard.speeds import at_speed, speed_line, speed_named
 from dfc.guard.state import GuardState
-from dfc.guard.tuning import LARGEST_TUNED_SIZE, check_tunable, fit_tuned
-from dfc.guard.update import calibrate, update, with_todays_blank_rule
+from dfc.guard.tolerance import tolerances_named
+from dfc.guard.tuning import LARGEST_TUNED_SIZE, Untuned, check_tunable, fit_tuned
+from dfc.guard.update import update, with_todays_blank_rule
 from dfc.guard.verdicts import Verdict
 from dfc.networks import dinov2
 from dfc.ood.conformal import images_needed
@@ -104,6 +108,7 @@ class Guard:
         speed: str = "exact",
         tune: bool = False,
         junk: JunkChoice = "alarm",
+        tolerate: str | Collection[str] | None = TOLERANCES,
     ) -> Self:
         """Fit a guard on images, with no examples of what it should reject. Nothing is trained unless you `tune`.
 
@@ -140,6 +145,8 @@ class Guard:
             junk: What becomes of blank frames and plainly foreign images. As an `alarm` they count towards the rate.
                 `drop` says that they are no part of the source, and `genuine` that they are ordinary images. Blank
                 frames stay alarms even then, unless they are too many for the rate.
+            tolerate: The small changes that should raise no alarm: any of `light`, `blur`, `compression`, `noise` and
+                `zoom`, or `none`. Leave out a change that is itself the defect that you look for.
 
         Returns:
             The calibrated guard.
@@ -153,6 +160,7 @@ class Guard:
         """
         images_needed(false_alarm_rate)
         check_choice(junk)
+        tolerates = tolerances_named(tolerate)
         pace, chosen = speed_named(speed), choose_device(device, classifier)
         name, weights = resolve_network(str(filter_model), filter_weights, named=filter_model != dinov2.NAME)
         is_trained = is_checkpoint(weights)
@@ -186,6 +194,7 @@ class Guard:
             per_class=per_class,
             groups_scenes=group_near_duplicates,
             junk=junk,
+            tolerates=tolerates,
             thumbnails=thumbnails,
             has_classifier=own is not None,
             is_tuned=is_trained,
@@ -194,8 +203,9 @@ class Guard:
         )
         batch, *others = (Encoded.of_images(found, encoders, chosen) for found in sets)
         prepared = prepare_for_fit(batch, next(iter(others), None), options)
-        state = replace(fit_prepared(prepared, options), encoders=encoders.to(chosen), device=chosen)
-        return cls(with_cautions(fit_tuned(state, prepared, options, exact, weights, pace) if tune else state))
+        if tune:
+            return cls(with_cautions(fit_tuned(prepared, options, Untuned(exact, weights, encoders), pace, chosen)))
+        return cls(with_cautions(fit_prepared(prepared, options, encoders, chosen)))
 
     @classmethod
     def fit_features(
@@ -310,13 +320,16 @@ class Guard:
         """
         storage.save(self.state, Path(path).expanduser(), overwrite=overwrite, versions=self._versions)
 
-    def __call__(self, images: Any, *, false_alarm_rate: float | None = None) -> Any:
+    def __call__(
+        self, images: Any, *, false_alarm_rate: float | None = None, min_confidence: float | None = None
+    ) -> Any:
         """Judge images.
 
         Args:
             images: A path, a folder, a video, encoded bytes, a binary file, a PIL image, an RGB array, or an iterable
                 of those. A guard of features takes one row or several.
             false_alarm_rate: In place of the guard's own.
+            min_confidence: An image that raises no alarm is `unsure` if its label has less confidence than this.
 
         Returns:
             A `Verdict` for one image, and a list of them for a folder or a batch.
@@ -327,15 +340,18 @@ class Guard:
         Example:
             alarms = [verdict.path for verdict in guard("new_images") if verdict.is_alarm]
         """
-        verdicts = list(self.stream(images, false_alarm_rate=false_alarm_rate))
+        verdicts = list(self.stream(images, false_alarm_rate=false_alarm_rate, min_confidence=min_confidence))
         return verdicts[0] if is_one_input(self.state, images) else verdicts
 
-    def stream(self, images: Any, *, false_alarm_rate: float | None = None) -> Iterator[Verdict]:
+    def stream(
+        self, images: Any, *, false_alarm_rate: float | None = None, min_confidence: float | None = None
+    ) -> Iterator[Verdict]:
         """Judge any number of images in bounded memory.
 
         Args:
             images: As for calling the guard.
             false_alarm_rate: In place of the guard's own.
+            min_confidence: An image that raises no alarm is `unsure` if its label has less confidence than this.
 
         Returns:
             The verdicts, in order.
@@ -347,14 +363,15 @@ class Guard:
             for verdict in guard.stream(camera):
                 print(verdict.verdict, verdict.label)
         """
-        batches = judge_batches(self.state, images, self.state.rate(false_alarm_rate))
+        batches = judge_batches(self.state.unsure_below(min_confidence), images, self.state.rate(false_alarm_rate))
         return (one.verdict for one in chain.from_iterable(batches))
 
-    def monitor(self, *, false_alarm_rate: float | None = None) -> Monitor:
+    def monitor(self, *, false_alarm_rate: float | None = None, min_confidence: float | None = None) -> Monitor:
         """Make something to call in the guard's place, which also watches for drift and for a frozen camera.
 
         Args:
             false_alarm_rate: In place of the guard's own.
+            min_confidence: An image that raises no alarm is `unsure` if its label has less confidence than this.
 
         Returns:
             A monitor, for use on one thread.
@@ -368,7 +385,7 @@ class Guard:
                 if monitor.drift_at or monitor.frozen_at:
                     print(monitor.summary)
         """
-        return Monitor(self.state, false_alarm_rate)
+        return Monitor(self.state.unsure_below(min_confidence), false_alarm_rate)
 
     def discover(self, images: Any, *, false_discovery_rate: float = 0.1) -> pd.DataFrame:
         """Judge a batch together, and group its new images into candidate classes.
@@ -381,7 +398,8 @@ class Guard:
             The rows of discover.csv: `path`, `verdict`, `label`, `p_value` and `group`.
 
         Raises:
-            DfcError: If the rate is not between 0 and 1, or if the guard is of format version 1.
+            DfcError: If the batch's source has changed, if the rate is not between 0 and 1, or if the guard is of
+                format version 1.
 
         Example:
             new = guard.discover("monday").dropna(subset="group")
@@ -390,9 +408,10 @@ class Guard:
 
     def update(
         self,
-        images: Any,
+        images: Any = None,
         labels: Any = None,
         *,
+        reject: Any = None,
         groups: Any = None,
         image_root: str | Path | None = None,
         group_column: str | None = None,
@@ -400,11 +419,13 @@ class Guard:
         group_near_duplicates: bool | None = None,
         junk: JunkChoice = "alarm",
     ) -> Self:
-        """Learn more classes or examples, with neither training nor the old images.
+        """Learn more classes or examples, or what to reject, with neither training nor the old images.
 
         Args:
             images: Labelled images, in any form that `fit` takes; or rows of features.
             labels: For rows of features.
+            reject: Images to catch more like, in any form that the guard can be called on, or a table. They need no
+                class names, and may be of several kinds.
             groups: For rows of features, as in `fit_features`.
             image_root: As in `fit`.
             group_column: As in `fit`.
@@ -425,21 +446,39 @@ class Guard:
         reading = {"image_root": image_root, "group_column": group_column, "group_pattern": group_pattern}
         state = self._grouping(group_near_duplicates)
         state.calibration_features()
-        return type(self)(update(state, read_labelled(state, images, labels, groups, reading), junk), self._versions)
+        if images is None and reject is None:
+            raise DfcError("Give labelled images to learn, or images to reject (--reject), or both.")
+        labelled = None if images is None else read_labelled(state, images, labels, groups, reading)
+        rejected = None if reject is None else read_rejected(state, reject, image_root)
+        return type(self)(update(state, labelled, rejected, junk), self._versions)
 
     def calibrate(
         self,
         images: Any,
+        labels: Any = None,
         *,
         false_alarm_rate: float | None = None,
+        groups: Any = None,
+        image_root: str | Path | None = None,
+        group_column: str | None = None,
+        group_pattern: str | None = None,
         group_near_duplicates: bool | None = None,
         junk: JunkChoice = "alarm",
     ) -> Self:
-        """Renew the promise for the source of some images. Rates for each class, and taught classes, are kept.
+        """Move the guard to the source of some images, such as a new site or camera.
+
+        If the source has changed, it learns a part of the images and calibrates on the rest. If not, or if they are
+        too few, only its threshold moves. Rates for each class, taught classes and rejected images are kept.
 
         Args:
-            images: As for calling the guard, and all of known classes.
+            images: As for calling the guard, or a table, and all of known classes. The labels of a table, or of
+                folders that are named after the classes, are used. Only labels can show or mend the accuracy.
+            labels: For rows of features.
             false_alarm_rate: The new guard's. By default this one's.
+            groups: For rows of features, as in `fit_features`.
+            image_root: As in `fit`.
+            group_column: As in `fit`.
+            group_pattern: As in `fit`.
             group_near_duplicates: As in `fit`. By default as the guard was fitted.
             junk: As in `fit`.
 
@@ -455,10 +494,13 @@ class Guard:
         rate = self.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
         images_needed(rate)
         check_choice(junk)
+        reading = {"image_root": image_root, "group_column": group_column, "group_pattern": group_pattern}
         state = self._grouping(group_near_duplicates)
         if junk == "drop" or not state.accepts_blanks:
             state = with_todays_blank_rule(state)
-        return type(self)(calibrate(state, read_unlabelled(state, images), rate, junk), self._versions)
+        return type(self)(
+            calibrate(state, read_any(state, images, labels, groups, reading), rate, junk), self._versions
+        )
 
     def evaluate(
         self,
@@ -467,6 +509,7 @@ class Guard:
         *,
         known: Sequence[str] | None = None,
         image_root: str | Path | None = None,
+        max_error: float | None = None,
     ) -> pd.DataFrame:
         """Measure accuracy, false alarms and catches, for each class and at several rates.
 
@@ -477,9 +520,11 @@ class Guard:
             known: For a guard with one class or none, the classes that it should accept. By default its own class,
                 or else one with a name such as `good` or `normal`.
             image_root: As in `fit`.
+            max_error: Look for the least confidence at which at most this share of the accepted images is wrong.
 
         Returns:
-            The rows of evaluation.csv, in percent, with 95% intervals.
+            The rows of evaluation.csv, in percent, with 95% intervals. With images, `attrs` holds the `summary` in
+            words, the records of `accepted` and `confusion`, and the `min_confidence` that was found, or None.
 
         Raises:
             DfcError: If the guard has learnt all of these images, or cannot tell which classes it should accept.
@@ -487,15 +532,23 @@ class Guard:
         Example:
             guard.evaluate("labelled_images").query("rate == 0.05")
         """
+        check_max_error(max_error, has_images=images is not None)
         result = evaluate(self.state, images, labels, known, {"image_root": image_root})
-        return result.table(usable_rates(self.state))
+        table = result.table(usable_rates(self.state))
+        if images is not None:
+            accepting = Acceptance.of(result, self.false_alarm_rate, max_error)
+            table.attrs = {"summary": "\n".join(summary(self.state, result, accepting)), **accepting.as_records()}
+        return table
 
-    def export(self, path: str | Path, *, false_alarm_rate: float | None = None) -> None:
+    def export(
+        self, path: str | Path, *, false_alarm_rate: float | None = None, min_confidence: float | None = None
+    ) -> None:
         """Write one ONNX graph, preprocessing included, which `ExportedGuard` scores without torch.
 
         Args:
             path: The file.
             false_alarm_rate: The export's fixed rate. By default the guard's own.
+            min_confidence: An image that raises no alarm is `unsure` if its label has less confidence than this.
 
         Raises:
             DfcError: If the extra `onnx` is missing, or if the file exists and is not an exported guard.
@@ -505,7 +558,7 @@ class Guard:
         """
         from dfc.guard.export import export_onnx
 
-        export_onnx(self.state, Path(path).expanduser(), self.state.rate(false_alarm_rate))
+        export_onnx(self.state.unsure_below(min_confidence), Path(path).expanduser(), self.state.rate(false_alarm_rate))
 
     def _grouping(self, is_wanted: bool | None) -> GuardState:
         return self.state if is_wanted is None else replace(self.state, groups_scenes=is_wanted)

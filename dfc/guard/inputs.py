@@ -16,6 +16,8 @@ from dfc.data.collection import Collection, describe_skipped
 from dfc.data.images import ArrayImages, FeatureRows, texts
 from dfc.data.manifest import BLANK, Manifest
 from dfc.data.readers.listing import as_text
+from dfc.data.readers.records import TABLE_SUFFIXES
+from dfc.data.readers.tables import find_metadata
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.splits.near_duplicates import THUMBNAIL
 from dfc.errors import DfcError
@@ -24,11 +26,12 @@ from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
 from dfc.features.streaming import stream_features
 from dfc.guard.gallery import file_digest
+from dfc.guard.rejects import REJECT
 from dfc.guard.state import NO_CLASS, GuardState
 from dfc.ood.checks import checked_matrix
 from dfc.ood.detectors.fused import frozen_space
 from dfc.ood.features import Features, as_tensor
-from dfc.prepare.checks.labels import spelt_alike
+from dfc.prepare.checks.labels import class_named, spelt_alike
 from dfc.prepare.checks.scenes import group_scenes
 from dfc.progress import progress_bar
 
@@ -43,6 +46,7 @@ class Encoded:
 
     manifest: Manifest
     features: Features
+    files: Mapping[str, str] | None = None  # by digest, for images of which the manifest keeps only thumbnails
 
     @classmethod
     def of_images(cls, found: Collection, encoders: Encoders, device: torch.device) -> Self:
@@ -77,7 +81,7 @@ class Encoded:
 
     def take(self, rows: np.ndarray) -> Self:
         """Those images alone."""
-        return type(self)(self.manifest.take(rows), self.features[rows])
+        return replace(self, manifest=self.manifest.take(rows), features=self.features[rows])
 
     def by_part(self) -> dict[str, Self]:
         """The parts that have images."""
@@ -88,6 +92,10 @@ class Encoded:
         numbers = {name: number for number, name in enumerate(classes or [NO_CLASS])}
         has_all = set(self.found.labels) <= numbers.keys()
         return np.array([numbers[label] for label in self.found.labels]) if has_all else None
+
+    def labelled(self, labels: Sequence[str] | np.ndarray) -> Self:
+        """With those labels in the place of its own."""
+        return replace(self, manifest=replace(self.manifest, collection=replace(self.found, labels=texts(labels))))
 
     def grouped(self, is_wanted: bool = True) -> Self:
         """With related images in one scene."""
@@ -121,10 +129,15 @@ def read_labelled(state: GuardState, given: Any, labels: Any, groups: Any, readi
         if state.classes and labels is None:
             raise DfcError("This guard has classes, so the rows need them too: give `labels`.")
         return Encoded.of_rows(given, labels, groups, state.gallery.features.shape[1], state.classes)
-    encoders = state.image_encoders()
+    state.image_encoders()
     if labels is not None or groups is not None or not isinstance(given, str | Path):
         raise DfcError("Give one path to labelled images, such as a folder that holds a folder for each class.")
-    found = read_user_data(given, flat_label=None if state.classes else NO_CLASS, **reading).mapped(encoders.mapping)
+    return _read_path(state, given, reading, None if state.classes else NO_CLASS)
+
+
+def _read_path(state: GuardState, path: str | Path, reading: Mapping[str, Any], flat_label: str | None) -> Encoded:
+    encoders = state.image_encoders()
+    found = read_user_data(path, flat_label=flat_label, **reading).mapped(encoders.mapping)
     if found.skipped:
         log.warning(describe_skipped(found.skipped))
     return Encoded.of_images(spelt_alike(found, state.classes), encoders, state.device)
@@ -160,7 +173,52 @@ def read_unlabelled(state: GuardState, given: Any) -> Encoded:
     images = replace(images, names=texts(list(map(as_text, paths))), digests=texts(digests))
     spaces = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
     manifest = Manifest.unsplit(Collection(images, texts([NO_CLASS] * len(paths))))
-    return Encoded(manifest.flagging(np.flatnonzero(blanks), BLANK), Features.of(spaces))
+    files = {digest: str(Path(path).absolute()) for digest, path in zip(digests, paths, strict=True)}
+    return Encoded(manifest.flagging(np.flatnonzero(blanks), BLANK), Features.of(spaces), files)
+
+
+def read_any(state: GuardState, given: Any, labels: Any, groups: Any, reading: Mapping[str, Any]) -> Encoded:
+    """Anything that the guard can be called on, or a table. Images keep the labels that they come with, if any."""
+    if state.encoders is None and not isinstance(given, str | Path):
+        return Encoded.of_rows(given, labels, groups, state.gallery.features.shape[1], state.classes)
+    if labels is not None or groups is not None:
+        raise DfcError("`labels` and `groups` are for rows of features. Give images in folders of classes, or a table.")
+    paths = [given] if isinstance(given, str | Path) else given if isinstance(given, list | tuple) else []
+    paths = [Path(path).expanduser() for path in paths if isinstance(path, str | Path)]
+    if not any(reading.values()) and not any(map(_is_table, paths)):
+        return _labelled_by_folder(read_unlabelled(state, given), paths, state.classes)
+    if len(paths) != 1:
+        raise DfcError("A table, and images with named groups, must be given as one path.")
+    return _read_path(state, paths[0], reading, NO_CLASS)
+
+
+def read_rejected(state: GuardState, given: Any, image_root: str | Path | None) -> Encoded:
+    """All the images, whatever their labels; but of a review page's table, only those that are marked as rejected."""
+    paths = given if isinstance(given, list | tuple) else [given]
+    has_table = any(isinstance(path, str | Path) and _is_table(Path(path).expanduser()) for path in paths)
+    batch = read_any(state, given, None, None, {"image_root": image_root if has_table else None})
+    is_marked = batch.found.labels == REJECT
+    is_named = np.isin(batch.found.labels, state.classes)
+    if is_marked.any():
+        return batch.without(~is_marked, "are not marked as rejected")
+    if has_table and is_named.any():
+        raise DfcError("This table gives some images known classes. To learn those, give it without --reject.")
+    return batch
+
+
+def _is_table(path: Path) -> bool:
+    return bool(find_metadata(path)) if path.is_dir() else path.suffix.lower() in (*TABLE_SUFFIXES, ".txt", ".npz")
+
+
+def _labelled_by_folder(batch: Encoded, given: list[Path], classes: list[str]) -> Encoded:
+    """By the nearest folder that is named after a class. Folders above those that were given do not count."""
+    above = {parent.absolute() for path in given for parent in (path if path.is_dir() else path.parent).parents}
+    names = batch.found.images.names
+    folders = [[one.name for one in Path(name).absolute().parents if one not in above] for name in names]
+    spellings = {name: class_named(name, classes) for name in set().union(*folders)} if given else {}
+    labels = [next(filter(None, map(spellings.get, own)), NO_CLASS) for own in folders]
+    # One folder may bear a class's name by chance, as `1` may be a camera's.
+    return batch.labelled(labels) if len(set(labels) - {NO_CLASS}) > 1 else batch
 
 
 def as_matrix(features: Any, width: int | None = None) -> Tensor:

@@ -9,8 +9,10 @@ from torch import Tensor
 from dfc.errors import DfcError
 from dfc.guard.allowances import Scored
 from dfc.guard.networks import States
+from dfc.guard.rejects import Rejects
 from dfc.guard.scorer import Scorer
 from dfc.ood import kernel
+from dfc.ood.damping import Damping
 from dfc.ood.detector import Reading
 from dfc.ood.detectors.fused import CLASSIFIER_TERM, DOMAIN_TERM, Fused
 from dfc.ood.detectors.layered import Layered
@@ -25,6 +27,7 @@ class Version1Scorer(Scorer):
 
     temperature: Tensor
     domain_level: Tensor  # the domain term's surprise beyond which an alarm is `out_of_domain`
+    can_learn = False
 
     def __init__(self, fused: Fused) -> None:
         super().__init__(fused)
@@ -71,7 +74,9 @@ def upgrade(description: dict[str, Any], states: States) -> None:
     for name in ("takes_any_label", "takes_foreign"):
         scorer[f"class_ranks.{name}"] = torch.ones(len(scorer["class_ranks.classes"]), dtype=torch.bool)
     scorer["allowances.factors"], scorer["allowances.limits"] = torch.empty(0), torch.empty(0)
-    description |= {"fixed_alarms": 0, "junk_shares": []}
+    for name, unfitted in (("damping", Damping()), ("rejects", Rejects())):
+        scorer |= unfitted.state_dict(prefix=f"{name}.")
+    description |= {"fixed_alarms": 0, "junk_shares": [], "tolerates": [], "site": None}
 
 
 def _to_version_3(description: dict[str, Any], states: States) -> None:

@@ -7,7 +7,7 @@ from scipy import stats
 
 from dfc.features.int8 import Int8Encoder
 from dfc.guard.results import EvaluationResult
-from dfc.guard.state import GuardState
+from dfc.guard.state import OWN_LABELS, GuardState
 from dfc.ood.conformal import images_needed, rate_margin
 from dfc.ood.remoteness import OTHER_DOMAIN
 
@@ -25,7 +25,7 @@ _FEWEST_LEFT_OUT = 10  # images, for a class's own share to mean something
 
 def report_card(state: GuardState) -> list[str]:
     """Accuracy, false alarms and the forecast, as far as they were measured."""
-    return [*_figures(state), *_what_it_lets_pass(state)]
+    return [*_figures(state), *_what_it_has_learnt(state), *_what_it_lets_pass(state)]
 
 
 def _figures(state: GuardState) -> list[str]:
@@ -34,18 +34,37 @@ def _figures(state: GuardState) -> list[str]:
     if len(state.classes) < 2:
         return [*promise, "Forecast: none, since that needs two classes or more, to leave one out."]
     if result is None:
-        advice = "`dfc guard evaluate` measures both on labelled images"
-        return [*promise, f"Accuracy and catches are not known for these calibration images: {advice}."]
+        return [*promise, *_without_labels(state)]
     table = result.table([rate])
     known, unknown = (table[table["kind"] == kind] for kind in ("known", "unknown"))
-    accuracy, but = known["accuracy"].iloc[0], f", none of them of {_some(state.taught)}" if state.taught else ""
-    lines = [f"Accuracy: {accuracy:.1f}% on {known['images'].iloc[0]:,} calibration images{but}."]
+    overall, absent = known.iloc[0], [name for name in state.taught if name not in set(known["class"])]
+    accuracy, but = overall["accuracy"], f", none of them of {_some(absent)}" if absent else ""
+    lines = [
+        f"Accuracy{' at this site' if state.site else ''}: {accuracy:.1f}% on {overall['images']:,} calibration "
+        f"images{but}. It is likely {overall['accuracy_low']:.1f}% to {overall['accuracy_high']:.1f}%."
+    ]
     lines += [*_each_alone(result, accuracy), *promise]
     if unknown.empty and state.is_tuned:
         return [*lines, "Forecast: none, since the network was trained on these classes, so none can be left out."]
     if unknown.empty or unknown["images"].iloc[0] < 2 * _FEWEST_LEFT_OUT:
         return [*lines, "Forecast: none, since too few images remain or are tried when a class is left out."]
     return [*lines, *_forecast(state, unknown, accuracy)]
+
+
+def _without_labels(state: GuardState) -> list[str]:
+    learnt = "It has learnt this site with its own labels, right or wrong. " if state.site == OWN_LABELS else ""
+    return [
+        "Accuracy and catches are not known for these calibration images, which have no labels.",
+        f"  {learnt}After a change of source many accepted labels may be wrong, and labels are the only way to know or "
+        "mend that. Give `dfc guard calibrate` images in folders of their classes, or a table.",
+    ]
+
+
+def _what_it_has_learnt(state: GuardState) -> list[str]:
+    lines = [f"Tolerates small changes of: {', '.join(state.tolerates)}."] if state.tolerates else []
+    if count := len(state.scorer.rejects.examples):
+        lines.append(f"It catches more images like the {count:,} rejected ones, which no forecast counts.")
+    return lines
 
 
 def with_cautions(state: GuardState) -> GuardState:
@@ -160,10 +179,10 @@ def _forecast(state: GuardState, unknown: pd.DataFrame, accuracy: float) -> list
     if len(state.classes) == 2:
         lines.append("  With two classes that is a rough guide, since a single one was left to learn from.")
     if caught < _POOR_CATCH:
-        remedies = []
+        remedies = ["`dfc guard update --reject`, once you have examples of what it misses"]
         frozen = None if state.encoders is None else state.encoders.roles["domain"]
         if frozen is not None and "layers" in frozen.offers:
-            remedies.append("`dfc guard fit --tune`, which adapts the network to your images")
+            remedies.append("`dfc guard fit --tune`, which helps on some datasets")
         elif accuracy < _CONFUSED_BELOW and not has_classifier:
             remedies.append("train a network, since the frozen one confuses the known classes")
         if isinstance(frozen, Int8Encoder):

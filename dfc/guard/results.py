@@ -27,6 +27,9 @@ class EvaluationResult:
     softmax_p_values: Tensor | None = None  # of a classifier's largest probability, calibrated as the guard is
     alone: dict[str, float] = field(default_factory=dict)  # with a classifier: its own accuracy, and the frozen one's
     has_labels: bool = True  # false for a domain filter, which has no accuracy
+    labels: Tensor | None = None  # those that the guard gave, as positions in `names`; None in a forecast
+    confidences: Tensor | None = None
+    findings: list[str] = field(default_factory=list)  # whether the rate holds on these images, and why not
 
     def images(self) -> pd.DataFrame:
         """A row for each image."""
@@ -46,19 +49,23 @@ class EvaluationResult:
         return pd.DataFrame(rows, columns=[*COLUMNS, *_INTERVALS, *softmax])
 
     def _figures(self, group: pd.DataFrame, rate: float) -> dict[str, float]:
-        # Related images are not independent draws: n scenes of equal size count as n images (Kish's effective size).
-        sizes = group["scenes"].value_counts() if "scenes" in group else np.ones(len(group))
-        draws, is_alarm = sizes.sum() ** 2 / (sizes**2).sum(), group["p_values"] <= rate
+        draws, is_alarm = independent_draws(group), group["p_values"] <= rate
         shares = {"out_of_domain": group["is_foreign"][is_alarm].astype(float).mean()}
-        shares |= _with_interval("alarms", is_alarm.mean(), draws)
+        shares |= with_interval("alarms", is_alarm.mean(), draws)
         if self.has_labels and "" not in self.names and group["is_known"].all():
-            shares |= _with_interval("accuracy", group["is_right"].mean(), draws)
+            shares |= with_interval("accuracy", group["is_right"].mean(), draws)
         if "softmax_p_values" in group:
             shares["softmax_alarms"] = (group["softmax_p_values"] <= rate).mean()
         return {"images": len(group), "rate": rate} | {name: 100 * share for name, share in shares.items()}
 
 
-def _with_interval(name: str, share: float, draws: float) -> dict[str, float]:
+def independent_draws(images: pd.DataFrame) -> float:
+    """Related images are not independent: n scenes of equal size count as n images (Kish's effective size)."""
+    sizes = images["scenes"].value_counts() if "scenes" in images else np.ones(len(images))
+    return sizes.sum() ** 2 / max(1, (sizes**2).sum())
+
+
+def with_interval(name: str, share: float, draws: float) -> dict[str, float]:
     """Clopper and Pearson's, at 95%."""
     hits, misses = share * draws, (1 - share) * draws
     low = stats.beta.ppf(0.025, hits, misses + 1) if hits else 0.0

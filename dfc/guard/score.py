@@ -13,7 +13,7 @@ from dfc.features.inputs import is_single
 from dfc.features.streaming import Frame, stream_features
 from dfc.guard.inputs import as_matrix
 from dfc.guard.state import GuardState
-from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict
+from dfc.guard.verdicts import DECISIONS, UNREADABLE, Verdict
 from dfc.ood.features import Features, as_tensor
 from dfc.ood.precision import full_precision
 from dfc.progress import progress_bar
@@ -83,10 +83,11 @@ def _judge_frames(state: GuardState, frames: list[Frame], features: Features | N
 def _judge(state: GuardState, features: Features, rate: float) -> list[Judged]:
     with full_precision(features.features.device):
         scored = state.scorer.examine(features)
-        columns = [column.tolist() for column in (*state.scorer.decide(scored, rate), scored.is_foreign)]
+        decisions = state.scorer.decide(scored, rate, state.min_confidence)
+        columns = [column.tolist() for column in (*decisions, scored.is_foreign)]
     judged, spaces = [], features.spaces
     for row, (kind, label, confidence, p_value, score, is_foreign) in enumerate(zip(*columns, strict=True)):
         name, confidence = (state.classes[label], confidence) if state.classes else (None, None)
         own = {space: values[row] for space, values in spaces.items()}
-        judged.append(Judged(Verdict(KINDS[kind], name, confidence, p_value, score), own, is_foreign))
+        judged.append(Judged(Verdict(DECISIONS[kind], name, confidence, p_value, score), own, is_foreign))
     return judged

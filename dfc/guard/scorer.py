@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from dfc.guard.allowances import Allowances, ClassRanks, Scored
+from dfc.guard.rejects import Rejects
+from dfc.guard.verdicts import DECISIONS, UNSURE
 from dfc.ood.conformal import p_values
+from dfc.ood.damping import Damping
 from dfc.ood.detector import Reading, StatefulModule
 from dfc.ood.detectors.fused import CLASSIFIER_TERM, Fused
 from dfc.ood.detectors.layered import Evidence, Layered
@@ -16,12 +19,13 @@ from dfc.ood.geometry import Geometry
 from dfc.ood.remoteness import OTHER_DOMAIN
 
 _TAUGHT_WEIGHT = 10.0  # turns a lead in the frozen outputs into one in logits; about what the votes' weights come to
+_REJECTED = 1e6  # added to a score, so that no allowance and no site's threshold can pass it
 
 
 class Decisions(NamedTuple):
     """Each tensor has one entry for each image."""
 
-    kinds: Tensor  # positions in KINDS
+    kinds: Tensor  # positions in DECISIONS
     labels: Tensor
     confidences: Tensor
     p_values: Tensor
@@ -38,10 +42,12 @@ class Scorer(StatefulModule):
     calibration: Tensor  # scores of images that nothing else has used; infinite for those that are always alarms
     vote_weights: Tensor  # the frozen network's, and the classifier's
     foreign_remoteness: Tensor
+    can_learn = True
 
     def __init__(self, fused: Fused) -> None:
         super().__init__()
         self.fused, self.allowances, self.class_ranks = fused, Allowances(), ClassRanks()
+        self.damping, self.rejects = Damping(), Rejects()
         self._declare("calibration", "vote_weights")
         self.register_buffer("foreign_remoteness", torch.tensor(OTHER_DOMAIN))
 
@@ -87,8 +93,12 @@ class Scorer(StatefulModule):
         return self.fused.combine([cast("Tensor", self.fused.surprises[0].high_score)[None], *self._usual_scores(1)])[0]
 
     def frozen(self, batch: Features) -> Tensor:
-        """[N, D] the features that examples are made of and compared by."""
-        return batch.space(self.space)
+        """[N, D] the features that examples are made of and compared by, in which tolerated changes are damped."""
+        return self.damping(batch.space(self.space))
+
+    def damped(self, batch: Features) -> Features:
+        """What the fused detector is fitted on."""
+        return Features.of(batch.spaces | {self.space: self.frozen(batch)}, labels=batch.labels, head=batch.head)
 
     def examine(self, batch: Features) -> Scored:
         """Run the detectors, and make the allowances."""
@@ -96,13 +106,14 @@ class Scorer(StatefulModule):
 
     def examine_plainly(self, batch: Features) -> Scored:
         """With no allowance."""
-        evidence = self.layered.evidence(self.frozen(batch))
-        return self._combine(evidence, self.votes(batch, evidence), [part(batch) for part in self.fused.parts[1:]])
+        features = self.frozen(batch)
+        evidence, others = self.layered.evidence(features), [part(batch) for part in self.fused.parts[1:]]
+        return self._combine(features, evidence, self.votes(batch, evidence), others)
 
     def examine_frozen(self, features: Tensor) -> Scored:
         """With no allowance, and as if any classifier found these images ordinary, and had no view on their labels."""
         evidence = self.layered.evidence(features)
-        scored = self._combine(evidence, {"frozen": evidence.outputs}, self._usual_scores(len(features)))
+        scored = self._combine(features, evidence, {"frozen": evidence.outputs}, self._usual_scores(len(features)))
         return scored._replace(logits=_TAUGHT_WEIGHT * evidence.outputs) if self.has_classifier else scored
 
     def votes(self, batch: Features, evidence: Evidence | None = None) -> dict[str, Tensor]:
@@ -119,17 +130,22 @@ class Scorer(StatefulModule):
         """[N] p-values."""
         return self.class_ranks(scored, p_values(self.calibration, scored.scores))
 
-    def decide(self, scored: Scored, rate: float) -> Decisions:
-        """Apply a rate."""
-        p = self.rank(scored)
-        kinds = (p <= p.new_tensor(rate)).long() * (1 + scored.is_foreign.long())
-        probabilities = scored.logits.softmax(dim=1)
-        return Decisions(kinds, probabilities.argmax(dim=1), probabilities.amax(dim=1), p, scored.scores)
+    def decide(self, scored: Scored, rate: float, min_confidence: float = 0.0) -> Decisions:
+        """Apply a rate, and the confidence below which an image that raises no alarm is unsure."""
+        p, probabilities = self.rank(scored), scored.logits.softmax(dim=1)
+        kinds, confidences = (
+            (p <= p.new_tensor(rate)).long() * (1 + scored.is_foreign.long()),
+            probabilities.amax(dim=1),
+        )
+        if min_confidence:
+            is_unsure = (kinds == 0) & (confidences.double() < p.new_tensor(min_confidence))
+            kinds = kinds + DECISIONS.index(UNSURE) * is_unsure.long()
+        return Decisions(kinds, probabilities.argmax(dim=1), confidences, p, scored.scores)
 
-    def forward(self, batch: Features, rate: float) -> Decisions:
-        return self.decide(self.examine(batch), rate)
+    def forward(self, batch: Features, rate: float, min_confidence: float = 0.0) -> Decisions:
+        return self.decide(self.examine(batch), rate, min_confidence)
 
-    def _combine(self, evidence: Evidence, votes: dict[str, Tensor], others: list[Tensor]) -> Scored:
+    def _combine(self, features: Tensor, evidence: Evidence, votes: dict[str, Tensor], others: list[Tensor]) -> Scored:
         fitted = votes.get("classifier", evidence.outputs).shape[1]
         logits = weighted_votes({name: vote[:, :fitted] for name, vote in votes.items()}, self.vote_weights)
         if fitted < evidence.outputs.shape[1]:
@@ -137,7 +153,8 @@ class Scorer(StatefulModule):
             logits = torch.cat([logits, logits.amax(dim=1, keepdim=True) + _TAUGHT_WEIGHT * leads], dim=1)
             is_taught, usual = leads.amax(dim=1) > 0, self._usual_scores(1)
             others = [torch.where(is_taught, level, own.double()) for level, own in zip(usual, others, strict=True)]
-        scores = self.fused.combine([evidence.scores, *others])
+        first, is_rejected = self.rejects(features, evidence.scores)
+        scores = self.fused.combine([first, *others]) + _REJECTED * is_rejected.double()
         return Scored(scores, logits, evidence.remoteness, evidence.remoteness > self.foreign_remoteness)
 
     def _usual_scores(self, count: int) -> list[Tensor]:

@@ -19,6 +19,8 @@ _STRAY_SHARE = 0.005  # of the images, too few to move a figure
 
 def are_copies(features: Tensor, others: Tensor) -> np.ndarray:
     """[N] whether each is one of the `others`, whatever the size and the origin of the features."""
+    if not len(features) or not len(others):
+        return np.zeros(len(features), dtype=bool)
     larger = max(features, others, key=len)
     centre, spread = larger.mean(dim=0), larger.std(dim=0, correction=0)
     spread = spread.clamp(min=0.1 * spread.mean().item() + 1e-30)

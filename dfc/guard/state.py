@@ -1,7 +1,7 @@
 """Everything that a guard holds: an encoder, its examples, and the scorer that was built from them."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from dfc.ood.precision import full_precision
 from dfc.ood.scenes import one_of_each
 
 NO_CLASS = ""  # the label of every image of a domain filter
+GIVEN_LABELS, OWN_LABELS = "given labels", "own labels"
 _SMALL_SHARE, ENOUGH_SCENES = 0.5, 100  # a class is small if it is below both, the first being of the largest class
 _FEWEST_OF_A_CLASS = 5  # calibration images, for a taught class to count as among them
 
@@ -62,6 +63,9 @@ class GuardState:
     per_class: bool = False  # the rate is to hold for each class that has enough images
     groups_scenes: bool = True  # related images count once
     is_tuned: bool = False  # the network that gives the examples' features was trained on these classes
+    tolerates: list[str] = field(default_factory=list)  # the changes that the scorer damps
+    site: str | None = None  # GIVEN_LABELS or OWN_LABELS, with which `calibrate` last had it learn a new site
+    min_confidence: float = 0.0  # for one use, and never stored: below it, an accepted image is `unsure`
     blank_rule: BlankRule | GridRule = field(default_factory=BlankRule)
     uncovered: float = 0.0  # up to format version 3: the share of images in classes that gave no calibration image
 
@@ -92,9 +96,10 @@ class GuardState:
     @cached_property
     def uncalibrated(self) -> list[str]:
         """The taught classes that hardly any of the calibration images show."""
-        if not self.taught or (self.calibration is not None and self.calibration.labels is not None):
-            return self.taught
-        counts = self.scored_calibration.labels.bincount(minlength=len(self.classes))
+        if not self.taught:
+            return []
+        labels = self.calibration_features().labels
+        counts = (self.scored_calibration.labels if labels is None else labels).bincount(minlength=len(self.classes))
         return [name for name in self.taught if counts[self.classes.index(name)] < _FEWEST_OF_A_CLASS]
 
     @cached_property
@@ -126,6 +131,16 @@ class GuardState:
                 f"false-alarm rate of {rate:g}. The lowest that it allows is {lowest:g}."
             )
         return rate
+
+    def unsure_below(self, min_confidence: float | None) -> "GuardState":
+        """The same guard, with that threshold on its confidence."""
+        if min_confidence is None:
+            return self
+        if not 0 <= min_confidence <= 1:
+            raise DfcError(f"The least confidence is a share between 0 and 1, such as 0.9, not {min_confidence}.")
+        if len(self.classes) < 2:
+            raise DfcError("A guard with one class or none has no confidence in a label. Leave out --min-confidence.")
+        return replace(self, min_confidence=float(min_confidence))
 
     def image_encoders(self) -> Encoders:
         """The encoders, for what cannot be done without."""

@@ -43,6 +43,8 @@ _SETTINGS = (
     "uncovered",
     "fixed_alarms",
     "junk_shares",
+    "tolerates",
+    "site",
 )
 
 Versions = dict[Path, str]  # for the folder that a guard was loaded from, the digest of what it last saw there

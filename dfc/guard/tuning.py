@@ -4,6 +4,7 @@ import importlib
 import logging
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,14 @@ LARGEST_TUNED_SIZE = 168  # by default: it detects clearly more than 112 px, at 
 _SHARES = {"train": 0.85, "val": 0.15}  # of the images that do not calibrate
 
 
+class Untuned(NamedTuple):
+    """The network that tuning starts from."""
+
+    exact: DomainEncoder
+    weights: str | None  # the file that it was built from, unless it has the published weights
+    encoders: Encoders  # the same at the guard's speed
+
+
 def check_tunable(exact: DomainEncoder, classes: list[str]) -> None:
     """Refuse now what would fail after the frozen network has read every image."""
     if len(classes) < 2:
@@ -39,9 +48,10 @@ def check_tunable(exact: DomainEncoder, classes: list[str]) -> None:
 
 
 def fit_tuned(
-    frozen: GuardState, prepared: Prepared, options: FitOptions, exact: DomainEncoder, weights: str | None, speed: Speed
+    prepared: Prepared, options: FitOptions, untuned: Untuned, speed: Speed, device: torch.device
 ) -> GuardState:
-    """The tuned guard, or the `frozen` one if validation shows harm. `exact` was built from those `weights`."""
+    """The tuned guard, or the frozen one if validation shows harm."""
+    exact, frozen = untuned.exact, fit_prepared(prepared, options)  # for its forecast, and its limit of the domain
     check_tunable(exact, frozen.classes)
     manifest = prepared.images.manifest
     pool = manifest.indices("train")
@@ -55,22 +65,21 @@ def fit_tuned(
     # Imported by name and only here, since nothing else in a guard may need Lightning.
     training = importlib.import_module("dfc.training.tuning")
     start = before.frozen[pool[splits.indices("train")]]
-    network = training.tune_backbone(exact, weights, speed.depth, splits, start, options.seed, frozen.device)
+    network = training.tune_backbone(exact, untuned.weights, speed.depth, splits, start, options.seed, device)
     encoders = Encoders(domain=at_speed(DomainEncoder(network, exact.preprocessing), speed, is_alone=True))
     images = ImageSet.of("the images", manifest.collection.images)
-    after = replace(before, features=read_features(encoders, images, frozen.device))
+    after = replace(before, features=read_features(encoders, images, device))
 
     was_right, is_right = _validate(before.take(pool)), _validate(after.take(pool))
     gained, lost = int((is_right & ~was_right).sum()), int((was_right & ~is_right).sum())
     counts = f"{is_right.sum()} of {len(is_right)} validation images correctly, and the frozen one {was_right.sum()}"
     if lost - gained > math.sqrt(lost + gained):  # a standard error, in McNemar's test
         log.warning(f"Tuning did harm, so the frozen network is kept. The tuned one classifies {counts}.")
-        return frozen
+        return fit_prepared(prepared, options, untuned.encoders, device)
     log.info(f"The tuned network classifies {counts}.")
-    state = fit_prepared(prepared._replace(images=after), replace(options, is_tuned=True))
+    state = fit_prepared(prepared._replace(images=after), replace(options, is_tuned=True), encoders, device)
     state.scorer.foreign_remoteness = frozen.scorer.foreign_remoteness
-    state = replace(state, forecast=frozen.forecast, encoders=encoders.to(frozen.device), device=frozen.device)
-    return rebuild(state, "calibration")
+    return rebuild(replace(state, forecast=frozen.forecast), "calibration")
 
 
 @full_precision(torch.device("cpu"))

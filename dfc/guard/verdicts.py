@@ -13,7 +13,8 @@ from dfc.errors import DfcError
 from dfc.files import refuse_foreign, replacing
 
 KINDS = ("known", "unknown_class", "out_of_domain")
-UNREADABLE = "unreadable"
+UNREADABLE, UNSURE = "unreadable", "unsure"
+DECISIONS = (*KINDS, UNSURE)  # by a scorer's numbers for them
 COLUMNS = ("path", "verdict", "label", "confidence", "p_value", "score")
 _MOST_FAULTS = 10
 
@@ -23,7 +24,7 @@ class Verdict:
     """One image's verdict, with the evidence for it.
 
     Attributes:
-        verdict: `known`, `unknown_class`, `out_of_domain` or `unreadable`.
+        verdict: `known`, `unknown_class`, `out_of_domain` or `unreadable`; or `unsure`, below a `min_confidence`.
         label: The likeliest known class, whatever the verdict.
         confidence: That class's probability.
         p_value: The share of known images that are at least as unusual.
@@ -42,7 +43,7 @@ class Verdict:
 
     @property
     def is_alarm(self) -> bool:
-        """Whether it is anything but `known`. An image that could not be read is an alarm too."""
+        """Whether it is anything but `known`, and so needs a person. That includes unreadable and unsure images."""
         return self.verdict != KINDS[0]
 
     def as_blank(self, reason: str, lowest_rate: float) -> Self:
@@ -69,7 +70,8 @@ class Tally:
 
     def lines(self) -> list[str]:
         """The counts, and the faults."""
-        counts = ", ".join(f"{self.counts[kind]:,} {kind}" for kind in (*KINDS, UNREADABLE))
+        kinds = [*KINDS, UNREADABLE, *([UNSURE] if self.counts[UNSURE] else [])]
+        counts = ", ".join(f"{self.counts[kind]:,} {kind}" for kind in kinds)
         return [f"{self.counts.total():,} images: {counts}.", *self.faults()]
 
     def check_any_read(self) -> None:

@@ -46,9 +46,7 @@ class Geometry(StatefulModule):
     def fit(self, features: Tensor, labels: Tensor, chosen: Tensor) -> None:
         """`labels` count from 0 with no gap, and `chosen` are the landmarks' rows."""
         sample = features[chosen]
-        self.centre, spread = sample.mean(dim=0), sample.std(dim=0, correction=0)
-        varying = spread[spread > 0]
-        self.spread = spread.clamp(min=_LEAST_SPREAD * varying.median() if len(varying) else spread.new_ones(()))
+        self.centre, self.spread = sample.mean(dim=0), spread_of(sample)
         self.landmarks = self.standardise(sample).half()
         landmarks, counts = self.landmarks.float(), labels.bincount()
 
@@ -104,6 +102,13 @@ class Geometry(StatefulModule):
         return Distances(plain, (2 - 2 * cosines).clamp(min=0), to_classes)
 
 
+def spread_of(sample: Tensor) -> Tensor:
+    """[D] what to divide each coordinate by."""
+    spread = sample.std(dim=0, correction=0)
+    varying = spread[spread > 0]
+    return spread.clamp(min=_LEAST_SPREAD * varying.median() if len(varying) else spread.new_ones(()))
+
+
 def _lengths(vectors: Tensor) -> Tensor:
     return (vectors * vectors).sum(dim=1)
 
@@ -119,11 +124,11 @@ def _damping(residuals: Tensor) -> Tensor:
     return (directions * (1 - kept_shares).clamp(min=0).sqrt()).contiguous()
 
 
-def leading_directions(residuals: Tensor) -> tuple[Tensor, Tensor]:
+def leading_directions(residuals: Tensor, most: int = _DIRECTIONS) -> tuple[Tensor, Tensor]:
     """Variances, and directions [D, as many]. `torch.svd_lowrank` would draw on the caller's random numbers."""
-    tried = min(_DIRECTIONS + _SPARE_DIRECTIONS, *residuals.shape)
+    tried = min(most + _SPARE_DIRECTIONS, *residuals.shape)
     basis = torch.randn(residuals.shape[1], tried, generator=torch.Generator().manual_seed(0)).to(residuals.device)
     for _ in range(_POWER_STEPS):
         basis = torch.linalg.qr(residuals.T @ (residuals @ basis)).Q
     _, values, rotation = torch.linalg.svd(residuals @ basis, full_matrices=False)
-    return values[:_DIRECTIONS].square() / len(residuals), basis @ rotation[:_DIRECTIONS].T
+    return values[:most].square() / len(residuals), basis @ rotation[:most].T

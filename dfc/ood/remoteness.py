@@ -15,7 +15,8 @@ OTHER_DOMAIN = 3.0  # other domains nearly always lie past this, and hardly any 
 FARTHEST_CLASS = 8.0  # very distinct classes and rare looks of one domain can lie as far as this
 
 _EXPLAINED = OTHER_DOMAIN**0.5  # the inner half of the way there, as for a gap
-_CORE_SHARE, _LOOK_SHARE = 0.6, 1 / 6  # junk is sought from the first; the second is too many for an accident
+_CORE_SHARE = 0.6  # junk is sought from these
+_LOOK_SHARE, _PLAINLY_COMMON = 1 / 6, 1 / 5  # too many for an accident: if they vary as others do, and in any case
 _MOST_IN_GAP = 0.25  # for each image beyond it
 _SIGNIFICANCE = 0.01
 _MOST_MEASURED = 1024  # images that a geometry is fitted on
@@ -73,7 +74,8 @@ def find_foreign(features: Tensor, labels: Tensor, scenes: Tensor, witnesses: Te
         # Image by image, since a small look that lies far from all else passes for a few scenes.
         singly = held_out_distances(features, labels, torch.arange(len(labels)), witnesses)
         singly = over_typical(singly, labels, witnesses)
-        if 1 / _EXPLAINED <= singly[foreign].median() <= _EXPLAINED:  # a dead camera's frames vary far less
+        least = 0 if len(foreign) >= _PLAINLY_COMMON * len(witnesses) else 1 / _EXPLAINED  # a dead camera's hardly vary
+        if least <= singly[foreign].median() <= _EXPLAINED:
             return Foreign.of(singly)
     return found.sparing((remoteness <= FARTHEST_CLASS) & (from_all <= _EXPLAINED))  # a rare look
 

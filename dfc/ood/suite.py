@@ -3,7 +3,6 @@
 import copy
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -94,11 +93,6 @@ class Suite:
     @property
     def uses_filter(self) -> bool:
         return self._distance in self._parts_first()
-
-    @property
-    def layered_fused(self) -> Fused | None:
-        """The built-in one, if the suite holds it."""
-        return None if "layered_fused" in self._custom else cast("Fused | None", self._made.get("layered_fused"))
 
     def fit(self, train: Features, val: Features, tuning: Features | None = None) -> None:
         """Fit every detector and, given out-of-domain `tuning` features, choose its hyperparameters."""

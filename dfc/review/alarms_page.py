@@ -20,7 +20,7 @@ from dfc.guard import discover
 from dfc.guard.guard import Guard
 from dfc.guard.score import Judged, stacked, with_progress
 from dfc.guard.state import GuardState
-from dfc.guard.verdicts import KINDS, UNREADABLE, Verdict, write_verdicts
+from dfc.guard.verdicts import KINDS, UNREADABLE, UNSURE, Verdict, write_verdicts
 from dfc.ood.discovery import NO_GROUP
 from dfc.review import page
 from dfc.review.page import Card, ImageRoots, Picture, Section
@@ -70,23 +70,33 @@ def _severity(one: Judged) -> tuple[float, ...]:
 
 
 def score_images(
-    guard: Guard, place: Path, images: Sequence[Path], out: Path, html: Path | None, rate: float | None
+    guard: Guard,
+    place: Path,
+    images: Sequence[Path],
+    out: Path,
+    html: Path | None,
+    rate: float | None,
+    min_confidence: float | None = None,
 ) -> list[str]:
     """Write the verdicts and any page of the worst alarms, and return the summary. `place` is the guard's folder."""
     state = guard.state
     state.image_encoders()
     if html is not None:
         _check_page_path(html, out)
-    monitor, collected = guard.monitor(false_alarm_rate=rate), _Alarms(page.MOST_CARDS if html else 0)
+    monitor, collected = (
+        guard.monitor(false_alarm_rate=rate, min_confidence=min_confidence),
+        _Alarms(page.MOST_CARDS if html else 0),
+    )
     write_verdicts(map(collected.note, with_progress(monitor.watch(images))), out)
     if html is not None:
         alarms = collected.worst_first()
-        if readable := [alarm for alarm in alarms if alarm.worst.spaces]:
+        if readable := [alarm for alarm in alarms if alarm.worst.verdict.verdict in KINDS]:
             features = state.scorer.frozen(stacked([alarm.worst.spaces for alarm in readable]))
             for alarm, group in zip(readable, discover.groups_among(state, features).tolist(), strict=True):
                 alarm.group = group
         values = {"monitor": monitor, "table_name": as_text(out.name)}
-        write_file(html, _AlarmsPage(state, place, images, alarms).render("alarms.html", monitor.findings(), **values))
+        content = _AlarmsPage(state, place, images, alarms, monitor.named_path)
+        write_file(html, content.render("alarms.html", monitor.findings(), **values))
     return [monitor.summary, f"Wrote {out}" + (f" and {html}" if html else "")]
 
 
@@ -115,10 +125,14 @@ def discover_to_folder(guard: Guard, place: Path, images: Sequence[Path], out: P
 class _AlarmsPage:
     """Turns alarms, the worst first, into sections and cards."""
 
-    def __init__(self, state: GuardState, place: Path, images: Sequence[Path], alarms: list[_Alarm]) -> None:
+    def __init__(
+        self, state: GuardState, place: Path, images: Sequence[Path], alarms: list[_Alarm], named: str | None = None
+    ) -> None:
+        """`named` is the path of an image that the diagnosis speaks of."""
+        self._named = named
         self._state, self._alarms, self._roots = state, alarms, ImageRoots(images)
         self._guard, self._images = page.public_name(place), [page.public_name(path) for path in images]
-        wanted = {str(alarm.worst.verdict.path) for alarm in alarms[: page.MOST_CARDS]}
+        wanted = {str(alarm.worst.verdict.path) for alarm in alarms[: page.MOST_CARDS]} | {named or ""}
         videos = filter(is_video_name, {path.rpartition("#")[0] for path in wanted})
         frames = each_image(list(videos))  # one pass over each video, since seeking is not exact
         self._frames = {path_of(one): page.shrunk(self._read(one)) for one in frames if path_of(one) in wanted}
@@ -130,6 +144,8 @@ class _AlarmsPage:
         sections = [self._section(alarms, most) for alarms in members.values()]
         values |= {"guard": self._guard, "quote": quote, "images": self._images, "classes": self._state.classes}
         values |= {"lines": list(map(self._roots.shorten, lines)), "shown": sum(one.images for one in self._alarms)}
+        if self._named is not None:
+            values["named_picture"] = self._picture(Verdict("where_the_change_was_noticed", path=self._named))
         encoder = self._state.image_encoders().roles["domain"]
         return page.render_page(template, sections, encoder, self._state.device, **values)
 
@@ -151,8 +167,9 @@ class _AlarmsPage:
         reason = _reason(verdict, len(self._state.scorer.calibration))
         if unlisted := alarm.images - len(alarm.listed):
             reason += f" The scene has {unlisted:,} more images, which are not listed here and take no mark."
+        is_unusual = verdict.reason is None and verdict.verdict != UNSURE
         scene = list(map(self._picture, alarm.listed)) if alarm.images > 1 else []
-        return Card(picture._replace(label=""), picture.label, reason, neighbours, verdict.reason is None, scene)
+        return Card(picture._replace(label=""), picture.label, reason, neighbours, is_unusual, scene)
 
     def _picture(self, verdict: Verdict) -> Picture:
         path, kind = Path(verdict.path or ""), verdict.verdict.replace("_", " ").capitalize()
@@ -186,6 +203,7 @@ def _heading(alarms: list[_Alarm]) -> tuple[str, str]:
     return {
         KINDS[1]: ("Unknown class, in no group", "These may be rare objects, or unusual images of known classes."),
         KINDS[2]: ("Out of domain, in no group", "Check the camera, and find out where these files came from."),
+        UNSURE: ("Unsure", "These look like known images, but the guard has too little confidence in their labels."),
         UNREADABLE: ("Unreadable", "The guard could not judge these files, so they count as alarms."),
     }[kind]
 
@@ -195,6 +213,8 @@ def _reason(verdict: Verdict, calibration_images: int) -> str:
         return f"{verdict.reason.capitalize()}. Check that the camera works and is not covered."
     if verdict.verdict == KINDS[2]:
         return "It is unlike everything that the guard knows."
+    if verdict.verdict == UNSURE:
+        return f"Its likeliest class is “{verdict.label}”, with a confidence of only {verdict.confidence:.2f}."
     assert verdict.p_value is not None
     rarity = f"only about 1 in {1 / verdict.p_value:,.0f} known images is this unusual"
     if verdict.p_value * (calibration_images + 1) < 1.5:

@@ -17,9 +17,14 @@ from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
 from dfc.ood.remoteness import FEWEST_OF_A_CLASS, FEWEST_SCENES
 from dfc.prepare.steps import prepare
+from dfc.review.sources import classes_from_other_sources
 
 COLUMNS = ("path", "label", "issue", "score", "detail")
 ISSUES = {  # in the order of the table and the page: a heading, and what to do about such images
+    "other_source": (
+        "Classes from another source",
+        "A model may learn to tell such a class by its camera, and then fail on it at work. Photograph all alike.",
+    ),
     "foreign": ("Foreign images", "These are unlike all the others. A model would learn to accept images like them."),
     "blank": ("Blank frames", "A guard never learns these. Leave them out before you train a classifier."),
     "wrong_label": ("Doubtful labels", "Each image is shown beside images of the class that it resembles."),
@@ -92,6 +97,9 @@ def audit_images(found: Collection, features: Features, *, groups_scenes: bool) 
     is_blank = manifest.flags == BLANK
     findings = [Finding("blank", 1, "it is blank", row) for row in np.flatnonzero(is_blank).tolist()]
     findings += [one for one in copies + _suspects(manifest, features) if not is_blank[one.row]]
+    findings += [
+        Finding("other_source", share, detail, row) for row, share, detail in classes_from_other_sources(found)
+    ]
     findings += [Finding("unreadable", 1, reason, None, skipped=name) for name, reason in found.skipped.items()]
     findings.sort(key=lambda one: (list(ISSUES).index(one.issue), -one.score))
     return Audit(found, findings, manifest.scenes)

@@ -132,6 +132,7 @@ class _AuditPage:
     def _card(self, finding: Finding) -> Card:
         picture, detail = self._picture_of(finding), self._roots.shorten(finding.detail)
         words = {
+            "other_source": ("Another source", f"{detail[:1].upper()}{detail[1:]}. This image is one of them."),
             "foreign": ("Foreign", f"It is {detail}. If it does not belong here, leave it out."),
             "blank": ("Blank", f"{detail.capitalize()}."),
             "wrong_label": ("Doubtful label", f"It is labelled “{picture.label}”, but looks like “{finding.detail}”."),

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from dfc.guard.evaluate import evaluate, usable_rates
+from dfc.guard.accepting import Acceptance, check_max_error
+from dfc.guard.evaluate import evaluate, summary, usable_rates
 from dfc.guard.guard import Guard
 from dfc.guard.report_card import cautions, report_card
 from dfc.guard.results import COLUMNS, EvaluationResult
@@ -18,6 +19,7 @@ from dfc.review.page import PageFolder, public_name
 
 _HIGHEST_RATE = 0.3  # of the drawing, unless the guard's own is higher
 _POINTS = 120
+_SHOWN_CONFIDENCES = (0, 0.5, 0.8, 0.9, 0.95, 0.99)
 
 
 def evaluate_to_folder(
@@ -29,43 +31,46 @@ def evaluate_to_folder(
     rate: float | None,
     known: Sequence[str] | None,
     image_root: str | None,
+    max_error: float | None,
 ) -> list[str]:
     """Write the table and the page, and return the lines to print. `place` is the guard's folder."""
-    folder = PageFolder(out, "Guard evaluation", "evaluation.csv", COLUMNS)
+    folder = PageFolder(out, "Guard evaluation", "evaluation.csv", COLUMNS, ("accepted.csv", "confusion.csv"))
+    check_max_error(max_error, has_images=images is not None)
     state = replace(guard.state, false_alarm_rate=guard.state.rate(rate))
     result = evaluate(state, images, None, known, {"image_root": image_root})
     table, is_forecast = result.table(usable_rates(state)), images is None
-    lines = [*report_card(state), *cautions(state)] if is_forecast else _summary(table, state.false_alarm_rate)
-    values = {"guard": public_name(place), "images": None if images is None else public_name(Path(images))}
-    page = render("dfc.review", "evaluation.html", lines=lines, table=table, **values, **_drawing(state, result))
+    accepting = None if is_forecast else Acceptance.of(result, state.false_alarm_rate, max_error)
+    lines = [*report_card(state), *cautions(state)] if accepting is None else summary(state, result, accepting)
+    values: dict[str, object] = {
+        "guard": public_name(place),
+        "images": None if images is None else public_name(Path(images)),
+    }
+    values |= _drawing(state, result)
+    page = render("dfc.review", "evaluation.html", lines=lines, table=table, accepting=accepting, **values)
     headings = {
         "known": "False alarms on known classes" + (", among the calibration images" if is_forecast else ""),
         "unknown": "Forecast of catches, with each class left out" if is_forecast else "Unknown classes caught",
     }
     for kind, rows in table.groupby("kind"):
         lines += ["", f"{headings[kind]}, in percent with 95% intervals, at each false-alarm rate:", _wide(rows)]
-    return [*lines, "", *speed_line(state), folder.write(table, page)]
+    if accepting is not None and result.has_labels:
+        lines += [
+            "",
+            "Accepted and wrong, in percent with 95% intervals, by --min-confidence:",
+            _by_confidence(accepting),
+        ]
+    others = [] if accepting is None else [accepting.accepted, accepting.confusion]
+    return [*lines, "", *speed_line(state), folder.write(table, page, others)]
 
 
-def _summary(table: pd.DataFrame, rate: float) -> list[str]:
-    def measured(row: pd.Series, name: str) -> str:
-        interval = f"95% interval {row[f'{name}_low']:.1f}% to {row[f'{name}_high']:.1f}%"
-        return f"{row[name]:.1f}% of {row['images']:,} images ({interval})"
-
-    lines = []
-    for _, row in table[table["rate"] == rate].drop_duplicates("kind").iterrows():
-        if pd.notna(row["accuracy"]):
-            lines.append(f"Accuracy: {measured(row, 'accuracy')}.")
-        heading = "False alarms" if row["kind"] == "known" else "Unknown classes caught"
-        kinds = f"; {row['out_of_domain']:.0f}% of those were called out of domain" if row["alarms"] else ""
-        lines.append(f"{heading}: {measured(row, 'alarms')}, at a rate of {100 * rate:g}%{kinds}.")
-        if "softmax_alarms" in row:
-            lines.append(
-                f"  A threshold on the classifier's softmax, at that rate, gives {row['softmax_alarms']:.1f}%."
-            )
-    if "unknown" not in set(table["kind"]):
-        lines.append("No catches were measured: every class here is one that the guard knows.")
-    return lines
+def _by_confidence(accepting: Acceptance) -> str:
+    table = accepting.accepted
+    rows = table[table["min_confidence"].isin([*_SHOWN_CONFIDENCES, accepting.min_confidence])]
+    shown = {"confidence": rows["min_confidence"].map("{:g}".format)}
+    for name in ("accepted", "wrong"):
+        cell = f"{{0.{name}:.1f}} ({{0.{name}_low:.1f}} to {{0.{name}_high:.1f}})"
+        shown[name] = rows.apply(cell.format, axis=1).where(rows[name].notna(), "")
+    return pd.DataFrame(shown).to_string(index=False)
 
 
 def _wide(rows: pd.DataFrame) -> str:

@@ -18,6 +18,7 @@ from PIL import Image
 from dfc.data.readers.listing import as_text
 from dfc.data.readers.table_files import FOLDER_ID, remember_folder
 from dfc.features.encoder import Encoder
+from dfc.guard.rejects import REJECT
 from dfc.outputs import check_folder, csv_text, digest_of, render, write_folder
 from dfc.progress import progress_bar
 from dfc.review.explain import HeatMaps, visible_fault
@@ -90,14 +91,16 @@ class PageFolder:
     title: str
     table: str  # the file's name
     first_columns: Sequence[str]
+    other_tables: Sequence[str] = ()  # the names of those that it may hold too
 
     def __post_init__(self) -> None:
-        check_folder(self.out, self.title.lower(), [self.table, _PAGE], self._unlisted())
+        check_folder(self.out, self.title.lower(), [self.table, *self.other_tables, _PAGE], self._unlisted())
 
-    def write(self, table: pd.DataFrame, page: str) -> str:
-        """Write both, and return a line that says so."""
-        write_folder(self.out, self.title.lower(), {self.table: csv_text(table), _PAGE: page}, self._unlisted())
-        return f"Wrote {self.out / self.table} and {self.out / _PAGE}"
+    def write(self, table: pd.DataFrame, page: str, others: Sequence[pd.DataFrame] = ()) -> str:
+        """Write them all, and return a line that says so."""
+        tables = dict(zip([self.table, *self.other_tables], map(csv_text, [table, *others]), strict=False))
+        write_folder(self.out, self.title.lower(), tables | {_PAGE: page}, self._unlisted())
+        return f"Wrote {', '.join(str(self.out / name) for name in tables)} and {self.out / _PAGE}"
 
     def _unlisted(self) -> list[str]:
         """The files of a release that wrote no manifest."""
@@ -129,6 +132,7 @@ def render_page(template: str, sections: list[Section], encoder: Encoder, device
     shown = [(card.picture.name, card.picture.folder_id, drawing["own"]) for card, drawing in drawings.items()]
     values["storage_key"] = digest_of(repr([template, [section.title for section in sections], shown]).encode())
     values |= {"date": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}", "folder_column": FOLDER_ID}
+    values["reject_label"] = REJECT
     values |= {"has_heat": heat is not None, "offers_heat": "layers" in encoder.offers}
     return render("dfc.review", template, sections=sections, cards=cards, drawings=drawings, embed=_embed, **values)
 

@@ -42,6 +42,12 @@ def respelt(labels: Sequence[str] | np.ndarray, known: Sequence[str]) -> np.ndar
     return texts([joined.get(name, name) for name in labels])
 
 
+def class_named(name: str, known: Sequence[str]) -> str | None:
+    """The one known class that this name spells, if there is one."""
+    matches = [name] if name in known else [own for own in known if _key(own) == _key(name)]
+    return matches[0] if len(matches) == 1 else None
+
+
 def _key(name: str) -> tuple[str, ...]:
     """A single letter keeps its case, since `a` and `A` are two classes to whoever reads handwriting."""
     text = unicodedata.normalize("NFKC", name).strip()

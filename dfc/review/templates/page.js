@@ -1,5 +1,5 @@
 "use strict";
-const { storageKey, classes, header, rows } = JSON.parse(document.getElementById("data").textContent);
+const { storageKey, classes, header, rows, rejectLabel, leftOutColumn } = JSON.parse(document.getElementById("data").textContent);
 const enlarged = document.querySelector("dialog");
 const statusLine = document.getElementById("status");
 const allControls = [...document.querySelectorAll(".marks")];
@@ -10,8 +10,10 @@ const fileOf = (row) => `${row.at(-1)}/${row[0]}`;
 const keyOf = (controls) => controls.dataset.file ?? controls.id;
 const byFile = (table) => new Map(table.map((row) => [fileOf(row), row]));
 
-// `marks` holds { label, out } for each file, scene and section. `loaded` replaces `rows` once a table was loaded.
-let review = { marks: {}, loaded: null };
+// `marks` holds { label, reject, out } for each file, scene and section. Once a table was loaded, `loaded` replaces
+// `rows`, and `leftOut` holds the tokens of the files that it left out and that this page does not show.
+let review = { marks: {}, loaded: null, leftOut: [] };
+let beforeLoad = null;
 let wouldBeLost = false;
 
 function restore() {
@@ -33,11 +35,16 @@ function store() {
   showMarks();
 }
 
-// A class, null for "leave out", or "" for no mark. An image's own mark wins over its scene's, and that over its group's.
+// A label, null for "leave out", or "" for no mark. An image's own mark wins over its scene's, and that over its group's.
+// A box that is unticked (false, and not merely absent) excepts the image from that mark of its group.
 function markOf(controls) {
   if (!controls) return "";
-  const { label = "", out = false } = review.marks[keyOf(controls)] ?? {};
-  return out ? null : label.trim() || inheritedBy(controls);
+  const { label = "", reject, out } = review.marks[keyOf(controls)] ?? {};
+  if (out) return null;
+  if (reject) return rejectLabel;
+  const inherited = inheritedBy(controls);
+  const isExcepted = (out === false && inherited === null) || (reject === false && inherited === rejectLabel);
+  return label.trim() || (isExcepted ? "" : inherited);
 }
 
 function inheritedBy(controls) {
@@ -53,23 +60,27 @@ function showMarks() {
   const typed = Object.values(review.marks).map(({ label = "" }) => label.trim());
   const names = [...new Set([...classes, ...typed])].filter(Boolean);
   for (const controls of allControls) {
-    const { label = "", out = false } = review.marks[keyOf(controls)] ?? {};
-    const field = controls.querySelector(".class");
-    const inherited = inheritedBy(controls);
-    controls.querySelector(".out").checked = out;
-    controls.querySelector(".out").indeterminate = !out && !label && inherited === null;
+    const { label = "" } = review.marks[keyOf(controls)] ?? {};
+    const [field, reject] = [".class", ".reject"].map((selector) => controls.querySelector(selector));
+    const mark = markOf(controls);
+    const name = mark === rejectLabel ? "" : (mark ?? "");
+    controls.querySelector(".out").checked = mark === null;
+    if (reject) reject.checked = mark === rejectLabel;
     if (field?.type === "checkbox") {
-      field.checked = Boolean(label);
-      field.indeterminate = !label && !out && Boolean(inherited);
+      field.checked = Boolean(name && label);
+      field.indeterminate = Boolean(name && !label);
     } else if (field) {
       if (field.value !== label) field.value = label;
-      field.placeholder = out || inherited === null ? "left out" : inherited || "known or new";
-      showHint(controls.querySelector(".hint"), out ? "" : label.trim(), names);
+      field.placeholder = mark === null ? "left out" : mark === rejectLabel ? "rejected" : name || "known or new";
+      field.style.width = `${Math.max(14, (label || field.placeholder).length + 5)}ch`;
+      showHint(controls.querySelector(".hint"), name && label.trim(), names);
     }
   }
   const marks = [...marksByFile().values()];
-  const leftOut = marks.filter((mark) => mark === null).length;
-  statusLine.textContent = marks.length ? `${marks.length - leftOut} labelled, ${leftOut} left out.` : "Nothing is marked.";
+  const [leftOut, rejected] = [null, rejectLabel].map((kind) => marks.filter((mark) => mark === kind).length);
+  const counts = `${marks.length - leftOut - rejected} labelled, ${rejected ? `${rejected} rejected, ` : ""}${leftOut} left out.`;
+  statusLine.textContent = marks.length ? counts : "Nothing is marked.";
+  document.getElementById("undo").hidden = !beforeLoad;
   if (wouldBeLost) statusLine.append(" This browser cannot keep the marks, so save before you close the page.");
 }
 
@@ -105,8 +116,22 @@ function editDistance(one, other) {
   return table[one.length][other.length];
 }
 
+// A new mark replaces the one before it. A class that was typed stays in its field while a box is ticked.
 function setMark(controls, change) {
-  review.marks[keyOf(controls)] = { ...review.marks[keyOf(controls)], ...change };
+  const { label } = review.marks[keyOf(controls)] ?? {};
+  review.marks[keyOf(controls)] = { label, ...change };
+}
+
+function changeFor(mark, controls) {
+  if (mark === "") return inheritedBy(controls) === null ? { out: false } : { reject: false };
+  return mark === null ? { out: true } : mark === rejectLabel ? { reject: true } : { label: mark };
+}
+
+// A table has no row for a file that is left out, so that any program can read it. It notes a short hash (FNV-1a) instead.
+function tokenOf(file) {
+  let hash = 0xcbf29ce484222325n;
+  for (const byte of new TextEncoder().encode(file)) hash = BigInt.asUintN(64, (hash ^ BigInt(byte)) * 0x100000001b3n);
+  return `x${hash.toString(36)}`;
 }
 
 // The same rule as dfc's own tables: an apostrophe stops a spreadsheet from running text as a formula.
@@ -125,7 +150,9 @@ function parseCsv(text) {
 
 function save() {
   const table = byFile(review.loaded ?? rows);
+  const leftOut = [...(review.leftOut ?? [])];
   for (const [file, mark] of marksByFile()) {
+    if (mark === null) leftOut.push(tokenOf(file));
     const [, folder, path] = file.match(/^(.*?)\/(.*)$/s);
     if (mark === null) table.delete(file);
     else table.set(file, [path, mark, ...(table.get(file)?.slice(2) ?? [folder])]);
@@ -134,7 +161,9 @@ function save() {
     statusLine.textContent = "There is nothing to save, because no image has a label.";
     return;
   }
-  const lines = [header, ...table.values()].map((row) => `${row.map(toCell).join(",")}\n`);
+  const cells = [...table.values()].map((row) => [...row, ""]);
+  leftOut.forEach((token, place) => (cells[place % cells.length][header.length] += `${token} `));
+  const lines = [[...header, leftOutColumn], ...cells].map((row) => `${row.map(toCell).join(",")}\n`);
   const link = document.createElement("a");
   link.href = URL.createObjectURL(new Blob(lines, { type: "text/csv" }));
   link.download = "labels.csv";
@@ -143,21 +172,58 @@ function save() {
   statusLine.textContent = `Saved labels.csv, with ${table.size} image(s).`;
 }
 
-// Marks that are already on the page win. Rows of files that the page does not show are kept for the next save.
+// Marks that are already on the page win. Rows of files that the page does not show are kept for the next save, and
+// files that the table does not know of stay as they are.
 function load(text) {
-  const [names, ...cells] = parseCsv(text);
-  const [saved, given] = [byFile(cells), byFile(rows)];
+  const [names, ...cells] = parseCsv(text.replace(/^\uFEFF/, ""));
+  const [saved, given] = [byFile(cells.map((row) => row.slice(0, header.length))), byFile(rows)];
   const shown = new Set(fileControls.map(keyOf));
-  if (String(names) !== String(header) || ![...saved.keys()].some((file) => shown.has(file) || given.has(file))) {
+  const isKnown = (file) => shown.has(file) || given.has(file);
+  if (String(names?.slice(0, header.length)) !== String(header) || ![...saved.keys()].some(isKnown)) {
     statusLine.textContent = "That file was not saved from a page of these images, so nothing was loaded.";
     return;
   }
-  for (const controls of fileControls.filter((controls) => markOf(controls) === "")) {
-    const [now, before] = [saved, given].map((table) => table.get(keyOf(controls))?.[1]);
-    if (now !== before) setMark(controls, now === undefined ? { out: true } : { label: now });
+  beforeLoad = structuredClone(review);
+  const tokens = new Set(cells.flatMap((row) => row[header.length]?.split(" ") ?? []).filter(Boolean));
+  const isLeftOut = (file) => !saved.has(file) && tokens.has(tokenOf(file));
+  const wanted = new Map();
+  const conflicts = new Set();
+  for (const controls of fileControls) {
+    const [file, mark] = [keyOf(controls), markOf(controls)];
+    const label = saved.get(file)?.[1];
+    const theirs = isLeftOut(file) ? null : label === given.get(file)?.[1] ? "" : (label ?? "");
+    if (mark !== "" && theirs !== "" && mark !== theirs) conflicts.add(file);
+    if (mark === "" && (saved.has(file) || theirs === null)) wanted.set(controls, theirs);
   }
-  review.loaded = [...cells.filter((row) => !shown.has(fileOf(row))), ...rows.filter((row) => shown.has(fileOf(row)))];
+  markGroups(wanted);
+  for (const [controls, mark] of wanted) if (markOf(controls) !== mark) setMark(controls, changeFor(mark, controls));
+
+  const added = [...given.keys()].filter((file) => !saved.has(file) && !isLeftOut(file));
+  const kept = rows.filter((row) => shown.has(fileOf(row)) || !isLeftOut(fileOf(row)));
+  review.loaded = [...byFile([...kept, ...[...saved.values()].filter((row) => !shown.has(fileOf(row)))]).values()];
+  for (const file of shown) tokens.delete(tokenOf(file));
+  review.leftOut = [...tokens];
   store();
+  if (conflicts.size) statusLine.append(` ${conflicts.size} image(s) have another mark in that file, and keep this page's.`);
+  if (added.length) statusLine.append(` ${added.length} image(s) are not in that file, and stay in the set.`);
+  if (kept.length < rows.length) statusLine.append(` It also leaves out ${rows.length - kept.length} that have no card here.`);
+}
+
+// A group whose images are all in the table gets the mark that most of them have, so that it can be renamed as one.
+function markGroups(wanted) {
+  const isWithin = (controls, group) =>
+    Boolean(controls?.dataset.within) &&
+    (controls.dataset.within === group.id || isWithin(document.getElementById(controls.dataset.within), group));
+  for (const group of allControls.filter((controls) => controls.id)) {
+    const members = fileControls.filter((controls) => isWithin(controls, group));
+    if (!members.every((controls) => wanted.has(controls))) continue;
+    const counts = new Map();
+    for (const controls of members) counts.set(wanted.get(controls), (counts.get(wanted.get(controls)) ?? 0) + 1);
+    const named = [...counts].filter(([mark]) => mark !== "" && (mark === null || group.querySelector(".class")));
+    const [mark, count] = named.sort((one, other) => other[1] - one[1])[0] ?? ["", 0];
+    const canExcept = !counts.has("") || mark === null;
+    if (2 * count > members.length && canExcept && markOf(group) !== mark) setMark(group, changeFor(mark, group));
+  }
 }
 
 document.addEventListener("click", ({ target }) => {
@@ -179,8 +245,12 @@ document.addEventListener("click", ({ target }) => {
 if (statusLine) {
   const [main, chooser, suggestions] = ["main", "#file", "#classes"].map((selector) => document.querySelector(selector));
   main.addEventListener("input", ({ target }) => {
+    const controls = target.closest(".marks");
     const label = target.type === "checkbox" && !target.checked ? "" : target.value;
-    setMark(target.closest(".marks"), target.matches(".out") ? { out: target.checked } : { label });
+    const [box, mark] = target.matches(".out") ? ["out", null] : ["reject", rejectLabel];
+    if (target.matches(".class")) setMark(controls, { label });
+    else setMark(controls, target.checked || inheritedBy(controls) === mark ? { [box]: target.checked } : {});
+    beforeLoad = null;
     store();
   });
   main.addEventListener("change", ({ target }) => {
@@ -192,6 +262,10 @@ if (statusLine) {
     chooser.value = "";
   });
   document.getElementById("load").addEventListener("click", () => chooser.click());
+  document.getElementById("undo").addEventListener("click", () => {
+    [review, beforeLoad] = [beforeLoad, null];
+    store();
+  });
   document.getElementById("save").addEventListener("click", save);
   window.addEventListener("beforeunload", (event) => wouldBeLost && event.preventDefault());
   window.addEventListener("storage", restore); // the same page in another tab

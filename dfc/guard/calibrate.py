@@ -1,0 +1,213 @@
+"""Moving a guard to the source of some images: it learns one part of them, and calibrates on the rest."""
+
+import logging
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor
+
+from dfc.data.images import texts
+from dfc.data.manifest import BLANK, JUNK, NO_FLAG, are_junk
+from dfc.errors import DfcError
+from dfc.guard.build import rebuild
+from dfc.guard.diagnosis import Seen, are_too_many, has_shifted
+from dfc.guard.inputs import Encoded
+from dfc.guard.junk import JunkChoice, can_pay_for, count_fixed_alarms, log_flags, settle_junk
+from dfc.guard.screening import without_learnt
+from dfc.guard.state import GIVEN_LABELS, NO_CLASS, OWN_LABELS, GuardState
+from dfc.guard.update import MANY_ALARMS, share_of_alarms, with_examples
+from dfc.ood import kernel
+from dfc.ood.conformal import check_enough, images_needed
+from dfc.ood.features import Features
+from dfc.ood.precision import full_precision
+from dfc.ood.remoteness import OTHER_DOMAIN, Foreign
+from dfc.ood.scenes import one_of_each
+from dfc.ood.shift import LEVEL
+from dfc.prepare.checks.foreign import flag_foreign
+
+log = logging.getLogger(__name__)
+
+_ORDINARY = 0.25  # this quantile of a batch stands for its ordinary images, even if most of it is junk
+_CALIBRATING_SHARE = 0.4  # of the scenes, at most, unless the rate needs more
+_FEWEST_LEARNT = 10  # scenes
+_ROUNDS, _UNSURE_SHARE = 3, 0.2  # of labelling a batch, and the part of it that is then not learnt
+
+
+@full_precision(torch.device("cpu"))
+def calibrate(state: GuardState, batch: Encoded, rate: float, junk: JunkChoice) -> GuardState:
+    """A copy for the source of these images, which are of known classes. They may have labels."""
+    check_enough(len(batch), rate)
+    batch = without_learnt(state, _of_known_classes(state, batch)).grouped(state.groups_scenes)
+    _check_scenes(batch, rate)
+    if junk != "genuine" and _labels_of(state, batch) is None:
+        _check_is_same_domain(state, batch)
+    batch, rule = settle_junk(batch, partial(_flagged, state), junk, rate, seed=0)
+    is_junk = are_junk(batch.manifest.flags)
+    log_flags(batch.manifest, (BLANK, JUNK), "and count as alarms")
+    ordinary = batch.take(np.flatnonzero(~is_junk))
+
+    is_learnt, is_changed = _scenes_to_learn(state, ordinary, rate, is_junk.mean()), _is_changed(state, ordinary)
+    moves = is_changed and is_learnt.any() and state.scorer.can_learn
+    _log_plan(state, ordinary, is_changed=is_changed, moves=moves)
+    if moves:
+        state = _with_site(state, ordinary.take(np.flatnonzero(is_learnt & (ordinary.manifest.flags == NO_FLAG))))
+    calibration = _one_of_each(state, ordinary.take(np.flatnonzero(~is_learnt)) if moves else ordinary)
+    state = replace(
+        state,
+        calibration=calibration,
+        fixed_alarms=count_fixed_alarms(is_junk.mean(), len(calibration), seed=0),
+        junk_shares=_junk_shares(state, batch, is_junk),
+        false_alarm_rate=rate,
+        uncovered=0.0,
+        blank_rule=state.blank_rule if state.accepts_blanks else rule,
+    )
+    return rebuild(state, "learning" if moves else "calibration")
+
+
+def _of_known_classes(state: GuardState, batch: Encoded) -> Encoded:
+    """Labels that name no class are set aside. Beside labels that do, they mark images that must not be accepted."""
+    is_known = np.isin(batch.found.labels, state.classes)
+    if not is_known.any():
+        return batch.labelled([NO_CLASS] * len(batch))
+    log.info(
+        f"These images have labels, of {len(set(batch.found.labels[is_known])):,} known class(es), which are used."
+    )
+    reason = "have no label of a known class, while the others do. `dfc guard update` teaches new classes"
+    return batch.without(~is_known, reason)
+
+
+def _labels_of(state: GuardState, batch: Encoded) -> Tensor | None:
+    labels = batch.numbered(state.classes) if state.classes else None
+    return None if labels is None else torch.from_numpy(labels)
+
+
+def _one_of_each(state: GuardState, batch: Encoded) -> Features:
+    return replace(batch.features, labels=_labels_of(state, batch))[one_of_each(batch.manifest.scenes)]
+
+
+def _junk_shares(state: GuardState, batch: Encoded, is_junk: np.ndarray) -> list[float]:
+    if (labels := _labels_of(state, batch)) is None:
+        return []
+    junk, sizes = (own.bincount(minlength=len(state.classes)) for own in (labels[is_junk], labels))
+    return (junk / (1 + sizes)).tolist()
+
+
+def _check_scenes(batch: Encoded, rate: float) -> None:
+    try:
+        check_enough(len(set(batch.manifest.scenes)), rate)
+    except DfcError as error:
+        if not batch.manifest.has_related:
+            raise
+        raise DfcError(f"{error} If each image shows another subject, add --no-group-near-duplicates.") from None
+
+
+def _flagged(state: GuardState, batch: Encoded) -> Encoded:
+    """A new camera may move every image, so junk is what is remote beside the batch's own images."""
+    manifest = replace(batch.manifest, parts=texts(["calibration"] * len(batch)))
+    rows = np.flatnonzero(manifest.flags == NO_FLAG)
+    if len(rows):
+        remoteness = state.scorer.examine(batch.features[rows]).remoteness
+        manifest = flag_foreign(manifest, rows, Foreign.of(remoteness / remoteness.quantile(_ORDINARY).clamp(min=1)))
+    return replace(batch, manifest=manifest)
+
+
+def _check_is_same_domain(state: GuardState, batch: Encoded) -> None:
+    """Refuse a batch that is foreign as a whole, even once the images of each label are moved onto that class."""
+    scored, learnt = state.scorer.examine(batch.features), state.learnt
+    if scored.remoteness.quantile(_ORDINARY) <= OTHER_DOMAIN or are_junk(batch.manifest.flags).mean() > 0.5:
+        return
+    features = state.scorer.frozen(batch.features).clone()
+    for label in scored.labels.unique():
+        own = scored.labels == label
+        features[own] += learnt.features[learnt.labels == label].mean(dim=0) - features[own].mean(dim=0)
+    if state.scorer.examine_frozen(features).remoteness.median() > OTHER_DOMAIN:
+        raise DfcError(
+            "These images are unlike those that the guard knows, and no shift of the whole batch explains it. "
+            "Calibrating on them would make it accept foreign images. If they are of its classes, give their labels. "
+            "If they are something else that you mean to guard, fit anew."
+        )
+
+
+def _scenes_to_learn(state: GuardState, batch: Encoded, rate: float, junk_share: float) -> np.ndarray:
+    """[N] all false if too few would be. Scenes are drawn blindly, so those that calibrate are a fair sample."""
+    firsts = np.random.RandomState(0).permutation(one_of_each(batch.manifest.scenes))
+    # So many give a whole number of alarming ranks, which leaves none of the rate unused.
+    ranks = max(1, math.floor(rate * (_CALIBRATING_SHARE * len(firsts) + 1)))
+    count = max(images_needed(rate), math.ceil(round(ranks / rate, 6)) - 1)
+    while count < len(firsts) and not can_pay_for(junk_share, count, rate, seed=0):
+        count += 1
+    if state.per_class:  # each class that could have a rate of its own keeps enough for that
+        labels = _labels_of(state, batch)
+        labels = (state.scorer.examine(batch.features).labels if labels is None else labels)[firsts]
+        for label in torch.nonzero(labels.bincount() >= images_needed(rate))[:, 0]:
+            count = max(count, 1 + int(torch.nonzero(labels == label)[images_needed(rate) - 1]))
+    learnt = firsts[count:] if len(firsts) - count >= _FEWEST_LEARNT else firsts[:0]
+    return np.isin(batch.manifest.scenes, batch.manifest.scenes[learnt])
+
+
+def _is_changed(state: GuardState, batch: Encoded) -> bool:
+    """Whether the source has shifted. Labels also show a change that only some classes feel, or only the accuracy."""
+    if state.calibration is None:
+        return False
+    images = _one_of_each(state, batch)
+    scored = state.scorer.examine(images)
+    alarms = int((state.scorer.rank(scored) <= state.false_alarm_rate).sum())
+    has_more_alarms = are_too_many(state, alarms, len(images), state.false_alarm_rate)
+    seen = Seen(state.scorer.frozen(images), scored.labels, scored.scores)
+    if has_shifted(state, seen, has_more_alarms=has_more_alarms):
+        return True
+    if images.labels is None or state.calibration.labels is None:
+        return images.labels is not None and has_more_alarms
+    before, now = state.scored_calibration.labels == state.calibration.labels, scored.labels == images.labels
+    table = [[int(is_right.sum()), int((~is_right).sum())] for is_right in (before, now)]
+    return has_more_alarms or stats.fisher_exact(table, alternative="greater").pvalue < LEVEL
+
+
+def _log_plan(state: GuardState, batch: Encoded, *, is_changed: bool, moves: bool) -> None:
+    share = share_of_alarms(state, batch.features)
+    if moves:
+        log.info("The source has changed. The guard learns a part of these images, and calibrates on the others.")
+    elif is_changed:
+        cause = (
+            "there are too few scenes to learn from as well" if state.scorer.can_learn else "this guard cannot learn"
+        )
+        log.warning(f"The source has changed, but {cause}, so only the threshold moves. It may then catch little.")
+    else:
+        log.info("No change of source is common to these images, so only the threshold moves.")
+    if share > max(MANY_ALARMS, 5 * state.false_alarm_rate) and _labels_of(state, batch) is None:
+        log.warning(
+            f"{share:.0%} of these images are alarms to the present guard, and the new one will accept images like "
+            "them, so make sure that they are of known classes."
+        )
+
+
+def _with_site(state: GuardState, batch: Encoded) -> GuardState:
+    """With these images learnt too. The old ones make room for them if the guard is full."""
+    site = GIVEN_LABELS
+    if _labels_of(state, batch) is None:
+        batch, site = _self_labelled(state, batch), OWN_LABELS
+    room = max(kernel.MOST_LANDMARKS - len(batch), kernel.MOST_LANDMARKS // 2)
+    state = replace(state, learnt=state.learnt.take(kernel.choose_landmarks(state.learnt.labels, room)), site=site)
+    return with_examples(state, batch)
+
+
+def _self_labelled(state: GuardState, batch: Encoded) -> Encoded:
+    """The images that the guard is surest of, labelled once the step that they have in common is taken back."""
+    features, learnt, scorer = state.scorer.frozen(batch.features), state.learnt, state.scorer
+    is_kept = torch.ones(len(batch), dtype=torch.bool)
+    if len(scorer.rejects.examples):
+        is_kept = scorer.rejects.leads(features) <= 0
+    if len(state.classes) < 2:
+        return batch.labelled([(state.classes or [NO_CLASS])[0]] * len(batch)).take(np.flatnonzero(is_kept))
+    means = torch.stack([learnt.features[learnt.labels == label].mean(dim=0) for label in range(len(state.classes))])
+    outputs = scorer.layered.outputs(features)
+    for _ in range(_ROUNDS):
+        step = (features - means[outputs.argmax(dim=1)]).mean(dim=0)
+        outputs = scorer.layered.outputs(features - step)
+    best, second = outputs.topk(2).values.T
+    is_kept &= best - second >= (best - second).quantile(_UNSURE_SHARE)
+    return batch.labelled(texts(state.classes)[outputs.argmax(dim=1).numpy()]).take(np.flatnonzero(is_kept))
