@@ -1,24 +1,27 @@
 """The finished runs below some folders, read into frames and sorted into groups that may be averaged."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
 from dfc.csv_cells import from_cell
-from dfc.errors import DfcError
+from dfc.errors import DfcError, suggestion
+from dfc.evaluation import shift_table
 from dfc.experiments.report import published
 from dfc.experiments.report.found import Found
 from dfc.experiments.report.glossary import base_of
 from dfc.experiments.report.labels import DETECTORS, DOMAIN_BENCH
 from dfc.experiments.report.variants import differing_keys, hidden_difference, name_variants, shown_values
 from dfc.ood.metrics import METRICS
+from dfc.ood.results import IN_TARGET, SHIFT_PREFIX
 from dfc.runs import record
 from dfc.runs.folder import RunFolder
 from dfc.runs.record import Record
 from dfc.runs.settings import Settings
 
-KEYS = list(record.KEYS)
+KEYS = ["variant" if key == "method" else key for key in record.KEYS]
 
 
 class _Columns(NamedTuple):
@@ -32,7 +35,9 @@ _TABLES = {
     "held_out": _Columns(["detector", "label"], ["n_id", "n_ood", *METRICS, "oscr"]),
     "accuracy": _Columns(["domain", "split"], ["accuracy"], ("n",)),
     "collapse": _Columns(["features", "reader"], ["bits", "error"], ("effective_rank",)),
+    "shift": _Columns(["shift", "shift_kind", "detector"], ["n", "accuracy", "false_alarm_rate", *shift_table.FIGURES]),
 }
+_BY_DETECTOR = ("results", "held_out", "shift")
 _HELD_OUT_OF = {"val": "adjacent_val", "test": "adjacent"}  # where a given part's held-out classes go
 _USUAL_CHOICE = {"fit": "the highest val/accuracy", "test": "the user, as --ckpt_path"}
 _BUDGET = {
@@ -43,7 +48,7 @@ _BUDGET = {
     "data.max_images": "at most {} images",
 }
 _FINGERPRINTS = ["data_fingerprint", "splits_fingerprint", "ood_fingerprint"]
-_OF_EVERY_ROW = [*KEYS, "recipe", "variant", "task", "held_out_classes", "ood_sets", *_FINGERPRINTS]
+_OF_EVERY_ROW = [*KEYS, "method", "definition", "task", "held_out_classes", "ood_sets", *_FINGERPRINTS]
 _CAUSES = {
     "trained on": "its training was extended after it had finished",
     "other OOD images": "its tuning set or its OOD sets hold other images",
@@ -60,9 +65,9 @@ class _Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Study:
-    """`method` is a variant's name, such as `supcon (lr=0.1)`, and `recipe` the method that the run recorded.
+    """`method` is that which a run recorded, and `variant` tells its settings apart, as in `supcon (lr=0.1)`.
 
-    Within a dataset, method and target domain, runs differ in the seed alone. `task` names a dataset with its target.
+    Within a dataset, variant and target domain, runs differ in the seed alone. `task` names a dataset with its target.
     """
 
     runs: pd.DataFrame
@@ -70,6 +75,7 @@ class Study:
     held_out: pd.DataFrame
     accuracy: pd.DataFrame
     collapse: pd.DataFrame
+    shift: pd.DataFrame
     notes: list[str]
     unlike_published: list[str]  # those of the notes that must go wherever a published figure does
 
@@ -78,14 +84,26 @@ class Study:
         """The names of the users' own."""
         return set().union(*self.runs["custom_detectors"])
 
-    def is_chosen(self, tasks: pd.Series, methods: pd.Series) -> list[bool]:
+    def with_only(self, detectors: Collection[str]) -> Self:
+        """Without the other detectors' figures, if any are named."""
+        if not detectors:
+            return self
+        known = sorted(set(self.results["detector"]))
+        for name in detectors:
+            if name not in known:
+                listed = ", ".join(known) or "none"
+                raise DfcError(f"No run has the detector {name!r}.{suggestion(name, known)} They have: {listed}.")
+        kept = {name: (rows := getattr(self, name))[rows["detector"].isin(["", *detectors])] for name in _BY_DETECTOR}
+        return replace(self, **kept)
+
+    def is_chosen(self, tasks: pd.Series, variants: pd.Series) -> list[bool]:
         """For each pair: whether validation images would choose that variant of its method, on the seeds of all."""
         chosen = set()
-        for (task, _), rows in self.accuracy.query("split == 'val'").groupby(["task", "recipe"]):
-            means = rows.pivot_table("accuracy", ["seed", "splits_fingerprint"], "method").dropna().mean().round(9)
+        for (task, _), rows in self.accuracy.query("split == 'val'").groupby(["task", "method"]):
+            means = rows.pivot_table("accuracy", ["seed", "splits_fingerprint"], "variant").dropna().mean().round(9)
             if means.max() > means.min():
-                chosen |= {(task, method) for method in means.index[means == means.max()]}
-        return [pair in chosen for pair in zip(tasks, methods, strict=True)]
+                chosen |= {(task, variant) for variant in means.index[means == means.max()]}
+        return [pair in chosen for pair in zip(tasks, variants, strict=True)]
 
 
 def read_study(folders: Found) -> Study:
@@ -93,7 +111,7 @@ def read_study(folders: Found) -> Study:
     found, assumed = _with_older_runs_joined([_open(folder, name) for folder, name in folders.finished.items()])
     found.sort(key=lambda run: (*run.record.keys.values(), run.folder.precedence))
     runs = pd.DataFrame(map(_describe, found))
-    repeated = runs.duplicated(KEYS)
+    repeated = runs.duplicated(list(record.KEYS))
     remarks = {
         "Left out because they are unfinished": folders.unfinished,
         "Left out because they repeat a seed that is already counted": list(runs["run"][repeated]),
@@ -102,11 +120,13 @@ def read_study(folders: Found) -> Study:
     notes = [f"{remark}: {some(names)}." for remark, names in remarks.items() if names]
     runs = runs[~repeated].reset_index(drop=True)
     files = {name: [_read_rows(RunFolder(folder), name) for folder in runs["folder"]] for name in _TABLES}
-    for name in ("results", "held_out"):
+    for name in _BY_DETECTOR:
         files[name] = list(map(_mark_own, files[name], runs["custom_detectors"]))
     runs["custom_detectors"] = [{_own_name(name, own) for name in own} for own in runs["custom_detectors"]]
-    runs["ood_sets"] = [", ".join(sorted(set(rows["ood_set"]))) for rows in files["results"]]
-    runs = runs.rename(columns={"method": "recipe"})
+    runs["ood_sets"] = [
+        ", ".join(sorted(set(rows["ood_set"][rows["ood_kind"] != IN_TARGET]))) for rows in files["results"]
+    ]
+    files["shift"] = list(map(_with_site_versions, files["shift"], runs["set_fingerprints"]))
     runs = runs.join(name_variants(runs))
     runs["task"] = runs["dataset"] + runs["target_domain"].map(lambda target: f" → {target}" if target else "")
     keys = runs[_OF_EVERY_ROW]
@@ -114,6 +134,7 @@ def read_study(folders: Found) -> Study:
         stem: pd.concat(parts, keys=runs.index).droplevel(1).join(keys).reset_index(drop=True)
         for stem, parts in files.items()
     }
+    frames["shift"] = _told_apart(frames["shift"])
     unlike_published = _unlike_published(runs)
     return Study(runs, **frames, notes=notes + unlike_published + _caveats(runs), unlike_published=unlike_published)
 
@@ -148,11 +169,11 @@ def _completed_from(old: _Run, new: _Run) -> _Run:
         return {sample for sample, split in rows if split in (part, _HELD_OUT_OF[part])}
 
     config = replace(old.config, contents=old.config.contents_shared_with(new.config) | old.record.contents)
-    variant = old.record.data_variant
-    if variant is None and set(new.record.data_variant or ()) == {"given_splits"}:
+    data_variant = old.record.data_variant
+    if data_variant is None and set(new.record.data_variant or ()) == {"given_splits"}:
         has_same_parts = all(samples(old, part) == samples(new, part) for part in new.record.given_parts)
-        variant = new.record.data_variant if has_same_parts else None
-    return old._replace(config=config, record=config.identified(replace(old.record, data_variant=variant)))
+        data_variant = new.record.data_variant if has_same_parts else None
+    return old._replace(config=config, record=config.identified(replace(old.record, data_variant=data_variant)))
 
 
 def _describe(run: _Run) -> dict[str, Any]:
@@ -162,7 +183,7 @@ def _describe(run: _Run) -> dict[str, Any]:
         budget.append(f"filter {values['ood.filter_model']} at {values.get('ood.filter_image_size')} px")
     return {
         **record.keys,
-        **{key: getattr(record, key) for key in (*_FINGERPRINTS, "started")},
+        **{key: getattr(record, key) for key in (*_FINGERPRINTS, "set_fingerprints", "started")},
         **{"run": run.name, "folder": run.folder.path, "config": run.config},
         "held_out_classes": ", ".join(map(str, record.held_out_classes)),
         "was_trained_on": bool(record.earlier_lengths),
@@ -172,6 +193,22 @@ def _describe(run: _Run) -> dict[str, Any]:
         "version": record.versions.get("dfc", "unknown"),
         "commits": ", ".join(sorted(set(record.commits.values()))),
     }
+
+
+def _with_site_versions(rows: pd.DataFrame, fingerprints: dict[str, str]) -> pd.DataFrame:
+    return rows.assign(version=[fingerprints.get(SHIFT_PREFIX + name, "")[:6] for name in rows["shift"]])
+
+
+def _told_apart(rows: pd.DataFrame) -> pd.DataFrame:
+    """Shifts with names under which they may be averaged. A run's identity leaves out their images and their rate."""
+    if rows.empty:
+        return rows
+    names = rows["shift"].where(rows["shift_kind"] != shift_table.TARGET, shift_table.TARGET)
+    has_versions = rows.groupby(["dataset", names])["version"].transform("nunique") > 1
+    names = names.mask(has_versions, names + " (images " + rows["version"] + ")")
+    if rows["false_alarm_rate"].nunique() > 1:
+        names += [f" (at {rate:g}%)" if pd.notna(rate) else "" for rate in rows["false_alarm_rate"]]
+    return rows.assign(shift=names)
 
 
 def _mark_own(rows: pd.DataFrame, custom: set[str]) -> pd.DataFrame:
@@ -204,24 +241,24 @@ def _read_rows(run: RunFolder, name: str) -> pd.DataFrame:
 
 def _caveats(runs: pd.DataFrame) -> list[str]:
     notes = []
-    for (dataset, _), group in runs.groupby(["dataset", "recipe"]):
-        variants = dict(list(group.groupby("method")))
+    for (dataset, _), group in runs.groupby(["dataset", "method"]):
+        variants = dict(list(group.groupby("variant")))
         plainest = min(variants, key=len)
         first = variants[plainest]
-        for method, members in variants.items():
-            variant = members["variant"].iloc[0]
-            if method != plainest and (not variant.is_told_by_name or _is_quick(first) != variant.is_quick):
-                notes.append(f"On {dataset}, {method} is kept apart from {plainest}: {_differences(members, first)}.")
-    if (runs["method"] != runs["recipe"]).any():
+        for variant, members in variants.items():
+            definition = members["definition"].iloc[0]
+            if variant != plainest and (not definition.is_told_by_name or _is_quick(first) != definition.is_quick):
+                notes.append(f"On {dataset}, {variant} is kept apart from {plainest}: {_differences(members, first)}.")
+    if (runs["variant"] != runs["method"]).any():
         notes.append("Brackets after a method's name say how those runs differ. Each name is averaged on its own.")
-    for method, group in runs[runs["ood_sets"] != ""].groupby("method"):
+    for variant, group in runs[runs["ood_sets"] != ""].groupby("variant"):
         tasks = group.drop_duplicates("task").groupby("ood_sets")["task"].agg(list)
         if len(tasks) > 1:
             lists = "; ".join(f"{some(names)} ({sets})" for sets, names in tasks.items())
-            notes.append(f"Means over datasets for {method} span different OOD sets: {lists}.")
+            notes.append(f"Means over datasets for {variant} span different OOD sets: {lists}.")
         if group.groupby("task")["seed"].agg(frozenset).nunique() > 1:
             notes.append(
-                f"The datasets of {method} have different seeds. A mean over datasets uses every run; "
+                f"The datasets of {variant} have different seeds. A mean over datasets uses every run; "
                 "its spread and intervals use the seeds that all of them have."
             )
     return notes
@@ -229,8 +266,8 @@ def _caveats(runs: pd.DataFrame) -> list[str]:
 
 def _unlike_published(runs: pd.DataFrame) -> list[str]:
     notes = []
-    groups = runs.groupby(["dataset", "method"])
-    quick = [f"{method} on {dataset}" for (dataset, method), members in groups if _is_quick(members)]
+    groups = runs.groupby(["dataset", "variant"])
+    quick = [f"{variant} on {dataset}" for (dataset, variant), members in groups if _is_quick(members)]
     if quick:
         notes.append(
             f"These runs used the quick preset, so they are not comparable with published figures: {some(quick)}."
@@ -250,15 +287,15 @@ def _departures(runs: pd.DataFrame) -> list[str]:
     """For each group that gets published figures beside it, how its settings differ from its method's file."""
     departures = []
     datasets = {*DOMAIN_BENCH, *published.domainbed()["dataset"]}
-    for (dataset, method), variant in runs[runs["dataset"].isin(datasets)].groupby(["dataset", "method"]):
-        changes = published.departures(variant["config"].iloc[0].values, variant["recipe"].iloc[0])
-        if changes and not _is_quick(variant):  # that has its own note
-            departures.append(f"{method} on {dataset} has {some(changes, most=3)}")
+    for (dataset, variant), members in runs[runs["dataset"].isin(datasets)].groupby(["dataset", "variant"]):
+        changes = published.departures(members["config"].iloc[0].values, members["method"].iloc[0])
+        if changes and not _is_quick(members):  # that has its own note
+            departures.append(f"{variant} on {dataset} has {some(changes, most=3)}")
     return departures
 
 
-def _differences(variant: pd.DataFrame, first: pd.DataFrame) -> str:
-    ours, theirs = variant.iloc[0], first.iloc[0]
+def _differences(members: pd.DataFrame, first: pd.DataFrame) -> str:
+    ours, theirs = members.iloc[0], first.iloc[0]
     if not (keys := differing_keys(ours["config"], theirs["config"])):
         sets = f"its OOD sets are [{ours['ood_sets']}], not [{theirs['ood_sets']}]"
         return _CAUSES.get(hidden_difference(ours, theirs), sets)
@@ -267,8 +304,8 @@ def _differences(variant: pd.DataFrame, first: pd.DataFrame) -> str:
     return f"its settings are {ours['settings']}, not {theirs['settings']} ({changes})"
 
 
-def _is_quick(variant: pd.DataFrame) -> bool:
-    return variant["variant"].iloc[0].is_quick
+def _is_quick(members: pd.DataFrame) -> bool:
+    return members["definition"].iloc[0].is_quick
 
 
 def some(names: list[str], separator: str = ", ", most: int = 5) -> str:

@@ -13,14 +13,13 @@ _FILTER = {"ood.filter_model": "facebook/dinov2-small", "ood.filter_image_size":
 
 
 def _read(name: str) -> pd.DataFrame:
-    rows = pd.read_csv(Path(__file__).with_name(name), comment="#", keep_default_na=False, na_values={"auroc": [""]})
-    return rows.rename(columns={"method": "recipe"})
+    return pd.read_csv(Path(__file__).with_name(name), comment="#", keep_default_na=False, na_values={"auroc": [""]})
 
 
 def domain_bench() -> pd.DataFrame:
     """The figures of the first paper and of its follow-up, a row for each metric."""
     rows = pd.concat(map(_read, ["domain_bench.csv", "teacher_guided.csv"]))
-    keys = ["dataset", "recipe", "detector", "ood_kind", "ood_set"]
+    keys = ["dataset", "method", "detector", "ood_kind", "ood_set"]
     return rows.melt(keys, ["fpr95", "auroc"], "metric", "published").dropna()
 
 
@@ -34,3 +33,15 @@ def departures(settings: Mapping[str, Any], method: str) -> list[str]:
     if recipe := shipped_values(f"method/{method}"):
         recipe |= dict.fromkeys(_UNSET) | _FILTER
     return [f"{key} {settings[key]}, not {value}" for key, value in recipe.items() if settings.get(key, value) != value]
+
+
+def sources_of(rows: pd.DataFrame) -> str:
+    """Where the figures for those rows' datasets, methods and detectors were published."""
+    keys = ["dataset", "method", "detector"]
+    first, second = (
+        _read(name).query("ood_set == ''").merge(rows[keys]) for name in ("domain_bench.csv", "teacher_guided.csv")
+    )
+    tables = sorted({int(number) for cell in first["table"] for number in cell.split("+")})
+    sources = [f"arXiv 2512.04034, Table{'s' * (len(tables) > 1)} {' and '.join(map(str, tables))}"] if tables else []
+    sources += ["arXiv 2603.11269"] if len(second) else []
+    return f"Yang et al., {'; '.join(sources)}"
