@@ -63,7 +63,7 @@ class Outcome:
         return contents
 
     def print(self) -> None:
-        """Accuracy, the tables of detectors and of shifts, and the guard's report card."""
+        """Accuracy, the tables of detectors and of shifts, and the report card of a guard for the user's images."""
         console = Console(markup=False, highlight=False)
         console.print()
         for row in self.accuracy.itertuples():
@@ -72,7 +72,7 @@ class Outcome:
             self._print_detectors(console, self.results)
         if self.shift is not None:
             _print_shifts(console, self.shift)
-        if self.guard_card:
+        if self.guard_card and self.held_out is None and self.shift is None:  # a study ends with its results
             console.print("\nThe run's guard", *self.guard_card, sep="\n", soft_wrap=True)
 
     def _print_detectors(self, console: Console, results: pd.DataFrame) -> None:

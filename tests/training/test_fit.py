@@ -154,6 +154,12 @@ def test_a_checkpoint_loads_in_python_without_data(finished_run):
     assert module.classes == record(finished_run)["classes"] and module(torch.rand(2, 3, 32, 32)).logits.shape == (2, 4)
 
 
+@pytest.mark.parametrize(("held_out", "has_card"), [("[class4]", False), ("[]", True)])
+def test_a_study_ends_with_its_results_and_another_run_with_its_guard(program, capsys, held_out, has_card):
+    run = program.fit(f"--data.held_out_classes={held_out}", "--ood.detectors=[knn]")
+    assert (run / "guard").exists() and ("The run's guard" in capsys.readouterr().out) == has_card
+
+
 def test_supcon_has_no_logit_detectors(program, capsys):
     run = program.fit(method="supcon")
     assert set(record(run)["not_applicable"]) == {"msp", "energy", "nci", "react", "df_react"}

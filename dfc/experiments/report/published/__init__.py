@@ -9,6 +9,7 @@ import pandas as pd
 from dfc.runs.settings import shipped_values
 
 _UNSET = ("data.max_images", "trainer.limit_train_batches", "optimizer.class_path", "lr_scheduler.class_path")
+_NETWORK = {"model.backbone": "resnet50.tv_in1k", "model.weights": None}  # as the benchmarks' own configs have it
 _FILTER = {"ood.filter_model": "facebook/dinov2-small", "ood.filter_image_size": 224, "ood.p": 0.99}
 
 
@@ -31,7 +32,7 @@ def domainbed() -> pd.DataFrame:
 def departures(settings: Mapping[str, Any], method: str) -> list[str]:
     """A run's settings, by plain key, that are not those of its method's file or of the published protocol."""
     if recipe := shipped_values(f"method/{method}"):
-        recipe |= dict.fromkeys(_UNSET) | _FILTER
+        recipe = _NETWORK | recipe | dict.fromkeys(_UNSET) | _FILTER
     return [f"{key} {settings[key]}, not {value}" for key, value in recipe.items() if settings.get(key, value) != value]
 
 
