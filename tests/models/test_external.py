@@ -98,6 +98,21 @@ def test_a_head_that_cannot_be_used_is_refused(program, trained, refused, change
     assert message in refused(*flags(program, *THEIRS, *more, "--ood.enabled=false"))
 
 
+def test_a_module_of_ones_own_is_evaluated_without_training_too(program):
+    kept = [flag for flag in program.flags() if not flag.startswith(("--model", "--config"))]
+    classes = ["--model=tests.runs.own.Plain", "--data=FolderDataModule"]
+    dfc(
+        "fit",
+        *classes,
+        *kept,
+        "--data.held_out_classes=[]",
+        "--trainer.max_epochs=0",
+        "--ood.enabled=false",
+        "--run_name=r",
+    )
+    assert table(program.test(Path("runs/r"), "--allow=tests"), "accuracy").equals(table(Path("runs/r"), "accuracy"))
+
+
 def test_no_training_never_puts_a_random_head_in_the_place_of_a_finished_one(program, trained, refused):
     torch.save(trained.state_dict(), "theirs.pth")
     untrained = flags(program, *THEIRS[:3], "--trainer.max_epochs=0", "--ood.enabled=false", method="ce_resnet")
