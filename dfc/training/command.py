@@ -122,7 +122,8 @@ class Command(LightningCLI):
     # What follows is called by LightningCLI.
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        layers = sorted(self._layers, key=lambda flag: flag.name == "--print_config")  # a later config sets it off
+        # These two act on what stands before them, and expect nothing after.
+        layers = sorted(self._layers, key=lambda flag: flag.name.endswith(("--print_config", ".help")))
         try:
             self.config = parser.parse_args(layering.join_flags(layers))
         except ArgumentError as error:

@@ -109,3 +109,9 @@ def test_print_config_shows_what_is_run_and_repeats_as_it_is(line, capsys):
     values, shown = resolved(line), yaml.safe_load(printed)
     assert values.items() <= Settings.of(shown).values.items() and shown["method"] == values["method"]
     assert values["data.max_images"] and resolved("mine") == values
+
+
+def test_the_help_of_a_class_is_shown_whatever_layers_are_added(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        dfc("fit", "--model.help", "SupConModule", *flags_of("eurosat quick"))
+    assert "--model.temperature" in capsys.readouterr().out

@@ -121,7 +121,7 @@ class _Estimator:
         has_ood = ood.enabled and (not isinstance(data, MultiSourceDataModule) or _held_out(data, 1000) > 0)
         sets = _outside_sets(ood) if has_ood else {}
         shifted = len(values.get("ood.shifts") or ()) * SHARES["test"] * images.dataset
-        evaluated = images.dataset + sum(sets.values()) + shifted
+        evaluated = images.dataset - (0 if has_ood else images.train) + sum(sets.values()) + shifted
         frozen = self._filter(ood.filter_model, ood.filter_image_size) if has_ood else _Network(0, 0, 0, 0)
         for name, size in {dataset: images.dataset + round(shifted), **sets}.items():
             pixels = size * 3 * data.image_size**2
