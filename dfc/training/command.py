@@ -125,7 +125,7 @@ class Command(LightningCLI):
         # These two act on what stands before them, and expect nothing after.
         layers = sorted(self._layers, key=lambda flag: flag.name.endswith(("--print_config", ".help")))
         try:
-            self.config = parser.parse_args(layering.join_flags(layers))
+            self.config = parser.parse_args(layering.join_flags(list(map(layering.without_recipes, layers))))
         except ArgumentError as error:
             raise explain(str(error), layers, parser) from error
         self._check()

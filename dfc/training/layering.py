@@ -47,6 +47,14 @@ def join_flags(flags: Flags) -> list[str]:
     return [flag.name if flag.value is None else f"{flag.name}={flag.value}" for flag in flags]
 
 
+def without_recipes(flag: Flag) -> Flag:
+    """The layer as the parser takes it."""
+    if not flag.recipes:
+        return flag
+    content = {key: value for key, value in read_yaml(Path(str(flag.value))).items() if key not in RECIPE_SECTIONS}
+    return flag._replace(value=yaml.safe_dump(content, sort_keys=False))
+
+
 def layer_of(values: Mapping[str, Any]) -> Flag:
     """A config that sets these plain keys."""
     config: dict[str, Any] = {}
@@ -97,8 +105,7 @@ def _config_flag(name: str) -> Flag:
         if not isinstance(content.get(section, {}), dict | str if section == "recipe" else dict):
             raise DfcError(f"In {name}, `{section}` must hold indented `key: value` lines, not {content[section]!r}.")
     recipes = {section: content.pop(section) for section in RECIPE_SECTIONS if section in content}
-    value = yaml.safe_dump(content, sort_keys=False) if recipes else str(path)
-    return Flag("--config", value, _spelt_out(plain_settings(content), path.parent), recipes, name)
+    return Flag("--config", str(path), _spelt_out(plain_settings(content), path.parent), recipes, name)
 
 
 def _spelt_out(sets: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from dfc.errors import DfcError
 from dfc.runs.settings import LENGTHS, Settings
 from dfc.training.command import Command
 from dfc.training.layering import split_flags
-from tests.support import dfc
+from tests.support import dfc, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*(class_path|Jsonargparse)")
 OWN = "tests.runs.own_methods"
@@ -115,3 +115,9 @@ def test_the_help_of_a_class_is_shown_whatever_layers_are_added(capsys):
     with pytest.raises(SystemExit, match="0"):
         dfc("fit", "--model.help", "SupConModule", *flags_of("eurosat quick"))
     assert "--model.temperature" in capsys.readouterr().out
+
+
+def test_evaluate_reads_the_ood_section_of_a_file_with_a_recipe(run):
+    Path("mine.yaml").write_text("recipe: erm\nood: {detectors: [energy], percentiles: []}")
+    dfc("evaluate", run, "--config=mine.yaml")
+    assert set(table(run, "results")["detector"]) == {"energy"}
