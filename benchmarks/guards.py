@@ -8,6 +8,8 @@ sets come from DFC_DATA. `--show` chooses the table:
     shifts      false alarms under small changes, and the catch of camera faults, with and without tolerance
     rejects     the catch of later unknown images, after a few were rejected
     small       what it costs to protect a small class and a taught one
+    discover    what `discover` finds of one new class, on the images as they are and on augmented copies
+    recipes     ways of tuning, on equal splits
     tuned       `--tune` beside the frozen network, with `discover` and `update` on both
 """
 
@@ -16,8 +18,10 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -25,7 +29,7 @@ import torch
 from PIL import Image, ImageFilter
 
 from benchmarks.related import augmented_copies
-from dfc import Guard, Run
+from dfc import DfcError, Guard, Run
 from dfc.data.changed import ChangedImages
 from dfc.data.collection import Collection, fixed_sample
 from dfc.data.pixels.changes import SHIFTS, TOLERANCES
@@ -43,6 +47,11 @@ OUTSIDE = ("mnist", "cifar10", "cifar100", "tin", "texture", "chest")
 IMAGES, OUTSIDE_IMAGES, SIZE, DRAWS = 2400, 100, 112, 3
 SMALL_CLASS, TAUGHT, REJECTS, SHIFTED, FAULTY = 20, 30, 15, 70, 8  # images
 _TOLERATING = {"Strict": (), "Tolerant": TOLERANCES}
+_RECIPES = {
+    "Half the patches": ("flip_zoom", 0.5),
+    "Every patch": ("flip_zoom", 0.0),
+    "Every patch, varied": ("flip_zoom_vary", 0.0),
+}
 Figures = dict[str, float]
 
 
@@ -219,6 +228,19 @@ def tuned(draw: Draw, outsiders: int, **options: Any) -> Figures:
     }
 
 
+def discovered(draw: Draw) -> Figures:
+    """In a batch of all the known test images, and half as many of one new class. A refusal finds nothing."""
+    guard, new = draw.fit(), np.flatnonzero(draw.unknown.labels == draw.unknown.classes[0])
+    known = len(draw.tested.labels)
+    batch = [*map(draw.tested.images.path, range(known)), *map(draw.unknown.images.path, new[: known // 2])]
+    try:
+        is_found = guard.discover(batch)["verdict"].ne("known").to_numpy()
+    except DfcError:
+        return {"found": 0, "false discoveries": 0, "refused": 100}
+    false_share = is_found[:known].sum() / max(1, is_found.sum())
+    return {"found": 100 * is_found[known:].mean(), "false discoveries": 100 * false_share, "refused": 0}
+
+
 def trained(path: Path) -> Figures:
     run = Run(path)
     known, unknown, *outside = (run.features(name) for name in ("test", "adjacent", *OUTSIDE))
@@ -243,6 +265,16 @@ def measure_folder(folder: Path, arguments: argparse.Namespace) -> Iterator[tupl
             )
     elif arguments.show == "rejects":
         yield from (("Rejects", folder.name, with_rejects(draw, arguments.outside)) for draw in draws)
+    elif arguments.show == "discover":
+        yield from (("As they are", folder.name, discovered(draw)) for draw in draws)
+        with tempfile.TemporaryDirectory() as scratch:
+            copies = augmented_copies(whole, Path(scratch))
+            yield from (("Copies", folder.name, discovered(Draw.of(copies, seed))) for seed in arguments.seeds)
+    elif arguments.show == "recipes":
+        for draw, (name, (augmentation, dropout)) in product(draws, _RECIPES.items()):
+            with patch.multiple("dfc.training.tuning", AUGMENTATION=augmentation, PATCH_DROPOUT=dropout):
+                guard = draw.fit(tune=True)
+            yield name, folder.name, measure(guard, read(guard, draw.tested), read(guard, draw.unknown), [])
     elif arguments.show == "tuned":
         for draw in draws:
             yield "Frozen, exact", folder.name, tuned(draw, arguments.outside, filter_image_size=arguments.size)
@@ -263,7 +295,11 @@ def measure_folder(folder: Path, arguments: argparse.Namespace) -> Iterator[tupl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folders", nargs="+", type=Path)
-    parser.add_argument("--show", choices=("untrained", "shifts", "rejects", "small", "tuned"), default="untrained")
+    parser.add_argument(
+        "--show",
+        choices=("untrained", "shifts", "rejects", "small", "discover", "recipes", "tuned"),
+        default="untrained",
+    )
     parser.add_argument("--seeds", nargs="+", type=int, default=range(DRAWS), help="one for each draw")
     parser.add_argument("--images", type=int, default=IMAGES, help="the most that are taken from a folder")
     parser.add_argument("--outside", type=int, default=OUTSIDE_IMAGES, help="images of each out-of-domain set")

@@ -14,7 +14,7 @@ from dfc.data.images import texts
 from dfc.data.manifest import BLANK, JUNK, NO_FLAG, are_junk
 from dfc.errors import DfcError
 from dfc.guard.build import rebuild
-from dfc.guard.diagnosis import Seen, are_too_many, has_shifted
+from dfc.guard.diagnosis import Change, Seen, are_too_many, diagnose
 from dfc.guard.inputs import Encoded
 from dfc.guard.junk import JunkChoice, can_pay_for, count_fixed_alarms, log_flags, settle_junk
 from dfc.guard.screening import without_learnt
@@ -158,7 +158,7 @@ def _is_changed(state: GuardState, batch: Encoded) -> bool:
     alarms = int((state.scorer.rank(scored) <= state.false_alarm_rate).sum())
     has_more_alarms = are_too_many(state, alarms, len(images), state.false_alarm_rate)
     seen = Seen(state.scorer.frozen(images), scored.labels, scored.scores)
-    if has_shifted(state, seen, has_more_alarms=has_more_alarms):
+    if diagnose(state, seen, has_more_alarms=has_more_alarms) is Change.SHIFT:
         return True
     if images.labels is None or state.calibration.labels is None:
         return images.labels is not None and has_more_alarms

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dfc.data.readers.listing import as_text
 from dfc.errors import DfcError
+from dfc.guard.diagnosis import SHIFTED, Change
 from dfc.guard.monitor import Monitor, is_beyond_calibration
 from dfc.guard.score import Judged, stacked, with_progress
 from dfc.guard.screening import are_seen
@@ -21,6 +22,10 @@ from dfc.ood.precision import full_precision
 from dfc.ood.scenes import find_scenes
 
 COLUMNS = ("path", "verdict", "label", "p_value", "group")
+_SLIGHT = (
+    "The whole batch differs a little from the calibration images, so its images were judged singly, which finds "
+    "fewer. `dfc guard calibrate` on known images of this source restores the full search."
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,13 @@ def discover(state: GuardState, inputs: Any, rate: float) -> Discovery:
     readable, groups = [row for row, one in enumerate(judged) if one.spaces], [NO_GROUP] * len(judged)
     if not readable:
         return Discovery(judged, groups, ["Nothing was judged: there is no readable image."], monitor.tally)
+    if monitor.has_shifted:
+        raise DfcError(
+            f"{SHIFTED} Until then, known images would be taken for new ones, so nothing is discovered. If the batch "
+            "is of new classes alone, add as many known images to it, or see its groups with `dfc guard score --html`."
+        )
 
+    is_slight = monitor.change is Change.SLIGHT
     features = state.scorer.frozen(stacked([judged[row].spaces for row in readable]))
     scenes = np.array([judged[row].scene for row in readable])
     with full_precision(features.device):
@@ -60,7 +71,7 @@ def discover(state: GuardState, inputs: Any, rate: float) -> Discovery:
             scenes = find_scenes(features, np.array([str(judged[row].verdict.label) for row in readable]), scenes)
         _, firsts, scene_of = np.unique(scenes, return_index=True, return_inverse=True)
         shown = [judged[readable[first]].verdict for first in firsts]
-        p, is_tested = _p_values(state, features[firsts], shown)
+        p, is_tested = _p_values(state, features[firsts], shown, singly=is_slight)
         is_found, scene_groups = torch.zeros_like(is_tested), torch.full((len(shown),), NO_GROUP)
         is_found[is_tested] = discoveries(p[is_tested], calibration_images, rate)
         scene_groups[is_found] = groups_among(state, features[firsts][is_found])
@@ -72,7 +83,9 @@ def discover(state: GuardState, inputs: Any, rate: float) -> Discovery:
         judged[row] = one._replace(verdict=verdict, scene=scene)
         passed += [] if is_alarm else [one.verdict]
     lines = [*_summary(judged, groups, len(shown), rate, calibration_images), *_doubts(state, passed, any(is_found))]
-    return Discovery(judged, groups, [*lines, *monitor.whole_shift(), *monitor.tally.faults()], monitor.tally)
+    return Discovery(
+        judged, groups, [*lines, *([_SLIGHT] if is_slight else []), *monitor.tally.faults()], monitor.tally
+    )
 
 
 def groups_among(state: GuardState, features: Tensor) -> Tensor:
@@ -81,8 +94,8 @@ def groups_among(state: GuardState, features: Tensor) -> Tensor:
     return candidate_groups(geometry.directions(known.features), known.labels, geometry.directions(features))
 
 
-def _p_values(state: GuardState, features: Tensor, shown: list[Verdict]) -> tuple[Tensor, Tensor]:
-    """Of each scene, and whether it was tested."""
+def _p_values(state: GuardState, features: Tensor, shown: list[Verdict], *, singly: bool) -> tuple[Tensor, Tensor]:
+    """Of each scene, and whether it was tested. Judged together, images would give away even a tolerated change."""
     calibration, usual = state.calibration_features(), state.scored_calibration.scores
     calibrating, known = state.scorer.frozen(calibration), state.learnt.take(state.learnt.one_of_each_scene())
     # A calibration image that came again would make its own twin look like a new class.
@@ -92,7 +105,7 @@ def _p_values(state: GuardState, features: Tensor, shown: list[Verdict]) -> tupl
     is_tested &= ~torch.tensor([is_beyond_calibration(state, verdict) for verdict in shown])
     alone = torch.cat([usual, usual.new_tensor([verdict.score for verdict in shown])[is_tested]])
     pool = torch.cat([calibrating, features[is_tested]])
-    scores = batch_scores(state.scorer.geometry, known.features, known.labels, pool, alone)
+    scores = alone if singly else batch_scores(state.scorer.geometry, known.features, known.labels, pool, alone)
     p = torch.ones(len(shown), dtype=torch.float64)
     p[is_tested] = p_values(scores[: len(usual)], scores[len(usual) :])
     return p, is_tested

@@ -15,7 +15,7 @@ from dfc.data.pixels.threads import map_in_threads
 from dfc.errors import DfcError
 from dfc.guard.accepting import Acceptance
 from dfc.guard.allowances import Scored
-from dfc.guard.diagnosis import SHIFTED, Seen, are_too_many, has_shifted
+from dfc.guard.diagnosis import SHIFTED, Change, Seen, are_too_many, diagnose
 from dfc.guard.inputs import Encoded, read_labelled
 from dfc.guard.results import EvaluationResult
 from dfc.guard.screening import without_learnt
@@ -111,7 +111,7 @@ def _findings(state: GuardState, batch: Encoded, scored: Scored, p: Tensor, is_k
             "scenes are alarms, which is more than chance explains."
         )
     features, own = state.scorer.frozen(batch.features[rows]), scored.take(torch.from_numpy(rows))
-    if has_shifted(state, Seen(features, own.labels, own.scores), has_more_alarms=has_more_alarms):
+    if diagnose(state, Seen(features, own.labels, own.scores), has_more_alarms=has_more_alarms) is Change.SHIFT:
         return [*lines, SHIFTED]
     return [*lines, "If they show your real use, run `dfc guard calibrate` on such images."] if lines else []
 

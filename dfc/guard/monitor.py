@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 from dfc.data.readers.listing import as_text
+from dfc.guard.diagnosis import MOST_SCENES, SHIFTED, Change, Seen, calibration_sample, diagnose, sample_of
 from dfc.guard.score import Judged, is_one_input, judge_batches, stacked
 from dfc.guard.state import GuardState
-from dfc.guard.verdicts import KINDS, UNREADABLE, Tally, Verdict
+from dfc.guard.verdicts import KINDS, UNREADABLE, UNSURE, Tally, Verdict
 from dfc.ood.bursts import Bursts
 from dfc.ood.conformal import chance_of_alarms
 from dfc.ood.precision import full_precision
-from dfc.ood.shift import FEWEST_IMAGES, LEVEL, Sample, Shift, level_of_test, measure_shift
+from dfc.ood.shift import FEWEST_IMAGES, LEVEL, Sample, level_of_test, measure_shift
 
 log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 _WINDOW, _STEP = 80, 20  # scenes: the running test looks at so many of the latest, after every step
-_MOST_SAMPLED = 512  # scenes that stand for the whole stream
 _LONG_RUN = 50
 _FROZEN_FRAMES = 20  # equal ones in a row; a working sensor's noise makes each frame differ
 _SAME_FRAME = 1e-7  # a mean squared step in standardised features, which only rounding explains
@@ -70,6 +70,7 @@ class Monitor:
         self._sample: list[_Scene] = []
         self._draws = random.Random(0)
         self._drift_path: str | None = None
+        self._diagnosed: tuple[int, Change] | None = None  # with the number of scenes then
         self._last_point, self._equal_frames = torch.empty(0), 0
 
     def __call__(self, images: Any) -> Any:
@@ -94,8 +95,22 @@ class Monitor:
     @property
     def has_shifted(self) -> bool:
         """Whether most of all the images so far differ from the calibration images, enough to move the scores."""
-        shift = self._shift_of(sorted(self._sample, key=lambda scene: scene.position))
-        return shift is not None and shift.is_whole() and (shift.is_felt or self._chance_of_alarms() < LEVEL)
+        return self.change is Change.SHIFT
+
+    @property
+    def change(self) -> Change:
+        """The diagnosis of all the images so far."""
+        if self._diagnosed is None or self._diagnosed[0] != self.scenes:
+            seen, share = _comparable(sorted(self._sample, key=lambda scene: scene.position))
+            has_more_alarms = self._chance_of_alarms() < LEVEL
+            change = diagnose(self.state, seen, has_more_alarms=has_more_alarms, share=share) if share else Change.NONE
+            self._diagnosed = self.scenes, change
+        return self._diagnosed[1]
+
+    @property
+    def named_path(self) -> str | None:
+        """The image that the summary's diagnosis names, if it names one."""
+        return self._drift_path if self.frozen_at is None and not self.has_shifted else None
 
     @property
     def summary(self) -> str:
@@ -142,19 +157,9 @@ class Monitor:
         scenes = f"The readable images show {self.scenes:,} distinct scene(s), and the statistics count each once."
         return [f"{count}.", *([scenes] if self.scenes < self.scored else []), *diagnosis]
 
-    def whole_shift(self) -> list[str]:
-        """A line, if the whole batch has shifted."""
-        if not self.has_shifted:
-            return []
-        return [
-            "The whole batch has shifted: most of its images differ from the calibration images in the same way, as "
-            "under blur, other light or another camera, or if most are of a new class. If they are of known classes "
-            "and the change is to stay, run `dfc guard calibrate` on them."
-        ]
-
     def _note_verdict(self, verdict: Verdict) -> None:
         self.tally.add(verdict)
-        self._run = self._run + 1 if verdict.is_alarm else 0
+        self._run = self._run + 1 if verdict.is_alarm and verdict.verdict != UNSURE else 0
         if self._run > self._longest_run[0]:
             self._longest_run = self._run, self.counts.total()
 
@@ -170,7 +175,7 @@ class Monitor:
             return
         self._newest_scene = scene
         self.scenes += 1
-        self._scene_alarms += verdict.is_alarm
+        self._scene_alarms += verdict.verdict in KINDS[1:]
         label, is_comparable = self._places.get(verdict.label or "", 0), not is_beyond_calibration(self.state, verdict)
         self._keep(_Scene(self.counts.total(), features.clone(), label, verdict.score, is_comparable))
         if self._is_stream and self.drift_at is None and self.scenes % _STEP == 0:
@@ -185,8 +190,8 @@ class Monitor:
         run = [f"Images {last - length + 1:,} to {last:,} were all alarms."] if length >= _LONG_RUN else []
         if self.frozen_at is not None:
             return [" ".join([self._frozen(), *run, "Check it, and then score new images to look for other changes."])]
-        if shifted := self.whole_shift():
-            return shifted
+        if self.has_shifted:
+            return [SHIFTED]
         if self.drift_at is not None:
             return [
                 f"{self._drift()} Only part of the batch has changed, as when the camera is disturbed or a run of a "
@@ -209,14 +214,18 @@ class Monitor:
 
     def _keep(self, scene: _Scene) -> None:
         self._latest.append(scene)
-        if len(self._sample) < _MOST_SAMPLED:
+        if len(self._sample) < MOST_SCENES:
             self._sample.append(scene)
-        elif (slot := self._draws.randrange(self.scenes)) < _MOST_SAMPLED:  # reservoir sampling
+        elif (slot := self._draws.randrange(self.scenes)) < MOST_SCENES:  # reservoir sampling
             self._sample[slot] = scene
 
     def _test_latest(self, path: str | None) -> None:
-        shift = self._shift_of(self._latest)
-        if shift is not None and shift.is_whole(level_of_test(self.scenes // _STEP)) and shift.is_felt:
+        seen, share = _comparable(self._latest)
+        if self.state.calibration is None or len(seen.labels) < FEWEST_IMAGES:
+            return
+        with full_precision(_CPU):
+            shift = measure_shift(self._calibration, sample_of(self.state, seen))
+        if shift._replace(share=share * shift.share).is_whole(level_of_test(self.scenes // _STEP)) and shift.is_felt:
             self.drift_at, self._drift_path = self.counts.total(), path
             log.warning(self._drift())
 
@@ -228,16 +237,6 @@ class Monitor:
         place = "" if self._drift_path is None else f" ({as_text(self._drift_path)})"
         return f"By image {self.drift_at:,}{place}, most of the latest images differed from the calibration images."
 
-    def _shift_of(self, seen: Collection[_Scene]) -> Shift | None:
-        scenes = [scene for scene in seen if scene.is_comparable]
-        if self.state.calibration is None or len(scenes) < FEWEST_IMAGES:
-            return None
-        with full_precision(_CPU):
-            points = self.state.scorer.geometry.directions(torch.stack([scene.features for scene in scenes]))
-            labels, scores = torch.tensor([one.label for one in scenes]), torch.tensor([one.score for one in scenes])
-            shift = measure_shift(self._calibration, Sample(points, labels, scores))
-        return shift._replace(share=shift.share * len(scenes) / len(seen))
-
     @cached_property
     def _bursts(self) -> Bursts:
         scorer, learnt = self.state.scorer, self.state.learnt
@@ -248,11 +247,17 @@ class Monitor:
 
     @cached_property
     def _calibration(self) -> Sample:
-        scorer, scored = self.state.scorer, self.state.scored_calibration
-        points = scorer.geometry.directions(scorer.frozen(self.state.calibration_features()))
-        return Sample(points, scored.labels, scored.scores)
+        return calibration_sample(self.state)
+
+
+def _comparable(scenes: Collection[_Scene]) -> tuple[Seen, float]:
+    """Those that can be compared with the calibration images, and their share."""
+    own = [scene for scene in scenes if scene.is_comparable]
+    features = torch.stack([scene.features for scene in own]) if own else torch.empty(0)
+    labels, scores = torch.tensor([scene.label for scene in own]), torch.tensor([scene.score for scene in own])
+    return Seen(features, labels, scores), len(own) / max(1, len(scenes))
 
 
 def is_beyond_calibration(state: GuardState, verdict: Verdict) -> bool:
     """Whether it is an accepted image of a taught class, which would stand out from the calibration images."""
-    return not verdict.is_alarm and verdict.label in state.uncalibrated
+    return verdict.verdict in (KINDS[0], UNSURE) and verdict.label in state.uncalibrated

@@ -1,4 +1,4 @@
-"""Whether most images of a batch have moved away from the calibration images, in one direction."""
+"""Whether most images of a batch have moved away from the calibration images."""
 
 import math
 from typing import NamedTuple
@@ -10,7 +10,8 @@ FEWEST_IMAGES = 20
 LEVEL = 0.01  # the most that chance may explain
 
 _MOST_OF_A_BATCH = 0.6
-_FELT_RISE = 0.25
+_FELT_RISE = 0.5
+_ENOUGH_OF_A_LABEL = 5  # images
 
 
 class Sample(NamedTuple):
@@ -54,14 +55,24 @@ def measure_shift(calibration: Sample, batch: Sample) -> Shift:
         share, deviation = _rank_sum(usual, new)
         shares.append(share)
         deviations.append(deviation)
-    # A rank sum's tails are lighter than the Gaussian's of its variance, and so are those of a mean of two.
-    chance = math.exp(-(max(0, sum(deviations) / 2) ** 2) / 2)
-    return Shift(sum(shares) / 2, chance, _rank_sum(calibration, batch)[0])
+    return Shift(sum(shares) / 2, _chance(sum(deviations) / 2), _rank_sum(calibration, batch)[0])
+
+
+def shift_along(calibration: Sample, batch: Sample, witness: Tensor) -> Shift:
+    """By a `witness`, which scores the calibration images and then the batch, and has treated them all alike."""
+    usual, new = witness.split([len(calibration.labels), len(batch.labels)])
+    share, deviation = _rank_sum(calibration._replace(scores=usual), batch._replace(scores=new))
+    return Shift(share, _chance(deviation), _rank_sum(calibration, batch)[0])
 
 
 def level_of_test(number: int) -> float:
     """For the tests 1, 2, 3, ... of one stream. The levels add up to LEVEL, however many tests there are."""
     return LEVEL / (number * (number + 1))
+
+
+def _chance(deviation: float) -> float:
+    """A rank sum's tails are lighter than the Gaussian's of its variance, and so are those of a mean of two."""
+    return math.exp(-(max(0, deviation) ** 2) / 2)
 
 
 def _direction(calibration: Sample, batch: Sample) -> Tensor:
@@ -73,12 +84,15 @@ def _direction(calibration: Sample, batch: Sample) -> Tensor:
 
 
 def _rank_sum(calibration: Sample, batch: Sample) -> tuple[float, float]:
-    """2 · AUROC − 1 of the scores within labels, and the same in standard deviations (van Elteren's test)."""
-    excess = most = variance = 0.0
+    """2 · AUROC − 1 of the scores within labels, and the same in standard deviations (van Elteren's test).
+
+    In the first, a label counts no more for being common in the batch: a new class fills one, and a shift moves all.
+    """
+    excess = variance = weighed = weights = 0.0
     for label in batch.labels.unique():
         usual, new = calibration.scores[calibration.labels == label], batch.scores[batch.labels == label]
         pairs, ranks = len(usual) * len(new), len(usual) + len(new) + 1
-        excess += (new[:, None] - usual).sign().sum().item() / ranks
-        most += pairs / ranks
-        variance += pairs / ranks / 3
-    return (excess / most, excess / math.sqrt(variance)) if most else (0.0, 0.0)
+        lead, weight = (new[:, None] - usual).sign().sum().item(), len(usual) * min(len(new), _ENOUGH_OF_A_LABEL)
+        excess, variance = excess + lead / ranks, variance + pairs / ranks / 3
+        weighed, weights = weighed + weight * lead / max(1, pairs), weights + weight
+    return (weighed / weights, excess / math.sqrt(variance)) if weights else (0.0, 0.0)

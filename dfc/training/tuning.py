@@ -23,7 +23,7 @@ from dfc.networks.backbone import Backbone
 from dfc.networks.lora import LoraNetwork
 from dfc.progress import progress_bar
 
-STEPS, BATCH_SIZE, AUGMENTATION = 120, 32, "flip_zoom"  # as in configs/method/lora.yaml
+STEPS, BATCH_SIZE, AUGMENTATION, PATCH_DROPOUT = 120, 32, "flip_zoom", 0.5
 
 
 class _FirstBlocks(LoraModule):
@@ -81,7 +81,7 @@ def tune_backbone(
     level = lightning_log.level
     with torch.random.fork_rng(), warnings.catch_warnings(), progress_bar("Tuning", STEPS, "steps") as bar:
         torch.manual_seed(seed)
-        module = _FirstBlocks(backbone=frozen.network.name, weights=weights)
+        module = _FirstBlocks(backbone=frozen.network.name, weights=weights, patch_dropout=PATCH_DROPOUT)
         module.depth = depth
         module.build_for(data)
         module.network.start_head(layers, torch.from_numpy(splits.labels[splits.indices("train")]))

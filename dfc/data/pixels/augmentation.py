@@ -7,15 +7,18 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
 from dfc.data.pixels import colour
+from dfc.data.pixels.changes import TOLERANCES, varied
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.devices import sent_to
 
-AugmentationName = Literal["flip_crop", "flip_zoom", "supcon", "domainbed", "none"]
+AugmentationName = Literal["flip_crop", "flip_zoom", "flip_zoom_vary", "supcon", "domainbed", "none"]
 
 _PADDING = 4
 _SMALLEST_ZOOM = 0.75
@@ -69,6 +72,17 @@ class FlipZoom(Augmentation):
         extent = torch.empty(count, 1).uniform_(_SMALLEST_ZOOM, 1).expand(-1, 2)
         boxes = torch.cat([(1 - extent) * torch.rand(count, 2), extent], dim=1)
         return resized_crop(images, boxes, torch.rand(count) < 0.5, size)
+
+
+@dataclass(frozen=True)
+class FlipZoomVary(FlipZoom):
+    """The same, after the small changes that a guard tolerates. Those are made on the CPU."""
+
+    def __call__(self, images: Tensor, aspects: Tensor, size: int) -> Tensor:
+        random = np.random.default_rng(int(torch.randint(2**62, ())))
+        pictures = map(Image.fromarray, images.permute(0, 2, 3, 1).cpu().numpy())
+        changed = torch.from_numpy(np.stack([varied(picture, TOLERANCES, random) for picture in pictures]))
+        return super().__call__(sent_to(changed.permute(0, 3, 1, 2).contiguous(), images.device), aspects, size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +153,7 @@ AUGMENTATIONS: dict[str, Augmentation] = {
     "none": Augmentation(),
     "flip_crop": FlipCrop(),
     "flip_zoom": FlipZoom(),
+    "flip_zoom_vary": FlipZoomVary(),
     "supcon": ResizedCropJitter(
         views=2, min_area=0.2, jitter=(0.4, 0.4, 0.4, 0.1), jitter_probability=0.8, grey_probability=0.2
     ),
