@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Self
 
 import yaml
 
-from dfc.configs import plain_settings, read_yaml
+from dfc.configs import RECIPE_SECTIONS, plain_settings, read_yaml
 from dfc.errors import DfcError
 from dfc.locations import find_config
-from dfc.runs.contents import contents_of
+from dfc.runs.contents import contents_of, sliced_digest_of
 from dfc.runs.record import Record
 
 
@@ -34,9 +34,14 @@ ADDED = {
     "data.group_near_duplicates": Added(True, False),
     "data.bands": Added(None, None),
     "data.value_range": Added(None, None),
+    "data.fit": Added(None, None),
+    "data.crop_fraction": Added(1.0, 1.0),
+    "data.interpolation": Added("bilinear", "bilinear"),
     "ood.filter_precision": Added("float32", "float32"),
     "model.average_mask": Added(False, True),
     "model.normalise_features": Added(True, False),
+    "ood.shifts": Added(None, None),
+    "ood.shifted_folders": Added(None, None),
 }
 
 _MACHINE_TRAINER_KEYS = (
@@ -54,19 +59,21 @@ _NETWORK_AND_SPLITS = (
     *("data.held_out_fraction", "data.held_out_classes", "data.held_back_fraction", "data.max_images"),
     *("data.target_domain", "data.source_domains", "data.group_column", "data.group_pattern"),
     *("data.whole_images", "data.group_near_duplicates", "data.bands", "data.value_range"),
+    *("data.fit", "data.crop_fraction", "data.interpolation"),
 )
 LENGTHS = ("trainer.max_epochs", "trainer.max_steps")
 # The keys inside these come and go.
 _COMPARED_WHOLE = (
-    *("optimizer", "lr_scheduler", "trainer.callbacks", "ood.folders", "ood.custom"),
+    *("optimizer", "lr_scheduler", "trainer.callbacks", "ood.folders", "ood.shifted_folders", "ood.custom"),
     *("model.dict_kwargs", "data.dict_kwargs"),
 )
 
 _NOT_IN_THE_HASH = (
     *("seed_everything", "data.target_domain"),  # they have columns of their own
-    *("ood.save_guard", "ood.false_alarm_rate", "ood.save_features"),  # they change no figure
+    *("ood.save_guard", "ood.false_alarm_rate", "ood.save_features"),  # shift.csv holds its own rate
     *("data.whole_images", "data.group_near_duplicates"),  # `data_variant` holds their effect, where they have one
     *("ood.detectors", "ood.percentiles"),  # they choose a table's rows, and change none of them
+    *("ood.shifts", "ood.shifted_folders"),  # the same; a report tells a site's versions apart by their fingerprints
     "ood.folders",  # their names and images are hashed instead
 )
 _METHOD_OF_MODULE = {"SupConModule": "supcon", "TeacherGuidedModule": "tgt"}  # where the class's name is not it
@@ -103,14 +110,10 @@ class Settings:
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """By plain key. A shipped method's name is kept for its own class: any other is named for itself."""
+        """By plain key."""
         values = plain_settings(self.config)
-        own = values.get("model.class_path")
-        if own and shipped_values(f"method/{values.get('method')}").get("model.class_path", own) != own:
-            name = own.rpartition(".")[2]
-            words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.removesuffix("Module") or name).lower()
-            is_shipped, is_taken = own.startswith("dfc."), bool(shipped_values(f"method/{words}"))
-            values["method"] = _METHOD_OF_MODULE.get(name, words) if is_shipped else own if is_taken else words
+        if "method" in values and values.get("model.class_path"):
+            values["method"] = method_name(values["method"], values["model.class_path"])
         return values
 
     @cached_property
@@ -138,6 +141,10 @@ class Settings:
         """The record, with the keys and the digests that follow from these settings."""
         method = self.values.get("method", record.method)
         return replace(record, method=method, settings=self.group(record), contents=dict(self.contents))
+
+    def has_content(self, key: str, stored: str) -> bool:
+        """Whether the weights or the code under a key, if they are at hand, are those that a run has a digest of."""
+        return self.contents.get(key, stored) == stored or sliced_digest_of(key, self.values[key]) == stored
 
     def contents_shared_with(self, other: "Settings") -> dict[str, str]:
         """The other's digests, for the weights and the code that both configs name."""
@@ -169,14 +176,15 @@ class Settings:
         return changes
 
     def dropped_rows(self, saved: "Settings") -> list[str]:
-        """The detectors and percentiles that the saved run asked for, and these settings do not."""
+        """The detectors, shifts and percentiles that the saved run asked for, and these settings do not."""
         own = self._rows()
         return [row for row in saved._rows() if row not in own]
 
     def _rows(self) -> list[str]:
         ood = self.config.get("ood", {})
         percentiles = [f"percentile {percentile:g}" for percentile in ood.get("percentiles") or ()]
-        return list(dict.fromkeys([*(ood.get("detectors") or ()), *(ood.get("custom") or ()), *percentiles]))
+        named = [name for key in ("detectors", "custom", "shifts", "shifted_folders") for name in ood.get(key) or ()]
+        return list(dict.fromkeys([*named, *percentiles]))
 
     def resuming_conflicts(self, saved: "Settings") -> dict[str, Difference]:
         """The training changes, less a greater length: a run may be trained on."""
@@ -207,7 +215,7 @@ class Settings:
             if value != earlier:
                 changes[key] = Difference(value, earlier)
         for key in self.contents.keys() & saved.contents.keys():
-            if self.contents[key] == saved.contents[key]:  # wherever it is by now
+            if self.has_content(key, saved.contents[key]):  # wherever it is by now
                 changes.pop(key, None)
             else:
                 changes.setdefault(key, Difference(f"{self.values[key]}, edited or replaced", saved.values[key]))
@@ -222,9 +230,22 @@ class Settings:
 
 
 def shipped_values(name: str) -> dict[str, Any]:
-    """What `configs/<name>.yaml` sets, by plain key. It is empty if there is no such file."""
+    """What `configs/<name>.yaml` sets, with its recipe, by plain key. It is empty if there is no such file."""
     file = find_config(f"configs/{name}.yaml")
-    return plain_settings(read_yaml(file)) if file.is_file() else {}
+    content = read_yaml(file) if file.is_file() else {}
+    recipe, _ = (content.pop(section, {}) for section in RECIPE_SECTIONS)
+    return plain_settings(recipe if isinstance(recipe, dict) else {}) | plain_settings(content)
+
+
+def method_name(given: str, class_path: str) -> str:
+    """A shipped method's name is kept for its own class: any other is named for itself."""
+    if shipped_values(f"method/{given}").get("model.class_path", class_path) == class_path:
+        return given
+    name = class_path.rpartition(".")[2]
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.removesuffix("Module") or name).lower()
+    if class_path.startswith("dfc."):
+        return _METHOD_OF_MODULE.get(name, words)
+    return class_path if shipped_values(f"method/{words}") else words
 
 
 def refuse_conflicts(conflicts: Mapping[str, Difference], source: object) -> None:

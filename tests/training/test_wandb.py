@@ -16,7 +16,7 @@ import wandb
 from lightning.pytorch import Callback
 
 from dfc.experiments.dashboard import GROUPS
-from dfc.experiments.report import writing
+from dfc.experiments.report import gallery
 from dfc.training import wandb_session
 from tests.support import dfc, record, table
 
@@ -113,7 +113,7 @@ def assert_shows_the_report(server, *roots):
         for run in server.runs
         if server.config(run)["counted"] and server.exit_codes[run] == 0
     ]
-    with mock.patch.object(writing, "_charts", return_value=[]):  # they are slow to draw
+    with mock.patch.object(gallery, "_charts", return_value=[]):  # they are slow to draw
         dfc("report", *roots)
     names = pd.read_csv("report/runs.csv", dtype=str).set_index("settings")["method"]
     assert sorted(row["settings"] for row in shown) == sorted(names.index)
@@ -189,3 +189,19 @@ def test_the_dashboard_is_saved(wandb_server, capsys):
 )
 def test_project_names_are_split_and_made_valid(given, used):
     assert wandb_session.locate(*given) == used
+
+
+def test_a_trial_of_wandb_agent_stores_the_run_that_it_logs_to(program, monkeypatch, wandb_server):
+    def start_trial(name):
+        wandb.teardown()
+        given = {"SWEEP_ID": "search", "RUN_ID": name, "PROJECT": "tuning", "ENTITY": "team"}
+        for variable, value in given.items():
+            monkeypatch.setenv(f"WANDB_{variable}", value)
+
+    start_trial("first")
+    dfc("fit", *program.flags(*LOGGED, "--wandb.project=ignored"))
+    assert (record(RUN)["wandb_id"], record(RUN)["wandb_project"]) == ("first", "team/tuning")
+    assert_has_the_curve(wandb_server, "team/tuning")
+    start_trial("second")
+    dfc("evaluate", RUN)
+    assert list(wandb_server.runs) == ["team/tuning/first"]

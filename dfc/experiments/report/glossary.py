@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from dfc.experiments.report.labels import FILTERED, label, rank
+from dfc.ood.features import FROZEN_SPACES
 
 OURS = ("fused", "layered", "layered_fused")
 # The datasets that were used in designing those detectors.
@@ -19,6 +20,10 @@ _MEANINGS = {
     "knn": "The distance to the K-th nearest training image in the classifier's features.",
     "react": "Energy, after the classifier's largest activations are clipped.",
     "vim": "The length of the features outside their leading directions, minus the logits' log-sum-exp.",
+    "ash": "Energy, after all but the classifier's largest activations are set to zero and those are made equal.",
+    "scale": "Energy, after the classifier's features are scaled up by how little their largest activations hold.",
+    "gen": "A generalised entropy of the classifier's largest softmax probabilities.",
+    "rmds": "Mahalanobis, minus the same distance to all the training images taken as one class.",
     "class_margin": "The Mahalanobis++ distance to the nearest class minus the mean over classes. Not in the paper.",
     "kernel_ridge": "The largest output of a kernel regression onto the labels, negated. Not in the paper.",
     "disagreement": "How far a teacher-guided network's prediction of its teacher's features is from them.",
@@ -51,6 +56,13 @@ def base_of(detector: str) -> str:
     """Its name without a filter in front or a space behind."""
     parts = FILTERED.fullmatch(detector)
     return (parts["inner"] if parts else detector).partition("@")[0]
+
+
+def is_frozen(detector: str) -> bool:
+    """Whether a built-in detector reads nothing but the frozen network."""
+    parts = FILTERED.fullmatch(detector)
+    name = parts["inner"] if parts else detector
+    return name in ("pt_knn", "layered") or name.partition("@")[2] in FROZEN_SPACES
 
 
 def glossary(detectors: Iterable[str], custom: Collection[str]) -> dict[str, str]:
