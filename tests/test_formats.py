@@ -52,6 +52,7 @@ def test_the_guard(finished_run):
     assert description.pop("format_version") == 4
     fields = "tensors_sha256 classes false_alarm_rate encoders terms gallery forecast checksum"
     fields += " fitted_classes per_class groups_scenes is_tuned uncovered fixed_alarms junk_shares blank_rule"
+    fields += " tolerates site"
     assert description.keys() == set(fields.split())
     view = description["encoders"]["domain"]["preprocessing"]
     assert view.keys() == {"size", "fit", "crop_fraction", "interpolation", "draft_side"}
@@ -79,7 +80,11 @@ def test_the_guard(finished_run):
         *(f"geometry.{name}" for name in GEOMETRY.split()),
         *(f"surprises.{term}.{name}" for term in range(4) for name in SURPRISE),
     }
-    assert named("scorer.", names) - {f"fused.part_modules.0.detector.{name}" for name in layered} == {
+    detectors = {f"{place}.detector.{name}" for place in ("fused.part_modules.0", "rejects") for name in layered}
+    assert detectors <= named("scorer.", names)
+    assert named("scorer.", names) - detectors == {
+        *("damping.centre", "damping.reading", "damping.removing", "rejects.examples"),
+        *(f"rejects.{scale}.{name}" for scale in ("of_leads", "of_scores") for name in SURPRISE),
         *("calibration", "vote_weights", "foreign_remoteness", "allowances.factors", "allowances.limits"),
         *(f"class_ranks.{name}" for name in ("classes", "counts", "is_promised", "labels", "scores")),
         *("class_ranks.takes_any_label", "class_ranks.takes_foreign"),

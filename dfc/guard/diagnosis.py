@@ -12,7 +12,7 @@ from dfc.ood.conformal import chance_of_alarms
 from dfc.ood.discovery import batch_scores
 from dfc.ood.kernel import choose_landmarks
 from dfc.ood.precision import full_precision
-from dfc.ood.shift import FEWEST_IMAGES, LEVEL, Sample, measure_shift, shift_along
+from dfc.ood.shift import FEWEST_IMAGES, LEVEL, MOST_OF_A_BATCH, Sample, measure_shift, shift_along
 
 SHIFTED = (
     "The source has changed: most of these images differ from the calibration images, as at another site, under "
@@ -20,6 +20,7 @@ SHIFTED = (
     "change is to stay, run `dfc guard calibrate` on them, with their labels if you can."
 )
 MOST_SCENES = 512  # stand for a batch
+_NEARLY_ALL = 0.75  # with fewer moved, the others show that the source is as it was, and the moved ones are new
 
 
 class Change(Enum):
@@ -56,9 +57,10 @@ def diagnose(state: GuardState, seen: Seen, *, has_more_alarms: bool, share: flo
     # One direction shows the faintest common change. The kernel also shows one in which each class goes its own way.
     witness = batch_scores(scorer.geometry, known.features, known.labels, pool, alone)
     shifts = [measure_shift(usual, batch), shift_along(usual, batch, witness)]
-    if not any(shift._replace(share=share * shift.share).is_whole(LEVEL / len(shifts)) for shift in shifts):
-        return Change.NONE
-    return Change.SHIFT if has_more_alarms or shifts[0].is_felt else Change.SLIGHT
+    moved = max((share * shift.share for shift in shifts if shift.chance <= LEVEL / len(shifts)), default=0)
+    if has_more_alarms or shifts[0].is_felt:
+        return Change.SHIFT if moved >= _NEARLY_ALL else Change.NONE
+    return Change.SLIGHT if moved >= MOST_OF_A_BATCH else Change.NONE
 
 
 def sample_of(state: GuardState, seen: Seen) -> Sample:

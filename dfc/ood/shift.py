@@ -9,7 +9,7 @@ from torch import Tensor
 FEWEST_IMAGES = 20
 LEVEL = 0.01  # the most that chance may explain
 
-_MOST_OF_A_BATCH = 0.6
+MOST_OF_A_BATCH = 0.6
 _FELT_RISE = 0.5
 _ENOUGH_OF_A_LABEL = 5  # images
 
@@ -31,7 +31,7 @@ class Shift(NamedTuple):
 
     def is_whole(self, level: float = LEVEL) -> bool:
         """Whether it is neither chance nor the work of a few images."""
-        return self.chance <= level and self.share >= _MOST_OF_A_BATCH
+        return self.chance <= level and self.share >= MOST_OF_A_BATCH
 
     @property
     def is_felt(self) -> bool:

@@ -114,6 +114,19 @@ def calibrated(data, labels, seed, **options):
     return plain(data[~is_later], labels[~is_later], seed, **options).calibrate(data[is_later], **options)
 
 
+def moved(data, labels, seed, **options):
+    """It is fitted on the same things at another site. The stray, if there is one, comes at the new site."""
+    elsewhere = data[:-1] + 2 if data.ndim == 2 else data[:-1, ::-1, ::-1] // 2
+    guard = plain(elsewhere, labels[:-1], seed, **options)
+    return guard.calibrate(*_given(data, labels), **options)
+
+
+def rejecting(data, labels, seed, **options):
+    """The rejects are blends of two images, which lie among the classes."""
+    pairs = data[np.random.default_rng(seed).integers(len(data) - 1, size=(2, 8))]
+    return plain(data, labels, seed, **options).update(reject=pairs.mean(axis=0).astype(data.dtype))
+
+
 def tuned(data, labels, seed, **options):
     return plain(data, labels, seed, tune=True, **options)
 
@@ -125,5 +138,5 @@ def around_a_classifier(data, labels, seed, **options):
     return plain(data, labels, seed, classifier=by_colour, image_size=8, images_are_unseen=True, **options)
 
 
-ON_ANYTHING = (plain, one_class, per_class, taught, calibrated)
+ON_ANYTHING = (plain, one_class, per_class, taught, calibrated, moved, rejecting)
 ON_IMAGES = (*ON_ANYTHING, tuned, around_a_classifier)

@@ -246,4 +246,4 @@ def test_bursts_of_noisy_frames_count_once(of_images):
 
 def test_score_advises_calibrating_under_other_light(of_images, capsys):
     dfc("guard", "score", "guard", write_classes("bright", each=20, seed=1, tint=25))
-    assert "The whole batch has shifted" in capsys.readouterr().out
+    assert "The source has changed" in capsys.readouterr().out

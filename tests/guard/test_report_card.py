@@ -161,7 +161,7 @@ def test_a_rate_for_each_class_is_stored_and_has_limits():
     with pytest.raises(DfcError, match="49 calibration images of each, and '0' has fewer"):
         guard(rows, false_alarm_rate=0.02)
     assert "each class's label but 2" in guard.calibrate(blobs(random, [30, 30], 6)[0]).report_card
-    with pytest.raises(DfcError, match="the largest has 1[0-8]"):
+    with pytest.raises(DfcError, match=r"the largest has 1[0-8]"):
         Guard.fit_features(*blobs(random, [40] * 3, 6), per_class=True)
 
 

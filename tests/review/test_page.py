@@ -87,7 +87,7 @@ def test_a_flat_folder_is_cleaned_fitted_and_taught_from_its_pages(browser, prog
     flat = write_classes("flat", classes=1, each=110) / "class0"
     save(flat / "dead.png", np.zeros((32, 32, 3), np.uint8))
     package.audit(flat.absolute(), "audit", **program.filter)
-    assert "Blank frames and masks: 1" in browser.open("audit/index.html", 390) and not browser.find(".class")
+    assert "Blank frames: 1" in browser.open("audit/index.html", 390) and not browser.find(".class")
     browser.find(".whole .out")[0].click()
     assert set(browser.save()["path"]) == {f"class0/{number:03}.png" for number in range(110)}
     guard = package.Guard.fit(SAVED, device="cpu", **program.filter)
@@ -141,6 +141,67 @@ def test_a_review_is_resumed_after_a_reload_or_from_its_saved_table(guard, brows
     browser.load(SAVED)
     browser.control("c.png", "class").send_keys("red")
     assert dict(browser.save()[["path", "label"]].values) == labels | {"'=batch/c.png": "red"}
+
+
+def test_a_loaded_review_keeps_its_group_its_rejects_and_what_was_left_out(guard, browser):
+    write_batch(25, 30)
+    dfc("guard", "discover", "guard", "batch")
+    browser.open("discovery/index.html", 390)
+    name = "a class whose name is a good deal longer than most"
+    (field, *_), files = browser.find(".whole .class"), browser.find("#section1 [data-file]")
+    field.send_keys(name[:30])
+    assert field.get_property("scrollWidth") <= field.get_property("clientWidth")
+    files[0].find_element("css selector", ".out").click()
+    files[1].find_element("css selector", ".reject").click()
+    status = f"{len(files) - 2} labelled, 1 rejected, 1 left out."
+    assert browser.status() == status and len(browser.save()) == len(files) - 1
+
+    browser.value("localStorage.clear()")
+    browser.open("discovery/index.html")
+    browser.load(SAVED)
+    assert browser.status() == status
+    browser.find("#undo")[0].click()
+    assert browser.status() == "Nothing is marked."
+    browser.load(SAVED)
+    browser.find(".whole .class")[0].send_keys(name[30:])
+    assert browser.save()["label"].value_counts().to_dict() == {name: len(files) - 2, "dfc:reject": 1}
+    card = package.Guard.load("guard").update(SAVED).report_card
+    assert name in card and "the 1 rejected" in card
+
+    browser.find(".whole .class")[0].send_keys("!")
+    browser.load(SAVED)
+    assert f"{len(files) - 2} image(s) have another mark in that file" in browser.status()
+
+
+def test_an_older_table_drops_no_image_that_was_added_since(browser, program):
+    write_classes("images", each=40)
+    for name, level in (("a", 0), ("b", 90), ("c", 200)):
+        save(Path(f"images/class0/{name}.png"), np.full((32, 32, 3), level, np.uint8))
+    package.audit("images", "audit", **program.filter)
+    browser.open("audit/index.html")
+    browser.find(".whole .out")[0].click()
+    browser.control("b.png", "out").click()  # kept out of "Leave out all"
+    assert browser.status() == "0 labelled, 2 left out." and len(browser.save()) == 121
+
+    write_classes("images", each=5, seed=4, names=["class0", "class1"], suffix="bmp")
+    save(Path("images/class1/d.png"), np.full((32, 32, 3), 255, np.uint8))
+    package.audit("images", "audit", **program.filter)
+    browser.open("audit/index.html")
+    browser.load(SAVED)
+    assert browser.status() == "0 labelled, 2 left out. 11 image(s) are not in that file, and stay in the set."
+    assert len(browser.save()) == 132
+
+
+def test_the_score_page_counts_by_kind_and_shows_the_image_that_it_names(guard, browser):
+    write_classes("batch/1", each=100, seed=1)
+    random = np.random.default_rng(0)
+    for number in range(90):
+        save(Path(f"batch/2/{number:02}.png"), picture(number % 3, random)[::-1])
+    dfc("guard", "score", "guard", "batch", "--html")
+    text, counts = browser.open("verdicts.html", 390), pd.read_csv("verdicts.csv")["verdict"].value_counts()
+    assert f"{counts.get('unknown_class', 0)} are of an unknown class, and {counts.get('out_of_domain', 0)} are" in text
+    (shown,) = browser.find("header .picture")
+    assert f"({shown.get_attribute('data-name')}), most of the latest" in text
 
 
 def test_the_evaluation_page_fits_a_phone_and_shows_intervals_and_the_softmax_catch(run, browser):
