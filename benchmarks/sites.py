@@ -47,7 +47,7 @@ def moved(first: Collection, later: Collection, seed: int, *, groups_first: bool
             "As fitted",
             figures(guard) | {"diagnosed": 100 * ("has changed" in guard.evaluate(listing).attrs["summary"])},
         )
-        pd.read_csv(listing)[["file"]].to_csv(unlabelled := Path(scratch, "files.csv"), index=False)
+        pd.read_csv(listing).assign(label="").to_csv(unlabelled := Path(scratch, "files.csv"), index=False)
         for name, images in (("Without labels", unlabelled), ("With labels", listing)):
             try:
                 own = guard.calibrate(images, group_near_duplicates=True)

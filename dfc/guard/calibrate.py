@@ -69,15 +69,13 @@ def calibrate(state: GuardState, batch: Encoded, rate: float, junk: JunkChoice) 
 
 
 def _of_known_classes(state: GuardState, batch: Encoded) -> Encoded:
-    """Labels that name no class are set aside. Beside labels that do, they mark images that must not be accepted."""
+    """A guard with one class or none has no use for labels. For any other, they tell what must not be accepted."""
     is_known = np.isin(batch.found.labels, state.classes)
-    if not is_known.any():
+    if not is_known.any() and (len(state.classes) < 2 or batch.found.classes == [NO_CLASS]):
         return batch.labelled([NO_CLASS] * len(batch))
-    log.info(
-        f"These images have labels, of {len(set(batch.found.labels[is_known])):,} known class(es), which are used."
-    )
-    reason = "have no label of a known class, while the others do. `dfc guard update` teaches new classes"
-    return batch.without(~is_known, reason)
+    batch = batch.without(~is_known, "have no label of a known class. `dfc guard update` teaches new classes")
+    log.info(f"These images have labels, of {len(batch.found.classes):,} known class(es), which are used.")
+    return batch
 
 
 def _labels_of(state: GuardState, batch: Encoded) -> Tensor | None:
