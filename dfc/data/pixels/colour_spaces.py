@@ -37,7 +37,7 @@ def to_srgb(image: Pixels) -> Pixels:
     """With its transparency. A profile that is damaged, or is for other bands, is ignored, as viewers ignore it."""
     if (convert := _conversion_of(image)) is None:
         return image
-    return _raster_in_srgb(image, convert) if isinstance(image, Raster) else _picture_in_srgb(image, convert)  # type: ignore[return-value,arg-type]
+    return _raster_in_srgb(image, convert) if isinstance(image, Raster) else _picture_in_srgb(image, convert)  # type: ignore[return-value]
 
 
 def _conversion_of(image: Image.Image | Raster) -> Conversion | None:
