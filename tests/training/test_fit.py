@@ -20,7 +20,7 @@ from dfc.models import CrossEntropyModule
 from dfc.networks.backbone import Backbone
 from dfc.ood.metrics import all_metrics
 from dfc.ood.suite import DEFAULT_NAMES
-from dfc.training import quick
+from dfc.training import presets
 from dfc.training.command import Command
 from dfc.training.layering import split_flags
 from tests.runs.plugins import OwnModule, SpoilThirdEpoch
@@ -154,6 +154,12 @@ def test_a_checkpoint_loads_in_python_without_data(finished_run):
     assert module.classes == record(finished_run)["classes"] and module(torch.rand(2, 3, 32, 32)).logits.shape == (2, 4)
 
 
+@pytest.mark.parametrize(("held_out", "has_card"), [("[class4]", False), ("[]", True)])
+def test_a_study_ends_with_its_results_and_another_run_with_its_guard(program, capsys, held_out, has_card):
+    run = program.fit(f"--data.held_out_classes={held_out}", "--ood.detectors=[knn]")
+    assert (run / "guard").exists() and ("The run's guard" in capsys.readouterr().out) == has_card
+
+
 def test_supcon_has_no_logit_detectors(program, capsys):
     run = program.fit(method="supcon")
     assert set(record(run)["not_applicable"]) == {"msp", "energy", "nci", "react", "df_react"}
@@ -284,7 +290,7 @@ def test_other_out_of_domain_images_are_not_averaged_in(program):
         own = ["--ood.folders={tuning: tuning}", "--ood.every_n_epochs=0", "--ood.detectors=[knn]"]
         program.fit(*own, f"--seed_everything={seed}")
     study = load_study([Path("runs")])
-    assert sorted(study.runs["method"]) == ["ce_resnet", "ce_resnet (other OOD images)"]
+    assert sorted(study.runs["variant"]) == ["ce_resnet", "ce_resnet (other OOD images)"]
     assert "other images" in study.notes[0]
 
 
@@ -336,7 +342,7 @@ def test_other_given_test_images_make_other_settings(program):
     assert len(keys) == len({settings for _, settings in keys}) == 2
     (first,) = Path("runs").glob("*seed0*")  # as an earlier release wrote it, which hashed no given splits
     (first / "run.json").write_text(json.dumps(record(first) | {"data_variant": None, "started": None}))
-    methods = load_study([Path("runs")]).runs.sort_values("seed")["method"]
+    methods = load_study([Path("runs")]).runs.sort_values("seed")["variant"]
     assert list(methods) == ["ce_resnet"] * 2 + ["ce_resnet (other data)"]
 
 
@@ -344,6 +350,6 @@ def test_other_given_test_images_make_other_settings(program):
 def test_quick_keeps_its_backbone_if_the_weights_fit_it_and_else_says_so(saved, chosen):
     torch.save(timm.create_model(saved).state_dict(), "weights.pt")
     flags = split_flags(["--config=configs/eurosat.yaml", "--quick=true", "--model.weights=weights.pt"])
-    with mock.patch.object(quick.log, "warning") as warning:
+    with mock.patch.object(presets.log, "warning") as warning:
         assert Command("fit", flags).settings().values["model.backbone"] == chosen
     assert warning.called == (saved != "resnet18")
