@@ -12,4 +12,4 @@ flags:
   - --ood.every_n_epochs=0
   - --ood.detectors=[pt_knn, knn, df_knn, layered]
   - --ood.sets=[chest, cifar10, cifar100, mnist, texture, tin]
-  - --ood.max_images=500
+  - --ood.max_images=300

@@ -80,9 +80,8 @@ def _figure(row: Row, *, names_dataset: bool) -> _Figure:
     shift: str = {"test": "the test images", "target": "the target domain"}.get(row["shift"]) or row["shift"]
     if not row["detector"]:
         return _Figure(f"{_measure(row)}{where} for", shift, row)
-    return _Figure(
-        f"{_measure(row)}{where}{f' for {shift}' * bool(shift)} with", label("detector", row["detector"]), row
-    )
+    under = f" for {shift}" if shift else ""
+    return _Figure(f"{_measure(row)}{where}{under} with", label("detector", row["detector"]), row)
 
 
 def _measure(row: Row) -> str:

@@ -53,14 +53,11 @@ def _charts(study: Study, tables: list[Table], choices: Choices) -> Iterator[tup
         detectors = drawn[task, variant]
         charts = list(figures.seed_charts(own[own["detector"].isin(detectors)] if task == ALL else own, colours))
         if changes is not None:
-            # With a single dataset, its own rows are the mean over its target domains.
-            names = (
-                [task, *study.runs["dataset"].unique()]
-                if task == ALL and ALL not in set(changes["dataset"])
-                else [task]
-            )
-            compared = changes[changes["dataset"].isin(names) & (changes["variant"] == variant)]
-            charts += figures.change_charts(compared, colours) if compared["dataset"].nunique() == 1 else []
+            compared = changes[changes["variant"] == variant]
+            # One dataset with several target domains has their mean under its own name.
+            is_one = task == ALL and ALL not in set(compared["dataset"]) and study.runs["dataset"].nunique() == 1
+            name = study.runs["dataset"].iloc[0] if is_one else task
+            charts += figures.change_charts(compared[compared["dataset"] == name], colours)
         if scored := _lowest_seed(study.runs[study.runs["task"] == task], variant, baseline_of):
             run, baseline, seed = scored
             charts += figures.score_charts(run, baseline, {name: colours[name] for name in detectors}, seed)
