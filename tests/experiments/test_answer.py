@@ -79,7 +79,7 @@ def test_the_comparison_lists_every_setting_in_which_its_sides_differ(add_run, r
     ]
     assert "| model.optimizer | adam | sgd |" in to_markdown(table)
     for text in (to_latex(table), answers(runs)[0].lines["Settings that differ"]):
-        assert "model.optimizer is adam, against sgd" in text
+        assert "model.optimizer is adam, against sgd; only the method has model.temperature (0.04)" in text
 
 
 def test_frozen_detectors_are_compared_only_if_the_frozen_network_differs(add_run, runs):

@@ -14,7 +14,7 @@ from dfc.experiments.report.ood_tables import by_kind
 from dfc.experiments.report.shift_tables import by_shift
 from dfc.experiments.report.statistics import over_datasets, paired_change, paired_seeds
 from dfc.experiments.report.study import Study
-from dfc.experiments.report.table import PAIRED, Cell, Difference, Row, Table, change_cell, figure_cell
+from dfc.experiments.report.table import NOT_SET, PAIRED, Cell, Difference, Row, Table, change_cell, figure_cell
 from dfc.experiments.report.variants import as_text, differing_keys, shown_values
 from dfc.runs.settings import Settings
 
@@ -155,7 +155,7 @@ def _differing(ours: Settings, theirs: Settings) -> Iterator[tuple[str, str, str
     def text(settings: Settings, key: str) -> str:
         is_of_another_class = key.startswith("model.") and key not in settings.values
         values = {} if is_of_another_class else shown_values(settings)
-        return as_text(values[key]) if key in values else "not set"
+        return as_text(values[key]) if key in values else NOT_SET
 
     for key in (*differing_keys(ours, theirs), *_OUTSIDE_THE_HASH):
         if key != "method" and text(ours, key) != text(theirs, key):

@@ -13,6 +13,7 @@ from dfc.experiments.report.labels import label, rank
 _NOISE = 1e-9  # of floating point, which must not pass for a change
 PRINTED_METRICS = ("fpr95", "auroc", "oscr", "accuracy", "false_alarms", "shift_auroc")
 PAIRED = "Changes are paired by seed, with 95% t intervals; bold ones exclude zero."
+NOT_SET = "not set"
 _CHOSEN = "† marks the variant with the highest validation accuracy."
 Row = dict[str, Any]
 
@@ -56,6 +57,9 @@ class Difference(NamedTuple):
     baseline: str
 
     def __str__(self) -> str:
+        if NOT_SET in (self.own, self.baseline):
+            side, value = ("baseline", self.baseline) if self.own == NOT_SET else ("method", self.own)
+            return f"only the {side} has {self.setting} ({value})"
         return f"{self.setting} is {self.own}, against {self.baseline}"
 
 
