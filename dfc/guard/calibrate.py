@@ -14,7 +14,7 @@ from dfc.data.images import texts
 from dfc.data.manifest import BLANK, JUNK, NO_FLAG, are_junk
 from dfc.errors import DfcError
 from dfc.guard.build import rebuild
-from dfc.guard.diagnosis import Seen, are_too_many, has_shifted
+from dfc.guard.diagnosis import Change, Seen, are_too_many, diagnose
 from dfc.guard.inputs import Encoded
 from dfc.guard.junk import JunkChoice, can_pay_for, count_fixed_alarms, log_flags, settle_junk
 from dfc.guard.screening import without_learnt
@@ -69,15 +69,13 @@ def calibrate(state: GuardState, batch: Encoded, rate: float, junk: JunkChoice) 
 
 
 def _of_known_classes(state: GuardState, batch: Encoded) -> Encoded:
-    """Labels that name no class are set aside. Beside labels that do, they mark images that must not be accepted."""
+    """A guard with one class or none has no use for labels. For any other, they tell what must not be accepted."""
     is_known = np.isin(batch.found.labels, state.classes)
-    if not is_known.any():
+    if not is_known.any() and (len(state.classes) < 2 or batch.found.classes == [NO_CLASS]):
         return batch.labelled([NO_CLASS] * len(batch))
-    log.info(
-        f"These images have labels, of {len(set(batch.found.labels[is_known])):,} known class(es), which are used."
-    )
-    reason = "have no label of a known class, while the others do. `dfc guard update` teaches new classes"
-    return batch.without(~is_known, reason)
+    batch = batch.without(~is_known, "have no label of a known class. `dfc guard update` teaches new classes")
+    log.info(f"These images have labels, of {len(batch.found.classes):,} known class(es), which are used.")
+    return batch
 
 
 def _labels_of(state: GuardState, batch: Encoded) -> Tensor | None:
@@ -158,7 +156,7 @@ def _is_changed(state: GuardState, batch: Encoded) -> bool:
     alarms = int((state.scorer.rank(scored) <= state.false_alarm_rate).sum())
     has_more_alarms = are_too_many(state, alarms, len(images), state.false_alarm_rate)
     seen = Seen(state.scorer.frozen(images), scored.labels, scored.scores)
-    if has_shifted(state, seen, has_more_alarms=has_more_alarms):
+    if diagnose(state, seen, has_more_alarms=has_more_alarms) is Change.SHIFT:
         return True
     if images.labels is None or state.calibration.labels is None:
         return images.labels is not None and has_more_alarms
