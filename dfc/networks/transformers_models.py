@@ -70,7 +70,7 @@ def own_classifier(name: str, file: WeightsFile, architecture: dict[str, Any], c
     """The whole model as transformers builds it, if it has a class for that."""
     config = _resolve(name, _shape_alone(architecture["config"]))[1]
     config.num_labels = classes
-    model_class = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(config), None)
+    model_class: Any = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(config), None)
     model_class = model_class[0] if isinstance(model_class, tuple) else model_class
     if model_class is None:
         return None

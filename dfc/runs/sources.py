@@ -83,7 +83,7 @@ def _imported_by(tree: ast.AST, module: str, file: Path) -> Iterator[str]:
                     origin = importlib.util.resolve_name("." * level + (origin or ""), package)
                     yield from (f"{origin}.{alias.name}" for alias in aliases)
             case ast.Assign(targets=[ast.Name(id="__all__")], value=ast.List(elts=names) | ast.Tuple(elts=names)):
-                yield from (f"{module}.{name.value}" for name in names if isinstance(name, ast.Constant))
+                yield from (f"{module}.{name.value!s}" for name in names if isinstance(name, ast.Constant))
             case ast.Call(func=ast.Name(id=called) | ast.Attribute(attr=called), args=given) if called in _IMPORTERS:
                 if given and isinstance(given[0], ast.Constant):
                     with suppress(ImportError):

@@ -58,7 +58,7 @@ class Command(LightningCLI):
     def __init__(self, name: str, flags: layering.Flags, base: Settings | None = None) -> None:
         self.name, self.flags = name, flags
         self._left_out: set[str] = set()
-        saved = base and layering.Flag("--config", base.text, base.values)
+        saved = None if base is None else layering.Flag("--config", base.text, base.values)
         self._layers = with_presets(flags, is_fit=name == "fit", saved=saved)
         logging.getLogger("lightning.fabric.utilities.seed").setLevel(logging.WARNING)
         super().__init__(

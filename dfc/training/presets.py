@@ -84,8 +84,8 @@ def _method_of(layers: Flags, classes: Mapping[str, type | None]) -> tuple[_Meth
         method, place = _nearest_shipped(layers, classes), last_place(layers, _CLASS)
         if last_value(layers, "method") == method.name:
             place = max(place, last_place(layers, "method"))
-    quick = next((layer.recipes["quick_recipe"] for layer in reversed(layers) if "quick_recipe" in layer.recipes), {})
-    return replace(method, quick_recipe=method.quick_recipe | _values(quick)), place
+    quick = [layer.recipes["quick_recipe"] for layer in layers if "quick_recipe" in layer.recipes] or [{}]
+    return replace(method, quick_recipe=method.quick_recipe | _values(quick[-1])), place
 
 
 def _nearest_shipped(layers: Flags, classes: Mapping[str, type | None]) -> _Method:

@@ -123,7 +123,7 @@ class _Estimator:
         shifted = len(values.get("ood.shifts") or ()) * SHARES["test"] * images.dataset
         evaluated = images.dataset - (0 if has_ood else images.train) + sum(sets.values()) + shifted
         frozen = self._filter(ood.filter_model, ood.filter_image_size) if has_ood else _Network(0, 0, 0, 0)
-        for name, size in {dataset: images.dataset + round(shifted), **sets}.items():
+        for name, size in [(dataset, images.dataset + round(shifted)), *sets.items()]:
             pixels = size * 3 * data.image_size**2
             stored = size * frozen.features_bytes + (pixels if pixels <= data.max_store_gb * 1e9 else 0)
             total.cached[name] = max(total.cached.get(name, (0, 0, 0)), (size, size * frozen.reading_seconds, stored))
