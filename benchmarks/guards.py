@@ -118,6 +118,8 @@ def measure(guard: Guard, known: Features, unknown: Features, outside: list[Feat
         foreign = torch.cat([other.kinds for other in others])
         shares["outside as foreign"] = (foreign[foreign > 0] == 2).double().mean()
         shares["FPR@95 out"] = np.mean([fpr95(tested.scores.numpy(), other.scores.numpy()) for other in others])
+    if guard.state.forecast is None:
+        return {name: 100 * float(share) for name, share in shares.items()}
     forecast = guard.evaluate().query("kind == 'unknown' and rate == @guard.false_alarm_rate")["alarms"] / 100
     if len(forecast) and not guard.state.is_tuned:
         shares |= {"forecast": forecast.iloc[0], "its error": abs(forecast.iloc[0] - caught)}

@@ -29,8 +29,7 @@ class ChangedImages(Images):
     @classmethod
     def varied(cls, originals: Images, rows: np.ndarray, kinds: Collection[str], side: int) -> Self:
         """A random copy for each of the `rows`, which may repeat, for a network that sees `side` pixels."""
-        turns = [np.count_nonzero(rows[:place] == row) for place, row in enumerate(rows)]
-        recipes = [f"{sorted(kinds)} {side} {turn}" for turn in turns]
+        recipes = [f"{sorted(kinds)} {side} {place}" for place in range(len(rows))]
         return cls._of(originals, rows, recipes, _Variation(tuple(kinds), 2 * side), 2 * side)
 
     @classmethod
@@ -44,7 +43,8 @@ class ChangedImages(Images):
 
     def open(self, index: int, draft_side: int | None = None) -> Image.Image:
         image = self.originals.open(self.locations[index], self.draft_side)
-        return self.change(image, np.random.default_rng(int(self.digests[index], 16)))
+        # Drawn by position, so that the same pictures in another file format get the same changes.
+        return self.change(image, np.random.default_rng(index))
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from dfc.ood.conformal import check_enough, images_needed
 from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
 from dfc.ood.remoteness import OTHER_DOMAIN, Foreign
-from dfc.ood.scenes import one_of_each
+from dfc.ood.scenes import find_scenes, one_of_each
 from dfc.ood.shift import LEVEL
 from dfc.prepare.checks.foreign import flag_foreign
 
@@ -132,7 +132,11 @@ def _check_is_same_domain(state: GuardState, batch: Encoded) -> None:
 
 def _scenes_to_learn(state: GuardState, batch: Encoded, rate: float, junk_share: float) -> np.ndarray:
     """[N] all false if too few would be. Scenes are drawn blindly, so those that calibrate are a fair sample."""
-    firsts = np.random.RandomState(0).permutation(one_of_each(batch.manifest.scenes))
+    scenes, random = batch.manifest.scenes, np.random.RandomState(0)
+    # A class that was seen on one visit passes for many scenes beside its own images, but not beside the others.
+    visits = find_scenes(batch.frozen, np.zeros(len(batch)), scenes) if batch.manifest.has_related else scenes
+    firsts = random.permutation(one_of_each(scenes))
+    firsts = firsts[random.permutation(len(batch))[visits[firsts]].argsort(kind="stable")]
     # So many give a whole number of alarming ranks, which leaves none of the rate unused.
     ranks = max(1, math.floor(rate * (_CALIBRATING_SHARE * len(firsts) + 1)))
     count = max(images_needed(rate), math.ceil(round(ranks / rate, 6)) - 1)
@@ -143,8 +147,8 @@ def _scenes_to_learn(state: GuardState, batch: Encoded, rate: float, junk_share:
         labels = (state.scorer.examine(batch.features).labels if labels is None else labels)[firsts]
         for label in torch.nonzero(labels.bincount() >= images_needed(rate))[:, 0]:
             count = max(count, 1 + int(torch.nonzero(labels == label)[images_needed(rate) - 1]))
-    learnt = firsts[count:] if len(firsts) - count >= _FEWEST_LEARNT else firsts[:0]
-    return np.isin(batch.manifest.scenes, batch.manifest.scenes[learnt])
+    is_learnt = ~np.isin(visits, visits[firsts[:count]])
+    return is_learnt & (len(set(scenes[is_learnt])) >= _FEWEST_LEARNT)
 
 
 def _is_changed(state: GuardState, batch: Encoded) -> bool:

@@ -57,7 +57,7 @@ def read_csv(
     rows = _read_rows(table, group_column)
     folders = {key: remembered_folder(key) for key in {row.folder_id for row in rows if image_root is None}}
     rows = [row._replace(file=folders.get(row.folder_id, "") + row.file) if row.file else row for row in rows]
-    if flat_label is not None and all(row.folder_id and not row.label for row in rows):  # the audit of a flat folder
+    if flat_label is not None and rows and not any(row.label for row in rows):  # as the audit of a flat folder saves
         found = _collect(table, [row._replace(label="images") for row in rows], image_root)
         return replace(found, labels=texts([flat_label] * len(found.labels)))
     return _collect(table, rows, image_root)
