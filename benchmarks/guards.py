@@ -4,11 +4,12 @@ A folder of classes gives several guards at 112 px, each with another third of t
 images of which a fifth of the known ones are tested. A folder of runs gives each run's own guard. The out-of-domain
 sets come from DFC_DATA. `--show` chooses the table:
 
-    untrained   the guard as `dfc guard fit` makes it; then its rate on related images, beside independent ones
+    untrained   the guard as `dfc guard fit` makes it
     shifts      false alarms under small changes, and the catch of camera faults, with and without tolerance
     rejects     the catch of later unknown images, after a few were rejected
-    small       what it costs to protect a small class and a taught one
-    discover    what `discover` finds of one new class, on the images as they are and on augmented copies
+    related     the rate of strict guards on related images, beside independent ones
+    small       what it costs a strict guard to protect a small class and a taught one
+    discover    what a strict guard discovers of one new class, on the images as they are and on augmented copies
     recipes     ways of tuning, on equal splits
     tuned       `--tune` beside the frozen network, with `discover` and `update` on both
 """
@@ -45,7 +46,7 @@ from dfc.runs.folder import RunFolder
 
 OUTSIDE = ("mnist", "cifar10", "cifar100", "tin", "texture", "chest")
 IMAGES, OUTSIDE_IMAGES, SIZE, DRAWS = 2400, 100, 112, 3
-SMALL_CLASS, TAUGHT, REJECTS, SHIFTED, FAULTY = 20, 30, 15, 70, 8  # images
+SMALL_CLASS, TAUGHT, REJECTS, SHIFTED, FAULTY = 20, 30, 15, 50, 6  # images
 _TOLERATING = {"Strict": (), "Tolerant": TOLERANCES}
 _RECIPES = {
     "Half the patches": ("flip_zoom", 0.5),
@@ -187,7 +188,7 @@ def with_rejects(draw: Draw, outsiders: int) -> Figures:
 def with_and_without_scenes(draw: Draw) -> Figures:
     figures: Figures = {}
     for name, is_grouped in (("scenes", True), ("no scenes", False)):
-        guard = draw.fit(group_near_duplicates=is_grouped)
+        guard = draw.fit(group_near_duplicates=is_grouped, tolerate="none")
         own = measure(guard, read(guard, draw.tested), read(guard, draw.unknown), [])
         figures |= {f"{figure}, {name}": own[figure] for figure in ("false alarms", "caught at exactly 5%")}
     return figures
@@ -197,12 +198,15 @@ def small_class(draw: Draw) -> Figures:
     """Each known class is as likely to be the small one. The catch is of the held-out classes."""
     name = draw.given.classes[draw.seed % len(draw.given.classes)]
     own, others = np.flatnonzero(draw.given.labels == name), np.flatnonzero(draw.given.labels != name)
-    without = draw._replace(given=draw.given.take(others)).fit()
+    without = draw._replace(given=draw.given.take(others)).fit(tolerate="none")
     with tempfile.TemporaryDirectory() as scratch:
         taught = without.update(listing_of(draw.given.take(own[:SMALL_CLASS]), scratch))
-    small = draw._replace(given=draw.given.take(np.concatenate([others, own[:SMALL_CLASS]]))).fit()
+    small = draw._replace(given=draw.given.take(np.concatenate([others, own[:SMALL_CLASS]]))).fit(tolerate="none")
     later, unknown = read(small, draw.given.take(own[SMALL_CLASS:])), read(small, draw.unknown)
-    figures = {"caught, whole class": alarms(draw.fit(), unknown), "caught, no such class": alarms(without, unknown)}
+    figures = {
+        "caught, whole class": alarms(draw.fit(tolerate="none"), unknown),
+        "caught, no such class": alarms(without, unknown),
+    }
     for kind, guard in (("small", small), ("taught", taught)):
         figures |= {f"rejected, {kind}": alarms(guard, later), f"caught, {kind}": alarms(guard, unknown)}
     return figures
@@ -232,7 +236,7 @@ def tuned(draw: Draw, outsiders: int, **options: Any) -> Figures:
 
 def discovered(draw: Draw) -> Figures:
     """In a batch of all the known test images, and half as many of one new class. A refusal finds nothing."""
-    guard, new = draw.fit(), np.flatnonzero(draw.unknown.labels == draw.unknown.classes[0])
+    guard, new = draw.fit(tolerate="none"), np.flatnonzero(draw.unknown.labels == draw.unknown.classes[0])
     known = len(draw.tested.labels)
     batch = [*map(draw.tested.images.path, range(known)), *map(draw.unknown.images.path, new[: known // 2])]
     try:
@@ -283,10 +287,11 @@ def measure_folder(folder: Path, arguments: argparse.Namespace) -> Iterator[tupl
             for speed in arguments.speeds:
                 options = {"tune": True, "speed": speed, "filter_image_size": arguments.size}
                 yield f"Tuned, {speed}", folder.name, tuned(draw, arguments.outside, **options)
+    elif arguments.show == "untrained":
+        yield from (("Untrained", folder.name, untrained(draw, outsiders=arguments.outside)) for draw in draws)
     elif arguments.true_groups:
         yield from (("Related images", folder.name, with_and_without_scenes(draw)) for draw in draws)
     else:
-        yield from (("Untrained", folder.name, untrained(draw, outsiders=arguments.outside)) for draw in draws)
         yield from (("Independent images", folder.name, with_and_without_scenes(draw)) for draw in draws)
         with tempfile.TemporaryDirectory() as scratch:
             copies = augmented_copies(whole, Path(scratch))
@@ -299,7 +304,7 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument(
         "--show",
-        choices=("untrained", "shifts", "rejects", "small", "discover", "recipes", "tuned"),
+        choices=("untrained", "shifts", "rejects", "related", "small", "discover", "recipes", "tuned"),
         default="untrained",
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=range(DRAWS), help="one for each draw")
