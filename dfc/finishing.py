@@ -17,7 +17,7 @@ from dfc.guard.report_card import report_card
 from dfc.guard.state import GuardState
 from dfc.ood.suite import Suite
 from dfc.runs.folder import RunFolder, checksums_of
-from dfc.runs.record import Record
+from dfc.runs.record import RunRecord
 from dfc.runs.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def conclude(
     return Conclusion(outcome, guard)
 
 
-def save_run(folder: RunFolder, settings: Settings, record: Record, conclusion: Conclusion) -> Record:
+def save_run(folder: RunFolder, settings: Settings, record: RunRecord, conclusion: Conclusion) -> RunRecord:
     """Replace a run's results, and return its new record.
 
     What would disagree with the new config goes before that is written. A kill leaves the run unfinished, and the next

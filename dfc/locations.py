@@ -8,8 +8,8 @@ from pathlib import Path
 
 import platformdirs
 
+from dfc.common.locks import locked
 from dfc.errors import DfcError
-from dfc.locks import locked
 
 
 def data_root() -> Path:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from dfc.csv_cells import as_cell
+from dfc.common.csv_cells import as_cell
+from dfc.common.files import write_file
+from dfc.common.locations import turn_at
 from dfc.errors import DfcError
-from dfc.files import write_file
-from dfc.locations import turn_at
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from dfc.common import locks
 
-from dfc import locks
 from dfc.errors import DfcError
 from dfc.runs.folder import RunFolder
 
@@ -18,7 +18,7 @@ HOLDER = f"""
 import fcntl, pathlib, socket, sys
 def flock(*_): raise OSError({errno.ENOSYS}, "no flock")
 fcntl.flock, socket.gethostname = flock, lambda: "another-host"
-from dfc import locks
+from dfc.common import locks
 locks.LEASE_SECONDS = {LEASE_SECONDS}
 with locks.locked(pathlib.Path(sys.argv[1])):
     print(flush=True)

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from dfc.ood.matmul import gram, product, use_fast_products
 from torch import nn
 
 from dfc.data.images import ArrayImages
@@ -14,12 +15,11 @@ from dfc.data.pixels.store import Pixels
 from dfc.features.encoder import DomainEncoder
 from dfc.features.indexed import encode
 from dfc.features.sets import ImageSet
-from dfc.matmul import gram, product, use_fast_products
 
 
 @pytest.fixture(autouse=True)
 def onednn_on_any_cpu(monkeypatch):
-    monkeypatch.setattr("dfc.matmul._HAS_ONEDNN", torch.backends.mkldnn.is_available())
+    monkeypatch.setattr("dfc.ood.matmul._HAS_ONEDNN", torch.backends.mkldnn.is_available())
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ from dfc.evaluation.shifted import changed_set, site_set
 from dfc.features import ranks
 from dfc.features.encoder import DomainEncoder, Encoders
 from dfc.features.sets import ImageSet
-from dfc.finishing import Conclusion, conclude, save_guard
+from dfc.guard.finishing import Conclusion, conclude, save_guard
 from dfc.guard.from_run import RunNetworks
 from dfc.models.own import encoder_of, model_config_of
 from dfc.models.own_check import check_evaluation_matches_validation
@@ -36,7 +36,7 @@ from dfc.ood.precision import full_precision
 from dfc.runs.checkpoints import read_checkpoint
 from dfc.runs.features import FeatureStore
 from dfc.runs.folder import RunFolder
-from dfc.runs.record import Record
+from dfc.runs.record import RunRecord
 from dfc.runs.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class RunOwner(Callback):
 
     folder: RunFolder
     settings: Settings
-    earlier: Record | None = None  # the folder's record from before the command
+    earlier: RunRecord | None = None  # the folder's record from before the command
 
     def keep(self, conclusion: Conclusion) -> None:
         """Save the results. Only rank 0 is asked to."""

@@ -3,8 +3,8 @@
 import os
 
 from dfc.cli.parsing import Parser
+from dfc.common.extras import require
 from dfc.errors import DfcError
-from dfc.extras import require
 from dfc.training.wandb_session import locate
 
 

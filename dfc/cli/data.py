@@ -8,8 +8,8 @@ from typing import Any
 
 import dfc
 from dfc.cli.parsing import Parser
+from dfc.common.files import check_exists
 from dfc.errors import DfcError
-from dfc.files import check_exists
 
 
 def main(argv: list[str]) -> int:
@@ -99,10 +99,10 @@ def _audit(arguments: argparse.Namespace) -> None:
 
 
 def _list(_: argparse.Namespace) -> None:
+    from dfc.common.locations import data_root
     from dfc.data.sources.catalogue import DATASETS
     from dfc.data.sources.download import archives_in
     from dfc.data.sources.ood_sets import OOD_SETS
-    from dfc.locations import data_root
 
     print(f"Data root: {data_root().absolute()}")
     for heading, entries in (("Training datasets", DATASETS), ("Out-of-domain sets (in ood/)", OOD_SETS)):

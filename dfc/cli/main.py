@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 
 import dfc
+from dfc.common.job import run_as_rank
 from dfc.errors import DfcError, UsageError, suggestion
-from dfc.job import run_as_rank
 
 _TRAINER_COMMANDS = {
     "fit": "train, then evaluate the best checkpoint",

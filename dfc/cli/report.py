@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 
 from dfc.cli.parsing import Parser
+from dfc.common.outputs import check_folder
 from dfc.experiments.report.choices import Choices
 from dfc.experiments.report.found import find_runs
 from dfc.experiments.report.labels import METRICS
-from dfc.outputs import check_folder
 
 
 def main(argv: list[str]) -> int:

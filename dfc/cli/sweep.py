@@ -12,10 +12,10 @@ from contextlib import closing
 from pathlib import Path
 
 from dfc.cli.parsing import Parser
+from dfc.common.extras import require
 from dfc.errors import DfcError
 from dfc.experiments.sweep.grid import Grid, Job
 from dfc.experiments.sweep.launch import Ending, last_line, plan_slots, run_here, visible_gpus
-from dfc.extras import require
 from dfc.runs.settings import dropping_notice
 from dfc.training.wandb_session import upload_command
 

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from dfc.common.locations import cache_root, unusable_cache
+from dfc.common.locks import locked
 from dfc.errors import DfcError
-from dfc.locations import cache_root, unusable_cache
-from dfc.locks import locked
 
 if sys.platform != "win32":
     import fcntl

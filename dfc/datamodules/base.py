@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset
 
+from dfc.common.devices import sent_to
 from dfc.data.batch import Batch
 from dfc.data.collection import Collection, describe_skipped
 from dfc.data.images import Images
@@ -27,7 +28,6 @@ from dfc.data.readers.loaders import Normalisation
 from dfc.data.sources.catalogue import DATASETS
 from dfc.data.splits.stratified import choose_held_out
 from dfc.datamodules.sampling import GlobalBatches, RepeatedBatches, ShuffledBatches
-from dfc.devices import sent_to
 from dfc.errors import DfcError
 from dfc.features import ranks
 from dfc.features.encoder import Encoder

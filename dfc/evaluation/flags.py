@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
-from dfc.configs import read_yaml
 from dfc.errors import DfcError, UsageError, parsing_error, suggestion
 from dfc.evaluation.settings import EvaluationSettings
+from dfc.runs.configs import read_yaml
 from dfc.runs.settings import Settings
 
 

@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from dfc.csv_cells import from_cell
+from dfc.common.csv_cells import from_cell
+from dfc.common.outputs import csv_text
 from dfc.evaluation import meter, shift_table
 from dfc.ood.results import IN_TARGET, summarise
-from dfc.outputs import csv_text
 from dfc.runs.folder import RESULTS, RunFolder
 from dfc.runs.record import KEYS
 

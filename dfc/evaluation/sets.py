@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
+from dfc.common.locations import data_root
 from dfc.data.collection import describe_skipped
 from dfc.data.images import content_hash
 from dfc.data.manifest import Manifest
@@ -18,7 +19,6 @@ from dfc.errors import DfcError
 from dfc.evaluation.settings import PART_NAMES, EvaluationSettings
 from dfc.evaluation.shifted import site_fingerprint
 from dfc.features.sets import ImageSet, Listing
-from dfc.locations import data_root
 from dfc.ood.results import SHIFT_PREFIX
 
 log = logging.getLogger(__name__)

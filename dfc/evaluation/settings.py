@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from dfc.common.locations import data_root
 from dfc.data.images import Images
 from dfc.data.manifest import PARTS
 from dfc.data.pixels.changes import SHIFTS
@@ -11,7 +12,6 @@ from dfc.data.readers.tables import read_ood_list
 from dfc.data.sources.ood_sets import OOD_SETS, TUNING_SET, load_ood_folder, load_ood_set
 from dfc.errors import DfcError, suggestion
 from dfc.features.encoder import DomainEncoder, Precision
-from dfc.locations import data_root
 from dfc.networks import dinov2
 from dfc.ood.conformal import images_needed
 from dfc.ood.detector import Detector

@@ -9,14 +9,14 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from dfc.common.locations import cache_folder, cache_root, data_root
+from dfc.common.locks import locked
 from dfc.data.pixels.ahead import SHARED_MEMORY
 from dfc.data.sources.catalogue import DATASETS
 from dfc.data.sources.ood_sets import OOD_SETS
 from dfc.errors import DfcError
 from dfc.experiments import trials
 from dfc.experiments.collective import sum_over_processes
-from dfc.locations import cache_folder, cache_root, data_root
-from dfc.locks import locked
 from dfc.networks import dinov2
 from dfc.networks.weights import find_weights
 from dfc.training.wandb_session import account

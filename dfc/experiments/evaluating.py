@@ -15,7 +15,7 @@ from dfc.evaluation.outcome import Outcome
 from dfc.evaluation.stored import StoredFeatures
 from dfc.experiments.run import stored_features
 from dfc.features.encoder import Device, Encoders, choose_device
-from dfc.finishing import conclude, save_run
+from dfc.guard.finishing import conclude, save_run
 from dfc.guard.from_run import RunNetworks
 from dfc.ood.precision import full_precision
 from dfc.runs.checkpoints import read_checkpoint

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from dfc.common.locations import cache_folder
 from dfc.data.cache import make_room, mark_used
 from dfc.errors import DfcError
 from dfc.features.tensor_file import DamagedFile, read_about, read_tensors, write_tensors
-from dfc.locations import cache_folder
 from dfc.ood.features import Spaces
 
 

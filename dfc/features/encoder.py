@@ -15,12 +15,12 @@ from dfc.data.pixels.mapping import PixelMapping
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.errors import DfcError
 from dfc.features.cache import FeatureCache
-from dfc.matmul import use_fast_products
 from dfc.networks.backbone import Backbone
 from dfc.networks.classifier import Classifier
 from dfc.networks.layers import Readout, has_layers, read_layers
 from dfc.networks.weights import find_weights
 from dfc.ood.features import Features, Head, Spaces
+from dfc.ood.matmul import use_fast_products
 
 log = logging.getLogger(__name__)
 

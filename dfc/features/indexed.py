@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from dfc.common.devices import sent_to
+from dfc.common.progress import progress_bar
 from dfc.data.collection import positions_by_key
 from dfc.data.images import content_hash
 from dfc.data.pixels.ahead import read_ahead
 from dfc.data.pixels.augmentation import to_float
-from dfc.devices import sent_to
 from dfc.errors import DfcError
 from dfc.features import ranks
 from dfc.features.cache import FeatureCache, Shard
@@ -24,7 +25,6 @@ from dfc.features.sets import ImageSet
 from dfc.networks.modes import evaluating
 from dfc.ood.features import Features, Spaces
 from dfc.ood.precision import full_precision
-from dfc.progress import progress_bar
 
 _SHARD_IMAGES = 1024  # the most work that a kill can lose
 

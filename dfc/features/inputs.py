@@ -11,13 +11,13 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageFile
 
+from dfc.common.files import check_exists
 from dfc.data.pixels.decoding import read_image, to_rgb
 from dfc.data.pixels.mapping import PixelMapping, follows_tags
 from dfc.data.pixels.raster import Raster, UnreadableImage
 from dfc.data.pixels.video import read_video
 from dfc.data.readers.listing import describe_ignored, is_video_name, list_images
 from dfc.errors import DfcError
-from dfc.files import check_exists
 
 log = logging.getLogger(__name__)
 

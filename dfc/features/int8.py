@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dfc.common.extras import require
 from dfc.data.images import content_hash
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.errors import DfcError
-from dfc.extras import require
 from dfc.features.cache import FeatureCache
 from dfc.features.encoder import DomainEncoder, Encoder
+from dfc.features.onnx_session import open_session
 from dfc.networks import graphs
 from dfc.networks.layers import Readout
-from dfc.onnx_session import open_session
 from dfc.ood.features import Spaces
 
 SPACES = ("domain", "layers")

@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from dfc.common.files import replacing
 from dfc.errors import DfcError
-from dfc.files import replacing
 
 
 class DamagedFile(DfcError):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dfc.common.progress import progress_bar
 from dfc.data.collection import fixed_sample
 from dfc.guard.allowances import Scored
 from dfc.guard.forecast import Trial, fit_detectors, forecast, leave_classes_out, validation_split
@@ -20,7 +21,6 @@ from dfc.ood.conformal import check_enough, images_needed
 from dfc.ood.features import Features, required
 from dfc.ood.precision import full_precision
 from dfc.ood.remoteness import FARTHEST_CLASS, OTHER_DOMAIN
-from dfc.progress import progress_bar
 
 log = logging.getLogger(__name__)
 

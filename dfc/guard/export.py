@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from dfc.common.extras import require
+from dfc.common.files import refuse_foreign, write_file
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.errors import DfcError
-from dfc.extras import require
 from dfc.features.encoder import Encoders
 from dfc.features.int8 import PLACEHOLDER, Int8Network
-from dfc.files import refuse_foreign, write_file
 from dfc.guard.exported import FORMAT_VERSION, VIEWS
 from dfc.guard.state import GuardState
 from dfc.guard.verdicts import DECISIONS

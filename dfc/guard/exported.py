@@ -18,9 +18,9 @@ from dfc.data.pixels.raster import UnreadableImage
 from dfc.data.pixels.threads import CORES, map_in_threads
 from dfc.errors import DfcError
 from dfc.features import inputs
+from dfc.features.onnx_session import open_session
 from dfc.guard.blank import stored_rule
 from dfc.guard.verdicts import DECISIONS, UNREADABLE, Verdict
-from dfc.onnx_session import open_session
 
 FORMAT_VERSION = 3  # earlier readers know neither its rule for blank frames nor its pixel mapping
 # The graph adds this constant, all zeros, to the images that it has resized. Declared as an input, and given with a

@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dfc.common.files import write_file
+from dfc.common.locations import cache_root
 from dfc.data.collection import fixed_sample
 from dfc.data.images import content_hash
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.readers.listing import list_images
 from dfc.features.sets import ImageSet, Listing
-from dfc.files import write_file
-from dfc.locations import cache_root
 from dfc.ood.neighbours import unit
 
 _MOST_IMAGES = 20_000

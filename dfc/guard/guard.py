@@ -9,11 +9,11 @@ from typing import Any, Self
 import pandas as pd
 from torch import nn
 
+from dfc.common.files import check_exists
 from dfc.data.pixels.changes import TOLERANCES
 from dfc.data.pixels.preprocessing import shows_whole
 from dfc.errors import DfcError
 from dfc.features.encoder import Device, DomainEncoder, Encoders, choose_device
-from dfc.files import check_exists
 from dfc.guard import storage
 from dfc.guard.accepting import Acceptance, check_max_error
 from dfc.guard.calibrate import calibrate

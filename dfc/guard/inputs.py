@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from dfc.common.progress import progress_bar
 from dfc.data.collection import Collection, describe_skipped
 from dfc.data.images import ArrayImages, FeatureRows, texts
 from dfc.data.manifest import BLANK, Manifest
@@ -33,7 +34,6 @@ from dfc.ood.detectors.fused import frozen_space
 from dfc.ood.features import Features, as_tensor
 from dfc.prepare.checks.labels import class_named, spelt_alike
 from dfc.prepare.checks.scenes import group_scenes
-from dfc.progress import progress_bar
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from dfc.common.progress import progress_bar
 from dfc.errors import DfcError
 from dfc.features.inputs import is_single
 from dfc.features.streaming import Frame, stream_features
@@ -16,7 +17,6 @@ from dfc.guard.state import GuardState
 from dfc.guard.verdicts import DECISIONS, UNREADABLE, Verdict
 from dfc.ood.features import Features, as_tensor
 from dfc.ood.precision import full_precision
-from dfc.progress import progress_bar
 
 Item = TypeVar("Item")
 

@@ -15,9 +15,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from dfc.common.files import refuse_foreign, write_file
+from dfc.common.locations import turn_at
 from dfc.errors import DfcError
 from dfc.features.encoder import Device, choose_device
-from dfc.files import refuse_foreign, write_file
 from dfc.guard import legacy
 from dfc.guard.blank import stored_rule
 from dfc.guard.gallery import Gallery
@@ -25,7 +26,6 @@ from dfc.guard.networks import States, build_encoders, describe_encoders
 from dfc.guard.results import EvaluationResult
 from dfc.guard.scorer import Scorer
 from dfc.guard.state import Examples, GuardState
-from dfc.locations import turn_at
 from dfc.ood.detectors.fused import DOMAIN_TERM, Fused
 from dfc.ood.features import Features
 from dfc.ood.suite import make_detector

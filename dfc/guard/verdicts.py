@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from dfc.csv_cells import as_cell
+from dfc.common.csv_cells import as_cell
+from dfc.common.files import refuse_foreign, replacing
 from dfc.data.readers.listing import as_text
 from dfc.errors import DfcError
-from dfc.files import refuse_foreign, replacing
 
 KINDS = ("known", "unknown_class", "out_of_domain")
 UNREADABLE, UNSURE = "unreadable", "unsure"

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dfc.common.devices import sent_to
 from dfc.data.batch import Batch
-from dfc.devices import sent_to
 from dfc.errors import DfcError
 from dfc.models import insure_losses as terms
 from dfc.models.base import ClassifierModule, OptimizerName, Task

@@ -7,8 +7,8 @@ fields of `Inputs`; the other keys belong to that library's module.
 import json
 from typing import Any
 
+from dfc.common.extras import require
 from dfc.errors import DfcError
-from dfc.extras import require
 from dfc.networks import hub, timm_models
 from dfc.networks.names import is_built_in
 

@@ -7,8 +7,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from dfc.common.extras import require
 from dfc.errors import DfcError
-from dfc.extras import require
 from dfc.networks import timm_models
 from dfc.networks.architecture import describe
 from dfc.networks.inputs import Inputs

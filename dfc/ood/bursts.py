@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dfc.matmul import product
 from dfc.ood import kernel
+from dfc.ood.matmul import product
 
 _WIDTH = 512  # a random projection this wide keeps squared distances to about 6%
 _MOST_KNOWN, _REMEMBERED, _CHUNK = 1024, 4096, 256

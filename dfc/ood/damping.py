@@ -6,9 +6,9 @@ changed copies differ from their originals with variance v is multiplied by 1 / 
 
 from torch import Tensor
 
-from dfc.matmul import product
 from dfc.ood.detector import StatefulModule
 from dfc.ood.geometry import leading_directions, spread_of
+from dfc.ood.matmul import product
 
 _DIRECTIONS, _STRENGTH = 256, 2.0
 

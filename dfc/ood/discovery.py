@@ -4,10 +4,10 @@ import torch
 from scipy.cluster import hierarchy
 from torch import Tensor
 
-from dfc.matmul import product
 from dfc.ood import kernel
 from dfc.ood.geometry import Geometry
 from dfc.ood.held_out import outputs_without_neighbours
+from dfc.ood.matmul import product
 
 NO_GROUP = 0
 

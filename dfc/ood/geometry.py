@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dfc.matmul import product
 from dfc.ood import kernel
 from dfc.ood.detector import StatefulModule
+from dfc.ood.matmul import product
 
 _DIRECTIONS = 128
 _SPARE_DIRECTIONS, _POWER_STEPS = 32, 2  # of the range finder (Halko et al. 2011)

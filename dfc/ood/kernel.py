@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dfc.matmul import gram, product
+from dfc.ood.matmul import gram, product
 
 MOST_LANDMARKS = 4096
 CHUNK = 2048  # images whose kernel rows are held at a time

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dfc.errors import DfcError
-from dfc.matmul import product
+from dfc.ood.matmul import product
 
 _QUERY_CHUNK = 4096
 _BANK_ELEMENTS = 1 << 25  # 128 MB of the bank is normalised at a time

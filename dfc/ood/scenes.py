@@ -14,9 +14,9 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 from torch.nn import functional
 
-from dfc.matmul import product
 from dfc.ood import kernel
 from dfc.ood.geometry import leading_directions
+from dfc.ood.matmul import product
 from dfc.ood.precision import full_precision
 
 _FEWEST_IMAGES = 10

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dfc.common.locations import cache_root, turn_at
 from dfc.data.collection import Collection
 from dfc.data.manifest import NO_FLAG, Manifest
 from dfc.features import ranks
 from dfc.features.encoder import Encoder, Encoders, choose_device
 from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
-from dfc.locations import cache_root, turn_at
 from dfc.ood.detectors.fused import frozen_space
 from dfc.ood.precision import full_precision
 from dfc.ood.remoteness import find_foreign

@@ -10,12 +10,12 @@ from typing import Any
 
 from PIL import Image
 
+from dfc.common.files import refuse_foreign, write_file
 from dfc.data.collection import positions_by_key
 from dfc.data.pixels.raster import UnreadableImage
 from dfc.data.readers.listing import as_text, is_video_name
 from dfc.errors import DfcError
 from dfc.features.inputs import Source, each_image, open_image, path_of
-from dfc.files import refuse_foreign, write_file
 from dfc.guard import discover
 from dfc.guard.guard import Guard
 from dfc.guard.score import Judged, stacked, with_progress

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from dfc.common.outputs import render
 from dfc.guard.accepting import Acceptance, check_max_error
 from dfc.guard.evaluate import evaluate, summary, usable_rates
 from dfc.guard.guard import Guard
@@ -14,7 +15,6 @@ from dfc.guard.report_card import cautions, report_card
 from dfc.guard.results import COLUMNS, EvaluationResult
 from dfc.guard.speeds import speed_line
 from dfc.guard.state import GuardState
-from dfc.outputs import render
 from dfc.review.page import PageFolder, public_name
 
 _HIGHEST_RATE = 0.3  # of the drawing, unless the guard's own is higher

@@ -15,12 +15,12 @@ import pandas as pd
 import torch
 from PIL import Image
 
+from dfc.common.outputs import check_folder, csv_text, digest_of, render, write_folder
+from dfc.common.progress import progress_bar
 from dfc.data.readers.listing import as_text
 from dfc.data.readers.table_files import FOLDER_ID, remember_folder
 from dfc.features.encoder import Encoder
 from dfc.guard.rejects import REJECT
-from dfc.outputs import check_folder, csv_text, digest_of, render, write_folder
-from dfc.progress import progress_bar
 from dfc.review.explain import HeatMaps, visible_fault
 
 MOST_CARDS = 200

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from dfc.common.files import write_file
 from dfc.errors import DfcError
-from dfc.files import write_file
 from dfc.runs.settings import Settings
 
 FORMAT_VERSION = 1

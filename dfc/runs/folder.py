@@ -12,13 +12,13 @@ from typing import Self
 
 from filelock import Timeout
 
-from dfc.configs import read_yaml
-from dfc.csv_cells import from_cell
+from dfc.common.csv_cells import from_cell
+from dfc.common.files import refuse_foreign, remove_partials, write_file
+from dfc.common.locks import locked
+from dfc.common.outputs import digest_of
 from dfc.errors import DfcError
-from dfc.files import refuse_foreign, remove_partials, write_file
-from dfc.locks import locked
-from dfc.outputs import digest_of
-from dfc.runs.record import KEYS, Record
+from dfc.runs.configs import read_yaml
+from dfc.runs.record import KEYS, RunRecord
 from dfc.runs.settings import Settings
 
 FORMAT_VERSION = 1
@@ -133,7 +133,7 @@ class RunFolder:
         file = Path(self.record().checkpoint or self.best_checkpoint)
         return file if file.is_file() else None
 
-    def record(self) -> Record:
+    def record(self) -> RunRecord:
         """What run.json holds."""
         path = self.path / _RECORD
         if not self.exists:
@@ -150,9 +150,9 @@ class RunFolder:
             raise DfcError(f"The record of {self} lacks {', '.join(missing)}.")
         if record.get("command") == "test" and "checksums" not in record and not self.table("accuracy").exists():
             record["finished"] = False  # the first release called a `test` of no batches finished
-        return Record.upgrade(record)
+        return RunRecord.upgrade(record)
 
-    def current_record(self) -> Record:
+    def current_record(self) -> RunRecord:
         """The record with its keys derived anew, so that the runs of all releases agree on them."""
         settings = self.settings()
         return self.record() if settings is None else settings.identified(self.record())
@@ -163,7 +163,7 @@ class RunFolder:
         record = self.record()
         return record.command, record.started, self.path.resolve()
 
-    def write_record(self, record: Record) -> None:
+    def write_record(self, record: RunRecord) -> None:
         content = json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}, indent=2, ensure_ascii=False)
         write_file(self.path / _RECORD, content + "\n")
 

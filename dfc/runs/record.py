@@ -16,7 +16,7 @@ IN_CHECKPOINTS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
+class RunRecord:
     """The record of one `fit` or `test`. A default is what holds for a run from before that field."""
 
     finished: bool = False

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Self
 
 import yaml
 
-from dfc.configs import RECIPE_SECTIONS, plain_settings, read_yaml
+from dfc.common.locations import find_config
 from dfc.errors import DfcError
-from dfc.locations import find_config
+from dfc.runs.configs import RECIPE_SECTIONS, plain_settings, read_yaml
 from dfc.runs.contents import contents_of, sliced_digest_of
-from dfc.runs.record import Record
+from dfc.runs.record import RunRecord
 
 
 class Added(NamedTuple):
@@ -129,7 +129,7 @@ class Settings:
             and not (key in ADDED and value == ADDED[key].before)
         }
 
-    def group(self, record: Record) -> str:
+    def group(self, record: RunRecord) -> str:
         """The `settings` key of reports, sweeps and W&B: equal for runs that differ only in seed and target."""
         data = [record.data_fingerprint, record.data_variant or {}, record.earlier_lengths]
         described = json.dumps(
@@ -137,7 +137,7 @@ class Settings:
         )
         return hashlib.blake2b(described.encode(), digest_size=16).hexdigest()[:10]
 
-    def identified(self, record: Record) -> Record:
+    def identified(self, record: RunRecord) -> RunRecord:
         """The record, with the keys and the digests that follow from these settings."""
         method = self.values.get("method", record.method)
         return replace(record, method=method, settings=self.group(record), contents=dict(self.contents))

@@ -12,8 +12,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from dfc.common.files import write_file
 from dfc.errors import DfcError
-from dfc.files import write_file
 from dfc.runs.checkpoints import FORMAT_VERSION
 from dfc.runs.record import IN_CHECKPOINTS
 from dfc.training.run_keeper import RunKeeper

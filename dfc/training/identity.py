@@ -17,7 +17,7 @@ from dfc.evaluation.sets import part_indices
 from dfc.runs.checkpoints import settings_in
 from dfc.runs.contents import commits_of
 from dfc.runs.folder import RunFolder
-from dfc.runs.record import Record
+from dfc.runs.record import RunRecord
 from dfc.runs.settings import LENGTHS, Settings
 from dfc.training.start import Start
 
@@ -32,7 +32,7 @@ def trained_settings(start: Start) -> Settings:
     return replace(start.settings, contents={key: contents[key] for key in contents if key in start.settings.values})
 
 
-def first_record(start: Start, data: ImageDataModule) -> Record:
+def first_record(start: Start, data: ImageDataModule) -> RunRecord:
     """What is known from the command and the data."""
     settings, origin, splits = start.settings, start.origin, data.splits
     is_fit, saved = start.command.name == "fit", settings_in(start.checkpoint)
@@ -41,7 +41,7 @@ def first_record(start: Start, data: ImageDataModule) -> Record:
     if is_fit and saved and settings.training_changes(saved).keys() & set(LENGTHS):
         earlier_lengths.append([saved.values[key] for key in LENGTHS])
     variant = origin.data_variant if origin and origin.splits_fingerprint == splits.fingerprint else None
-    return Record(
+    return RunRecord(
         command="fit" if is_fit else "test",
         started=datetime.now(UTC).isoformat(),
         dataset=data.name,

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from dfc.configs import RECIPE_SECTIONS, parse_yaml, plain_key, plain_settings, read_yaml
+from dfc.common.locations import find_config
 from dfc.errors import DfcError
-from dfc.locations import find_config
+from dfc.runs.configs import RECIPE_SECTIONS, parse_yaml, plain_key, plain_settings, read_yaml
 
 _CLASS_SECTIONS = ("model", "data")
 _PLAIN_SECTIONS = ("trainer", "ood", "wandb")

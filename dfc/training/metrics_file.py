@@ -8,7 +8,7 @@ import pandas as pd
 from lightning.pytorch.loggers import Logger
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from dfc.files import write_file
+from dfc.common.files import write_file
 
 
 class MetricsFile(Logger):

@@ -8,8 +8,8 @@ from argparse import ArgumentParser
 
 import jsonargparse
 
-from dfc.configs import plain_key
 from dfc.errors import DfcError, UsageError, parsing_error, suggestion
+from dfc.runs.configs import plain_key
 from dfc.training import layering
 from dfc.training.classes import HOMES, arguments_of, chosen_class
 

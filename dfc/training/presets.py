@@ -14,14 +14,14 @@ from typing import Any
 import torch
 
 from dfc import models
-from dfc.configs import RECIPE_SECTIONS, flatten, plain_key, read_yaml
+from dfc.common.locations import packaged_configs
 from dfc.datamodules.multi_source import MultiSourceDataModule
 from dfc.errors import DfcError, suggestion
-from dfc.locations import packaged_configs
 from dfc.networks import dinov2
 from dfc.networks.backbone import Backbone
 from dfc.networks.finished import published_view
 from dfc.networks.weights import find_weights
+from dfc.runs.configs import RECIPE_SECTIONS, flatten, plain_key, read_yaml
 from dfc.runs.settings import LENGTHS, method_name
 from dfc.runs.weights import resolve_network
 from dfc.training.classes import arguments_of, chosen_class, class_named, users_arguments

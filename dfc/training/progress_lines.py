@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
-from dfc.progress import LOG_FILE_INTERVAL
+from dfc.common.progress import LOG_FILE_INTERVAL
 
 
 class ProgressLines(ProgressBar):

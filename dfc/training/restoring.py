@@ -26,7 +26,7 @@ from dfc.models.own import encoder_of, model_config_of
 from dfc.prepare.checks.blank import flag_blanks_among
 from dfc.runs.checkpoints import read_checkpoint, settings_in
 from dfc.runs.folder import RunFolder
-from dfc.runs.record import Record
+from dfc.runs.record import RunRecord
 from dfc.training.command import Command
 from dfc.training.identity import has_data_of
 from dfc.training.layering import split_flags
@@ -63,12 +63,12 @@ def prepared_data(start: Start, data: ImageDataModule, network: FrozenNetwork) -
     return data.serving(manifest)
 
 
-def as_trained(data: ImageDataModule, record: Record) -> ImageDataModule:
+def as_trained(data: ImageDataModule, record: RunRecord) -> ImageDataModule:
     """The data, reading images and labels as that run did."""
     return data.reading_as(Trained(record.mapping, classes_of(record)))
 
 
-def classes_of(record: Record) -> list[str]:
+def classes_of(record: RunRecord) -> list[str]:
     """All that its dataset had."""
     return [*record.classes, *record.held_out_classes]
 

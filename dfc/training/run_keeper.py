@@ -16,14 +16,14 @@ from lightning.pytorch import LightningModule, Trainer
 
 import dfc
 from dfc.callbacks.ood import OODEvaluation, RunOwner
+from dfc.common.files import write_file
+from dfc.common.outputs import csv_text
 from dfc.datamodules.own import image_data
-from dfc.files import write_file
-from dfc.finishing import Conclusion, save_run
-from dfc.outputs import csv_text
+from dfc.guard.finishing import Conclusion, save_run
 from dfc.runs.checkpoints import drop_training_state
 from dfc.runs.features import FeatureStore
 from dfc.runs.folder import RunFolder
-from dfc.runs.record import Record
+from dfc.runs.record import RunRecord
 from dfc.training.identity import first_record, trained_settings
 from dfc.training.metrics_file import MetricsFile
 from dfc.training.start import Start
@@ -38,7 +38,7 @@ _PACKAGES = ("lightning", "torch", "torchvision", "timm", "numpy", "pillow", "sc
 class RunKeeper(RunOwner):
     """The folder is fixed in advance for a named or resumed run; otherwise rank 0 chooses it."""
 
-    record: Record
+    record: RunRecord
 
     def __init__(self, start: Start, evaluation: OODEvaluation, stopping: Stopping) -> None:
         self._start, self.settings = start, trained_settings(start)
@@ -125,7 +125,7 @@ class RunKeeper(RunOwner):
         write_file(folder.digests, "\n".join(sorted(self._evaluation.dataset_digests)))
         log.info(f"Run folder: {folder}")
 
-    def _clear(self, earlier: Record) -> None:
+    def _clear(self, earlier: RunRecord) -> None:
         """The results, the guard and the features are those of the weights before this training."""
         folder = self.folder
         if folder.table("accuracy").exists():

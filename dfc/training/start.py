@@ -10,7 +10,7 @@ from dfc.errors import DfcError
 from dfc.runs.checkpoints import read_checkpoint, settings_in
 from dfc.runs.folder import RunFolder
 from dfc.runs.imports import imports_in, refuse_foreign_imports
-from dfc.runs.record import Record
+from dfc.runs.record import RunRecord
 from dfc.runs.settings import Settings, refuse_conflicts
 from dfc.training import layering
 from dfc.training.command import Command
@@ -32,9 +32,9 @@ class Start:
     is_trained: bool = False  # the run has finished this very training
 
     @property
-    def origin(self) -> Record | None:
+    def origin(self) -> RunRecord | None:
         """What the checkpoint says of the run that trained it."""
-        return Record.upgrade(self.checkpoint["dfc"]) if self.checkpoint and "dfc" in self.checkpoint else None
+        return RunRecord.upgrade(self.checkpoint["dfc"]) if self.checkpoint and "dfc" in self.checkpoint else None
 
 
 def find_start(name: str, flags: layering.Flags) -> Start:

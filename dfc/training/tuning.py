@@ -12,6 +12,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
 from tqdm import tqdm
 
+from dfc.common.progress import progress_bar
 from dfc.data.manifest import Manifest
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.datamodules.base import ImageDataModule
@@ -21,7 +22,6 @@ from dfc.models.lora import LoraModule
 from dfc.networks.adapters import merge_adapters
 from dfc.networks.backbone import Backbone
 from dfc.networks.lora import LoraNetwork
-from dfc.progress import progress_bar
 
 STEPS, BATCH_SIZE, AUGMENTATION, PATCH_DROPOUT = 120, 32, "flip_zoom", 0.5
 

@@ -6,25 +6,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dfc.csv_cells import from_cell
+from dfc.common.csv_cells import from_cell
 from dfc.evaluation import distributions, meter, shift_table
 from dfc.evaluation.outcome import Outcome
 from dfc.ood.results import by_set, summarise
 from dfc.runs.folder import RunFolder
-from dfc.runs.record import Record
+from dfc.runs.record import RunRecord
 from dfc.training.wandb_session import WandbSession, is_logged
 
 ROC_COLUMNS, HISTOGRAM_COLUMNS = ["detector", "known_flagged", "ood_caught"], ["images", "score", "percent"]
 _ROC_POINTS = np.concatenate([np.linspace(0, 5, 21), np.linspace(6, 100, 48)])  # good detectors differ early
 
 
-def update(folder: RunFolder, earlier: Record | None = None) -> None:
+def update(folder: RunFolder, earlier: RunRecord | None = None) -> None:
     """Reopen a run that has been evaluated again. `earlier` is its record from before."""
     if is_logged(folder):
         finish(WandbSession(folder), earlier)
 
 
-def finish(session: WandbSession, earlier: Record | None, exit_code: int = 0) -> None:
+def finish(session: WandbSession, earlier: RunRecord | None, exit_code: int = 0) -> None:
     """Show the results that are in the run's folder, all of them: an offline part replaces the whole summary."""
     with session.shielded() as run:
         if run is not None and not exit_code and session.folder.table("accuracy").exists():

@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from dfc.common.files import write_file
+from dfc.common.locations import cache_folder
 from dfc.errors import DfcError
-from dfc.files import write_file
-from dfc.locations import cache_folder
 from dfc.runs.folder import RunFolder
-from dfc.runs.record import Record
+from dfc.runs.record import RunRecord
 from dfc.runs.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ class WandbSession:
                 )
             self._has_warned = True
 
-    def finish(self, exit_code: int, earlier: Record | None) -> list[RunFolder]:
+    def finish(self, exit_code: int, earlier: RunRecord | None) -> list[RunFolder]:
         """Upload what is left, for a limited time. `earlier` is the run's record from before this command.
 
         Returns the repeats that this run has displaced or made room for, which must be reopened to say so.
@@ -159,11 +159,11 @@ class WandbSession:
     def _is_first(self) -> bool:
         return all(self.folder.precedence < run.precedence for run in self._repeats(self.folder.current_record()))
 
-    def _register(self, record: Record) -> Path:
+    def _register(self, record: RunRecord) -> Path:
         """A folder in the cache with a file for each run of these keys, since they may lie below different roots."""
         return cache_folder("wandb") / hashlib.sha256(repr([_project(self.folder), record.keys]).encode()).hexdigest()
 
-    def _repeats(self, record: Record) -> list[RunFolder]:
+    def _repeats(self, record: RunRecord) -> list[RunFolder]:
         """The other finished runs of the project that have these keys, the one that counts first."""
         paths = {Path(file.read_text()) for file in self._register(record).glob("[!.]*")}
         paths |= {file.parent for file in self.folder.path.resolve().parent.glob("*/run.json")}
@@ -176,7 +176,7 @@ class WandbSession:
                     found += [run] if _project(run) == _project(self.folder) else []
         return sorted(found, key=lambda run: run.precedence)
 
-    def _uncount_deleted(self, record: Record, present: set[str]) -> None:
+    def _uncount_deleted(self, record: RunRecord, present: set[str]) -> None:
         """A run whose folder was deleted and made again would count twice."""
         for file in self._register(record).glob("[!.]*"):
             run = RunFolder(Path(file.read_text()))

@@ -10,13 +10,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from dfc.common.job import JOB_VARIABLE
 
 from dfc.data.sources import download, transfer
 from dfc.data.sources.catalogue import DATASETS
 from dfc.data.sources.download import Download
 from dfc.data.sources.ood_sets import OOD_SETS, load_ood_set
 from dfc.errors import DfcError
-from dfc.job import JOB_VARIABLE
 from tests import publishers
 from tests.support import dfc, table, write_classes, write_noise
 

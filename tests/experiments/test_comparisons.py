@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+from dfc.runs.configs import flatten
 from scipy import stats
 
-from dfc.configs import flatten
 from dfc.errors import DfcError
 from dfc.experiments.report.comparisons import comparison
 from dfc.experiments.report.formats import to_markdown

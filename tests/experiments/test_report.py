@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
+from dfc.common.outputs import MANIFEST, digest_of
 from markdown_it import MarkdownIt
 
 from dfc.cli import report
@@ -19,7 +20,6 @@ from dfc.evaluation import distributions
 from dfc.experiments.report import gallery
 from dfc.experiments.report.glossary import glossary
 from dfc.ood.suite import DEFAULT_NAMES, DETECTORS
-from dfc.outputs import MANIFEST, digest_of
 from tests.studies import FPR, PACS
 
 AWKWARD = r"""=1+1 <b x="'">a|b</b> $\frac$ 50% & _c_ [d](e) 猫"""

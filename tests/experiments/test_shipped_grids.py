@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from dfc.common.locations import find_config
 
 from dfc.experiments.sweep.grid import Grid
-from dfc.locations import find_config
 from dfc.training.command import Command
 from dfc.training.layering import split_flags
 from tests.studies import SHIPPED_GRIDS

@@ -188,5 +188,5 @@ def test_a_speed_that_cannot_be_had_is_refused(fast, shared, monkeypatch, refuse
         Guard.fit(shared / "shapes", speed="fast", filter_model="test_resnet", filter_weights="resnet.pt")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "pip install 'onnxruntime'" in refused("guard", "score", fast / "guard", fast / "images")
-    monkeypatch.setattr("dfc.extras.RequirementCache", lambda package: package != "onnxscript")
+    monkeypatch.setattr("dfc.common.extras.RequirementCache", lambda package: package != "onnxscript")
     assert "pip install 'onnxscript'" in refused("guard", "fit", shared / "shapes", "--out=g", "--speed=balanced")

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from dfc.runs.configs import read_yaml
 from lightning.pytorch import Trainer
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
-from dfc.configs import read_yaml
 from dfc.data.batch import Batch
 from dfc.models import InsureModule
 

@@ -13,10 +13,10 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from dfc.common.devices import sent_to
 from dfc.data.pixels import colour
 from dfc.data.pixels.changes import TOLERANCES, varied
 from dfc.data.pixels.preprocessing import Preprocessing
-from dfc.devices import sent_to
 
 AugmentationName = Literal["flip_crop", "flip_zoom", "flip_zoom_vary", "supcon", "domainbed", "none"]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dfc.devices import sent_to
+from dfc.common.devices import sent_to
 
 _LUMA = (0.2989, 0.587, 0.114)  # ITU-R 601, as in torchvision
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from dfc.common.files import remove_partials, replacing
+from dfc.common.locations import cache_folder
+from dfc.common.progress import progress_bar
 from dfc.data.cache import holding, keep_for, keep_latest, make_room, size_limit
 from dfc.data.images import FileImages, Images, content_hash
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.pixels.threads import map_in_threads
-from dfc.files import remove_partials, replacing
-from dfc.locations import cache_folder
-from dfc.progress import progress_bar
 
 log = logging.getLogger(__name__)
 

@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dfc.common.files import write_file
+from dfc.common.locations import cache_folder
+from dfc.common.progress import progress_bar
 from dfc.data.cache import holding
 from dfc.data.collection import describe_skipped
 from dfc.data.images import FileImages, content_hash, texts
@@ -19,9 +22,6 @@ from dfc.data.pixels.raster import UnreadableImage
 from dfc.data.pixels.threads import map_in_threads
 from dfc.data.readers.listing import as_text
 from dfc.errors import DfcError
-from dfc.files import write_file
-from dfc.locations import cache_folder
-from dfc.progress import progress_bar
 
 log = logging.getLogger(__name__)
 

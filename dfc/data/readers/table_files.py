@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
+from dfc.common.files import write_file
+from dfc.common.locations import cache_root
 from dfc.data.images import content_hash
 from dfc.data.readers.listing import is_hidden, is_image_name
 from dfc.errors import DfcError
-from dfc.files import write_file
-from dfc.locations import cache_root
 
 log = logging.getLogger(__name__)
 

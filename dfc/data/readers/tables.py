@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from dfc.csv_cells import from_cell
+from dfc.common.csv_cells import from_cell
+from dfc.common.files import check_exists
 from dfc.data.collection import Collection
 from dfc.data.images import texts
 from dfc.data.readers.class_names import first_multi_label
@@ -18,7 +19,6 @@ from dfc.data.readers.records import Record, has_header, read_records, read_text
 from dfc.data.readers.split_names import SPLIT_NAMES
 from dfc.data.readers.table_files import FOLDER_ID, locate_files, remembered_folder
 from dfc.errors import DfcError
-from dfc.files import check_exists
 
 log = logging.getLogger(__name__)
 

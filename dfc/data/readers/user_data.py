@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from dfc.common.files import check_exists
 from dfc.data.collection import Collection
 from dfc.data.images import texts
 from dfc.data.readers.arrays import read_medmnist
@@ -12,7 +13,6 @@ from dfc.data.readers.folders import read_class_folders
 from dfc.data.readers.records import TABLE_SUFFIXES
 from dfc.data.readers.tables import find_metadata, is_text_table, read_csv, read_image_list, read_metadata
 from dfc.errors import DfcError
-from dfc.files import check_exists
 
 
 def read_user_data(

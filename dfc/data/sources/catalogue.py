@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from dfc.common.locations import data_root
 from dfc.data.collection import Collection
 from dfc.data.readers import layouts
 from dfc.data.readers.arrays import read_medmnist
 from dfc.data.readers.folders import read_class_folders, read_domain_folders
 from dfc.data.sources.download import Download, Source
-from dfc.locations import data_root
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from dfc.common.job import JOB_VARIABLE
+from dfc.common.locks import locked
+from dfc.common.progress import progress_bar
 from dfc.data.readers.listing import is_hidden, list_images
 from dfc.data.sources.transfer import transfer
 from dfc.errors import DfcError
-from dfc.job import JOB_VARIABLE
-from dfc.locks import locked
-from dfc.progress import progress_bar
 
 log = logging.getLogger(__name__)
 

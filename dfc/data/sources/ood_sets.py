@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dfc.common.locations import data_root
 from dfc.data.collection import describe_skipped, fixed_sample
 from dfc.data.images import ArrayImages, Images
 from dfc.data.readers import arrays
@@ -16,7 +17,6 @@ from dfc.data.sources import demo
 from dfc.data.sources.catalogue import Publication, idx_source, medmnist_source
 from dfc.data.sources.download import Download, Source
 from dfc.errors import DfcError
-from dfc.locations import data_root
 
 log = logging.getLogger(__name__)
 

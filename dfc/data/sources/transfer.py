@@ -8,8 +8,8 @@ from pathlib import Path
 import requests
 import urllib3
 
+from dfc.common.progress import progress_bar
 from dfc.errors import DfcError
-from dfc.progress import progress_bar
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from dfc.common.progress import progress_bar
 from dfc.experiments.report import figures
 from dfc.experiments.report.choices import Choices
 from dfc.experiments.report.comparisons import baselines
@@ -15,7 +16,6 @@ from dfc.experiments.report.model_tables import SAME_TEST
 from dfc.experiments.report.ood_tables import by_kind, with_published
 from dfc.experiments.report.study import Study
 from dfc.experiments.report.table import Table
-from dfc.progress import progress_bar
 from dfc.runs.folder import RunFolder
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
-from dfc.csv_cells import from_cell
+from dfc.common.csv_cells import from_cell
 from dfc.errors import DfcError, suggestion
 from dfc.evaluation import shift_table
 from dfc.experiments.report import published
@@ -18,7 +18,7 @@ from dfc.ood.metrics import METRICS
 from dfc.ood.results import IN_TARGET, SHIFT_PREFIX
 from dfc.runs import record
 from dfc.runs.folder import RunFolder
-from dfc.runs.record import Record
+from dfc.runs.record import RunRecord
 from dfc.runs.settings import Settings
 
 KEYS = ["variant" if key == "method" else key for key in record.KEYS]
@@ -59,7 +59,7 @@ _CAUSES = {
 class _Run(NamedTuple):
     folder: RunFolder
     name: str
-    record: Record
+    record: RunRecord
     config: Settings
 
 

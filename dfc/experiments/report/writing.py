@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from dfc import __version__
+from dfc.common.outputs import check_folder, csv_text, digest_of, render, write_folder
 from dfc.errors import DfcError
 from dfc.evaluation.shift_table import FIGURES as SHIFT_FIGURES
 from dfc.experiments.report import formats
@@ -24,7 +25,6 @@ from dfc.experiments.report.strongest import strongest_baseline
 from dfc.experiments.report.study import KEYS, Study
 from dfc.experiments.report.table import Table
 from dfc.ood.results import IN_TARGET
-from dfc.outputs import check_folder, csv_text, digest_of, render, write_folder
 
 _KIND, _PAGE, _DIGITS = "a report", "index.html", "%.10g"
 _IN_TARGET = (

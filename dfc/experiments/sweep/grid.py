@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from dfc.configs import flatten, read_yaml
+from dfc.common.locations import find_config
 from dfc.errors import DfcError, suggestion
-from dfc.locations import find_config
+from dfc.runs.configs import flatten, read_yaml
 from dfc.runs.folder import RunFolder
-from dfc.runs.record import Record
+from dfc.runs.record import RunRecord
 from dfc.runs.settings import Settings
 
 FIT = (sys.executable, "-m", "dfc", "fit")
@@ -91,7 +91,7 @@ class Retest(Job):
         return bool(self._records)
 
     @property
-    def _records(self) -> list[Record]:
+    def _records(self) -> list[RunRecord]:
         return [run.record() for run in RunFolder.below(self.folder) if run.finished] if self.folder.is_dir() else []
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from dfc.locks import locked
+from dfc.common.locks import locked
 
 BUSY = 75  # EX_TEMPFAIL, which Windows does not define
 GRACE_SECONDS = 10

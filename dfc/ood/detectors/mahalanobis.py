@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor
 
-from dfc.matmul import gram, product
 from dfc.ood.detector import Detector
 from dfc.ood.features import Features, required
+from dfc.ood.matmul import gram, product
 
 _CHUNK = 4096  # rows held in float64 at a time
 

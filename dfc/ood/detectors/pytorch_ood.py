@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dfc.common.extras import require
 from dfc.errors import DfcError
-from dfc.extras import require
 from dfc.ood.detector import Detector
 from dfc.ood.features import Features, head_of, required
 

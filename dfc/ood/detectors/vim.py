@@ -3,9 +3,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dfc.matmul import gram, product
 from dfc.ood.detector import SweptDetector
 from dfc.ood.features import Features
+from dfc.ood.matmul import gram, product
 
 _DIMENSIONS = (256, 1000)  # OpenOOD's sweep
 _CHUNK = 4096  # rows held in float64 at a time
