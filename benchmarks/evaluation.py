@@ -9,7 +9,6 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from dfc.guard.finishing import Conclusion, save_guard
 from lightning.pytorch import Trainer
 from torch import nn
 
@@ -19,6 +18,7 @@ from dfc.datamodules import EuroSATDataModule
 from dfc.evaluation.extraction import Extraction
 from dfc.features.encoder import batch_size_for
 from dfc.features.sets import ImageSet
+from dfc.guard.finishing import Conclusion, save_guard
 from dfc.models import CrossEntropyModule
 from dfc.networks.modes import evaluating
 from dfc.ood.features import Features

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-from dfc.features.onnx_session import open_session
-from dfc.ood.matmul import gram, product
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.measure import Line, in_turns, threads
 from benchmarks.speeds import plain_network
 from dfc.features.encoder import DomainEncoder
+from dfc.features.onnx_session import open_session
 from dfc.guard.speeds import SPEEDS, at_speed
 from dfc.networks import dinov2
 from dfc.ood import kernel, neighbours
+from dfc.ood.matmul import gram, product
 
 _SIDE, _WIDTH, _BLOCKS, _IMAGES = 2048, 384, 12, 5
 Work = Callable[[], object]

@@ -10,7 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from dfc.features.onnx_session import open_session
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
@@ -22,6 +21,7 @@ from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.sources.catalogue import DATASETS
 from dfc.features.encoder import DomainEncoder
+from dfc.features.onnx_session import open_session
 from dfc.networks import dinov2, graphs
 
 _IMAGES, _TIMED = 600, 128

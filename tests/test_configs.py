@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from dfc.runs.configs import flatten
 
 import dfc.models
+from dfc.runs.configs import flatten
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 NOT_TRAINED = CONFIGS / "method/external.yaml"

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from dfc.common import locks
 
+from dfc.common import locks
 from dfc.errors import DfcError
 from dfc.runs.folder import RunFolder
 

@@ -5,7 +5,6 @@ import copy
 import numpy as np
 import pytest
 import torch
-from dfc.ood.matmul import gram, product, use_fast_products
 from torch import nn
 
 from dfc.data.images import ArrayImages
@@ -15,6 +14,7 @@ from dfc.data.pixels.store import Pixels
 from dfc.features.encoder import DomainEncoder
 from dfc.features.indexed import encode
 from dfc.features.sets import ImageSet
+from dfc.ood.matmul import gram, product, use_fast_products
 
 
 @pytest.fixture(autouse=True)

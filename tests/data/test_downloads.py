@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from dfc.common.job import JOB_VARIABLE
 
+from dfc.common.job import JOB_VARIABLE
 from dfc.data.sources import download, transfer
 from dfc.data.sources.catalogue import DATASETS
 from dfc.data.sources.download import Download

@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from dfc.common.locations import cache_folder
 
+from dfc.common.locations import cache_folder
 from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.pixels.store import Pixels, StoredPixels
 from dfc.data.readers.user_data import read_user_data

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from dfc.runs.configs import flatten
 from scipy import stats
 
 from dfc.errors import DfcError
@@ -12,6 +11,7 @@ from dfc.experiments.report.formats import to_markdown
 from dfc.experiments.report.labels import ALL, ALL_EACH_OWN, TEACHER_DATASETS
 from dfc.experiments.report.model_tables import ABLATIONS
 from dfc.experiments.sweep.grid import Grid
+from dfc.runs.configs import flatten
 from tests.studies import INSURE, PACS, cell, far_fpr, load_study, tables
 
 

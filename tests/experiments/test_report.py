@@ -11,10 +11,10 @@ from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
-from dfc.common.outputs import MANIFEST, digest_of
 from markdown_it import MarkdownIt
 
 from dfc.cli import report
+from dfc.common.outputs import MANIFEST, digest_of
 from dfc.errors import DfcError
 from dfc.evaluation import distributions
 from dfc.experiments.report import gallery

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from dfc.common.locations import find_config
 
+from dfc.common.locations import find_config
 from dfc.experiments.sweep.grid import Grid
 from dfc.training.command import Command
 from dfc.training.layering import split_flags

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from dfc.runs.configs import read_yaml
 from lightning.pytorch import Trainer
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from dfc.data.batch import Batch
 from dfc.models import InsureModule
+from dfc.runs.configs import read_yaml
 
 CLASSES, DOMAINS, NOISE = 4, 3, 25
 

@@ -56,5 +56,5 @@ def find_config(name: str | Path) -> Path:
 
 def packaged_configs() -> Path:
     """A wheel holds configs/ inside the package; a checkout holds it beside the package."""
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"

@@ -1,0 +1,1 @@
+"""What every layer needs: files, locks, locations, devices and progress bars."""
