@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _ORDINARY = 0.25  # this quantile of a batch stands for its ordinary images, even if most of it is junk
 _CALIBRATING_SHARE = 0.4  # of the scenes, at most, unless the rate needs more
 _FEWEST_LEARNT = 10  # scenes
-_ROUNDS, _UNSURE_SHARE = 3, 0.2  # of labelling a batch, and the part of it that is then not learnt
+_UNSURE_SHARE = 0.2  # of a batch that the guard labels itself, which is not learnt
 
 
 @full_precision(torch.device("cpu"))
@@ -206,10 +206,17 @@ def _self_labelled(state: GuardState, batch: Encoded) -> Encoded:
     if len(state.classes) < 2:
         return batch.labelled([(state.classes or [NO_CLASS])[0]] * len(batch)).take(np.flatnonzero(is_kept))
     means = torch.stack([learnt.features[learnt.labels == label].mean(dim=0) for label in range(len(state.classes))])
-    outputs = scorer.layered.outputs(features)
-    for _ in range(_ROUNDS):
-        step = (features - means[outputs.argmax(dim=1)]).mean(dim=0)
-        outputs = scorer.layered.outputs(features - step)
-    best, second = outputs.topk(2).values.T
-    is_kept &= best - second >= (best - second).quantile(_UNSURE_SHARE)
+    # The first guess at the step takes the classes to be equally common. The guard's labels would be a worse start,
+    # since a large change gives most images the same one.
+    guessed = scorer.layered.outputs(features - features.mean(dim=0) + means.mean(dim=0)).argmax(dim=1)
+    step = (features - means[guessed]).mean(dim=0)
+    as_given, taken_back = scorer.layered.outputs(features), scorer.layered.outputs(features - step)
+    # In a batch of mostly one class that guess is wrong, so an image keeps the label that it is surer of.
+    outputs = torch.where((_margins(as_given) > _margins(taken_back))[:, None], as_given, taken_back)
+    is_kept &= _margins(outputs) >= _margins(outputs).quantile(_UNSURE_SHARE)
     return batch.labelled(texts(state.classes)[outputs.argmax(dim=1).numpy()]).take(np.flatnonzero(is_kept))
+
+
+def _margins(outputs: Tensor) -> Tensor:
+    best, second = outputs.topk(2).values.T
+    return best - second
