@@ -14,6 +14,7 @@ from sklearn.metrics import roc_auc_score
 
 from dfc import Run
 from dfc.data.pixels.changes import SHIFTS
+from dfc.experiments.dashboard import build_workspace, panel_keys
 from dfc.runs.features import FeatureStore
 from dfc.runs.folder import RunFolder
 from tests.support import dfc, record, save, table, write_classes
@@ -43,6 +44,8 @@ def test_the_table_follows_from_the_features_and_a_change_equals_changed_files(p
         torch.testing.assert_close(changed.space(space), files.space(space), atol=1e-4, rtol=1e-4)
         assert not torch.allclose(changed.space(space), test.space(space), atol=1e-3)
 
+    columns = "shift shift_kind detector n accuracy false_alarm_rate false_alarms auroc_in_domain auroc_out_of_domain"
+    assert list(table(run, "shift"))[5:] == columns.split()
     rows = table(run, "shift").query("detector == 'energy'").set_index("shift")
     assert rows["shift_kind"].to_dict() == {"test": "none", "noise": "change", "light": "change", "site_b": "site"}
     calibration, light = np.sort(energy(run, "calibration")), energy(run, "shift:light")
@@ -161,3 +164,17 @@ def test_without_detection_a_shift_has_its_accuracy(program):
     assert all(name.startswith("fog/") for name in Run(run).features("shift:zoom").samples)
     dfc("evaluate", run)
     assert table(run, "shift").set_index("shift").equals(rows)
+
+
+@pytest.mark.slow
+def test_wandb_gets_the_shifts_and_loses_those_that_are_dropped(program, wandb_server):
+    run = program.fit(*SMALL, "--wandb.enabled=true", "--ood.shifts=[blur, light]")
+    [summary] = wandb_server.summaries.values()
+    row = table(run, "shift").set_index(["shift", "detector"]).loc["light", "knn"]
+    assert summary["test_shift/light/false_alarms/knn"] == pytest.approx(row["false_alarms"]) and "shift" in summary
+    sections = build_workspace("me", detectors=["knn"], shifts=["light"]).sections
+    [panels] = [panel_keys(section) for section in sections if "light" in section.name]
+    assert {key for keys in panels.values() for key in keys} <= summary.keys()
+    dfc("evaluate", run, "--ood.shifts=[blur]")
+    [summary] = wandb_server.summaries.values()
+    assert {key.split("/")[1] for key in summary if key.startswith("test_shift/")} == {"test", "blur"}

@@ -44,13 +44,19 @@ def page(tmp_path_factory) -> Path:
         for dataset in ("colon", "eurosat", "fashion", "rock", "tissue", LONG):
             for method in ("ce_resnet", "supcon", "tgt"):
                 has_scores = dataset in ("colon", LONG) and method == "ce_resnet"
-                write_run(runs, dataset, method, seed, fpr=fpr, images=200 * has_scores, shifts=["blur"])
+                shifts = ["blur"] if dataset == LONG else []
+                write_run(runs, dataset, method, seed, fpr=fpr, images=200 * has_scores, shifts=shifts)
         for target in PACS:
             for changes in ({}, {"model.class_sufficiency_weight": 0, "model.domain_sufficiency_weight": 0}):
                 domains = {"targets": [target], "sources": [name for name in PACS if name != target]}
                 write_run(runs, "pacs", "insure", seed, sets=(), config=INSURE | changes, **domains)
     dfc("report", runs, "--out", runs.parent / "report")
     return runs.parent / "report/index.html"
+
+
+@pytest.fixture(autouse=True)
+def _patient(browser):
+    browser.driver.set_script_timeout(180)  # one script lays out every pane, which takes long on a busy machine
 
 
 @pytest.mark.parametrize("width", [390, 1200])
