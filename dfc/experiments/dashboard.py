@@ -80,7 +80,6 @@ def build_workspace(
             *(bars(title, view) for view, title in views.items()),
             bars("In-domain OSCR ↑", "in_domain/oscr"),
             _bars("Test accuracy", ["test/accuracy"]),
-            *(bars(f"{KINDS['in_target']} {text}", f"in_target/{key}") for key, text in metrics.items()),
         ],
         **{
             f"Final results on {name}": [bars(f"{name} {text}", f"sets/{name}/{key}") for key, text in metrics.items()]
