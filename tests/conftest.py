@@ -133,6 +133,12 @@ def passes(monkeypatch):
 
 
 @pytest.fixture
+def strict_guards(monkeypatch):
+    """A run's guard then tolerates no change, so that its scores are those of `layered_fused`."""
+    monkeypatch.setattr("dfc.guard.from_run.TOLERANCES", ())
+
+
+@pytest.fixture
 def run(finished_run):
     """A copy of the finished run, to change."""
     return Path(shutil.copytree(finished_run, "runs/copy")).absolute()

@@ -68,7 +68,8 @@ def discover(state: GuardState, inputs: Any, rate: float) -> Discovery:
     scenes = np.array([judged[row].scene for row in readable])
     with full_precision(features.device):
         if state.groups_scenes:  # related images would give each other away, as those of a new class do
-            scenes = find_scenes(features, np.array([str(judged[row].verdict.label) for row in readable]), scenes)
+            labels = np.array([str(judged[row].verdict.label) for row in readable])
+            scenes = find_scenes(features, labels, scenes, generous=True)
         _, firsts, scene_of = np.unique(scenes, return_index=True, return_inverse=True)
         shown = [judged[readable[first]].verdict for first in firsts]
         p, is_tested = _p_values(state, features[firsts], shown, singly=is_slight)

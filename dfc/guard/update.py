@@ -145,7 +145,12 @@ def _are_foreign(batch: Encoded, features: Tensor, learnt: Examples) -> Tensor:
     labels = torch.cat([torch.from_numpy(numbers), learnt.labels + len(classes)])
     scenes = torch.cat([torch.from_numpy(batch.manifest.scenes), learnt.scenes + len(batch)])
     features = torch.cat([features, learnt.features])
-    return find_foreign(features, labels, scenes, torch.arange(len(labels))).is_foreign[: len(batch)]
+    witnesses = torch.arange(len(labels))
+    found = find_foreign(features, labels, scenes, witnesses)
+    if found.is_foreign[: len(batch)].any():  # in a tiny class, one stray makes the others seem foreign too
+        worst = found.remoteness[: len(batch)].argmax()
+        found = find_foreign(features, labels, scenes, witnesses[witnesses != worst])
+    return found.is_foreign[: len(batch)]
 
 
 def share_of_alarms(state: GuardState, features: Features) -> float:

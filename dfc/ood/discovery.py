@@ -6,13 +6,12 @@ from torch import Tensor
 
 from dfc.ood import kernel
 from dfc.ood.geometry import Geometry
-from dfc.ood.held_out import outputs_without_neighbours
+from dfc.ood.held_out import held_out_outputs
 from dfc.ood.matmul import product
 
 NO_GROUP = 0
 
 _RIDGE = 1.0
-_LEFT_OUT = 4  # an image and its nearest, which may show its subject although the search for scenes has missed that
 _WEIGHT_ALONE = 0.3  # an image with no like in its batch gets no output for the pool, however strange it is
 _MOST_KNOWN, _MOST_CLUSTERED = 2048, 2048
 _SMALLEST_GROUP = 5
@@ -30,13 +29,12 @@ def batch_scores(geometry: Geometry, known: Tensor, labels: Tensor, pool: Tensor
     classes, labels = labels[rows].unique(return_inverse=True)
     # No more than the known ones, or the pool's label would win everywhere.
     drawn = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))[: len(rows)]
-    outputs = outputs_without_neighbours(
+    outputs = held_out_outputs(
         geometry,
         torch.cat([known[rows], pool]),
         torch.cat([labels, torch.full((len(pool),), len(classes))]),
         torch.cat([torch.arange(len(rows)), len(rows) + drawn]),
         _RIDGE,
-        _LEFT_OUT,
     )
     best, likeliest = outputs[:, :-1].max(dim=1)
     scores = outputs[:, -1] - best

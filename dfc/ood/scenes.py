@@ -45,13 +45,14 @@ class _Links(NamedTuple):
     is_unusual: np.ndarray  # [N] among the quarter of the images that lie farthest from their mean
 
 
-def find_scenes(features: Tensor, classes: np.ndarray, linked: np.ndarray) -> np.ndarray:
+def find_scenes(features: Tensor, classes: np.ndarray, linked: np.ndarray, *, generous: bool = False) -> np.ndarray:
     """Group related images, in time and memory that grow linearly with their number.
 
     Args:
         features: [N, D] from a network that was not trained on these images.
         classes: [N] equal for the images of one class, or of one unlabelled batch.
         linked: [N] equal for images that are already known to belong together.
+        generous: Make the likely links too, in a set that has only some repeats. A few are then made by chance.
 
     Returns:
         [N] for each image, the row of the first image of its scene.
@@ -61,7 +62,7 @@ def find_scenes(features: Tensor, classes: np.ndarray, linked: np.ndarray) -> np
         return _first_rows(linked)
     links = _candidate_links(features.float().cpu(), classes)
     has_repeats = _are_full_of_repeats(linked, links, classes)
-    limits = np.where(has_repeats[links.ends].all(axis=1), _POSSIBLE, _CERTAIN)
+    limits = np.where(has_repeats[links.ends].all(axis=1), _POSSIBLE, _LIKELY if generous else _CERTAIN)
     return _join(linked, links, links.chance < limits)
 
 

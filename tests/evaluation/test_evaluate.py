@@ -96,7 +96,7 @@ def test_a_new_or_changed_set_alone_is_computed_and_only_once(program, run, pass
 
 
 @pytest.mark.slow
-def test_another_filter_keeps_the_classifiers_features_and_renews_the_guard(program, run, passes):
+def test_another_filter_keeps_the_classifiers_features_and_renews_the_guard(program, run, passes, strict_guards):
     weights = load_file(program.shared / "filter.safetensors")
     for factor in (2, 3):  # the second time under the same name
         save_file({name: factor * value for name, value in weights.items()}, "other.safetensors")

@@ -115,9 +115,11 @@ def calibrated(data, labels, seed, **options):
 
 
 def moved(data, labels, seed, **options):
-    """It is fitted on the same things at another site. The stray, if there is one, comes at the new site."""
-    elsewhere = data[:-1] + 2 if data.ndim == 2 else data[:-1, ::-1, ::-1] // 2
-    guard = plain(elsewhere, labels[:-1], seed, **options)
+    """It is fitted on other subjects, at another site. The stray, if there is one, comes at the new site."""
+    elsewhere, random = data[:-1].copy(), np.random.default_rng(seed)
+    for label in np.unique(labels):
+        elsewhere[labels[:-1] == label] = random.permuted(elsewhere[labels[:-1] == label], axis=0)
+    guard = plain(elsewhere + 2 if data.ndim == 2 else elsewhere // 2, labels[:-1], seed, **options)
     return guard.calibrate(*_given(data, labels), **options)
 
 

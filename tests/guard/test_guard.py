@@ -28,7 +28,8 @@ def score(guard, *arguments):
     return pd.read_csv("verdicts.csv")
 
 
-def test_a_runs_guard_gives_the_scores_of_its_table(finished_run, shared):
+def test_a_runs_guard_gives_the_scores_of_its_table(program, shared, strict_guards):
+    finished_run = program.fit()
     scores, guard = table(finished_run, "scores"), Guard.load(finished_run / "guard", device="cpu")
     paths = [shared / ("noise" if row.set == "noise" else "shapes") / row.sample for row in scores.itertuples()]
     assert [verdict.score for verdict in guard(paths)] == approx_scores(scores["layered_fused"].tolist())
@@ -71,7 +72,7 @@ def test_calibrating_on_a_new_site_restores_the_promise(fit, capsys):
     dfc("guard", "calibrate", "guard", "site", "--out=site_guard", "--device=cpu")
     for rate in (0.05, 0.3):
         alarms = score("site_guard", "later", f"--false-alarm-rate={rate}")["verdict"] != "known"
-        assert alarms.mean() == pytest.approx(rate, abs=3 * np.sqrt(2 * rate * (1 - rate) / 300))
+        assert alarms.mean() == pytest.approx(rate, abs=3 * np.sqrt(2 * rate * (1 - rate) / 170))  # 119 calibrate
         assert "no more than chance explains" in capsys.readouterr().out
 
 

@@ -70,7 +70,7 @@ def test_discover_then_update_without_the_old_images(of_images, capsys):
         taught.classes == ["class0", "class1", "class2", "cyan"] and Guard.load("guard").classes == taught.classes[:3]
     )
     assert (later["label"] == "cyan").all() and (later["verdict"] == "known").mean() > 0.8
-    assert alarms(taught, write_classes("old", each=40, seed=4)) < 0.15
+    assert alarms(taught, write_classes("old", each=40, seed=4)) < 0.2  # it has 39 calibration images
 
 
 def test_a_runs_guard_learns_a_class_that_its_classifier_lacks(finished_run, shared):

@@ -68,7 +68,13 @@ def test_evaluate_without_images_gives_the_forecast_until_the_guard_is_calibrate
     found = pd.read_csv("guard_evaluation/evaluation.csv").query("kind == 'unknown'")
     assert set(found["class"]) == {"(all)", "class0", "class1", "class2", "class3"}
     assert "for the frozen network alone" in capsys.readouterr().out
-    dfc("guard", "calibrate", run, write_classes("site", seed=3), "--out=site_guard")
+    dfc(
+        "guard",
+        "calibrate",
+        run,
+        write_classes("site", seed=3, names=["monday", "tuesday", "friday"]),
+        "--out=site_guard",
+    )
     assert "Forecast" not in capsys.readouterr().out
     assert "Give labelled images" in refused("guard", "evaluate", "site_guard")
     assert "no class folders" in refused("guard", "evaluate", run, shared / "noise")

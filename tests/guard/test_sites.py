@@ -66,15 +66,13 @@ def test_a_slight_change_of_the_whole_batch_is_no_discovery(guard, draw):
     assert (guard.discover(draw(cycle(300), step))["verdict"] != "known").mean() < 0.05
 
 
-def test_near_copies_that_pass_for_scenes_are_no_discovery(draw):
+def test_a_few_near_copies_of_known_subjects_are_no_discovery(guard, draw):
     shares = []
-    for seed in range(8):
-        guard = Guard.fit_features(draw(cycle(600)), cycle(600), group_near_duplicates=False, seed=seed)
-        copies = np.repeat(draw(cycle(30)), 4, axis=0)
-        middles = 6 * np.eye(WIDTH)[np.repeat(cycle(30), 4)]
-        copies = middles + 0.8 * (copies - middles) + 0.6 * np.random.default_rng(seed).normal(size=copies.shape)
-        found = guard.discover(np.r_[draw([NEW] * 30), copies])["verdict"] != "known"
-        shares.append(found[30:].sum() / max(1, found.sum()))
+    for _ in range(8):
+        copies = np.repeat(draw(cycle(8)), 5, axis=0) + 0.55 * (draw(np.full(40, NEW)) - 6 * np.eye(WIDTH)[NEW])
+        found = guard.discover(np.r_[draw([NEW] * 40), draw(cycle(120)), 0.95 * copies])["verdict"] != "known"
+        assert found[:40].mean() > 0.8
+        shares.append(found[40:].sum() / found.sum())
     assert np.mean(shares) < 0.15
 
 

@@ -117,8 +117,15 @@ def test_every_kind_of_guard_is_scored_alike_when_exported(kind, fast, finished_
         images = shared / "shapes" / ("class0" if kind == "flat" else "")
         speed = "balanced" if kind == "balanced" else "exact"
         guard = Guard.fit(images, whole_images=kind == "balanced", speed=speed, false_alarm_rate=0.2, **program.filter)
-    guard.export("guard.onnx")
-    exported, expected = (pd.DataFrame(one(fast / "images")) for one in (ExportedGuard("guard.onnx"), guard))
+    options = {}
+    if kind == "balanced":  # with rejects, and with about half of the accepted images unsure
+        guard = guard.update(reject=sorted((shared / "noise").iterdir())[:5])
+        confidences = sorted(one.confidence for one in guard(fast / "images") if not one.is_alarm)
+        options["min_confidence"] = np.mean(confidences[len(confidences) // 2 :][:2])
+    guard.export("guard.onnx", **options)
+    exported = pd.DataFrame(ExportedGuard("guard.onnx")(fast / "images"))
+    expected = pd.DataFrame(guard(fast / "images", **options))
+    assert ("unsure" in set(expected["verdict"])) == bool(options)
     pd.testing.assert_frame_equal(exported, expected, rtol=1e-3, atol=1e-3)
 
 

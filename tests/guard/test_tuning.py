@@ -32,7 +32,7 @@ def test_tuning_uses_the_recipe_of_the_shipped_method():
     shipped = shipped_values("method/lora")
     used = {f"model.{name}": value for name, value in LoraModule().hparams.items()}
     used |= {"trainer.max_steps": tuning.STEPS, "data.batch_size": tuning.BATCH_SIZE}
-    used |= {"data.augmentation": tuning.AUGMENTATION}
+    used |= {"data.augmentation": tuning.AUGMENTATION, "model.patch_dropout": tuning.PATCH_DROPOUT}
     assert shipped.keys() - used.keys() == {
         "method",
         "model.class_path",
@@ -55,7 +55,7 @@ def test_a_tuned_guard_is_one_plain_network_that_never_trained_on_its_calibratio
     random_state = torch.get_rng_state()
     dfc("guard", "fit", known, "--out=guard", "--tune", "--device=cpu", *options)
     assert "Before tuning it was about" in capsys.readouterr().out and torch.equal(random_state, torch.get_rng_state())
-    tuned, frozen = Guard.load("guard", device="cpu"), Guard.fit(known, device="cpu", **program.filter)
+    tuned, frozen = Guard.load("guard", device="cpu"), Guard.fit(known, device="cpu", tolerate="none", **program.filter)
     assert weights_of(tuned).keys() == weights_of(frozen).keys()
     changed = {name for name, value in weights_of(tuned).items() if not value.equal(weights_of(frozen)[name])}
     assert changed and all(name.endswith(("qkv.weight", "proj.weight", "fc1.weight", "fc2.weight")) for name in changed)

@@ -32,6 +32,7 @@ def images_of(run, shared):
 def cosine(program, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         isolate(patch, tmp_path_factory.mktemp("cosine"))
+        patch.setattr("dfc.guard.from_run.TOLERANCES", ())  # so that its guard scores as `layered_fused` does
         return program.fit(f"{OWN}Cosine", "--trainer.max_epochs=3")
 
 

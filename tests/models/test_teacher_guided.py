@@ -74,7 +74,7 @@ def test_the_student_learns_from_its_teacher(taught):
     np.testing.assert_allclose(curves["train/loss"], weighted, rtol=1e-4)
 
 
-def test_the_teacher_shares_the_filters_cache(program, passes):
+def test_the_teacher_shares_the_filters_cache(program, passes, strict_guards):
     run = program.fit("--ood.every_n_epochs=0", method="tgt")
     assert passes["test_vit"] == len(table(run, "splits")) + 37 + 23  # and the two out-of-domain folders
 

@@ -11,7 +11,7 @@ from dfc.ood.bursts import Bursts
 from dfc.ood.conformal import discoveries, p_values
 from dfc.ood.discovery import batch_scores, candidate_groups
 from dfc.ood.geometry import Geometry
-from dfc.ood.held_out import held_out_outputs, outputs_without_neighbours
+from dfc.ood.held_out import held_out_outputs
 from dfc.ood.shift import LEVEL, Sample, level_of_test, measure_shift
 from dfc.ood.suspects import find_suspects
 
@@ -150,18 +150,3 @@ def test_bursts_are_one_scene_in_any_order_and_distinct_images_are_not(width):
     frames = scenes[order] + 0.002 * torch.randn(800, width, generator=generator)
     assert adjusted_rand_score(order, Bursts(known, distinct).number(frames)) > 0.95
     assert len(set(Bursts(known, distinct).number(scenes + 4))) > 190
-
-
-def test_outputs_without_neighbours_match_fitting_again_without_them(draw):
-    labels, fitted = cycle(40), np.arange(30)
-    features = draw(labels)
-    geometry, expected = geometry_of(features, labels), np.zeros((40, 3))
-    for points in (geometry.standardise(features).numpy(), geometry.directions(features).numpy()):
-        distances = np.square(points[:, None] - points[fitted]).sum(axis=2)
-        for row in range(40):
-            own = fitted[labels[fitted] == labels[row]]
-            others = np.setdiff1d(fitted, own[distances[row, own].argsort()[:3]])
-            ridge = KernelRidge(alpha=0.3, kernel="rbf", gamma=2 / distances[fitted].mean())
-            expected[row] += ridge.fit(points[others], np.eye(3)[labels[others]]).predict(points[[row]])[0] / 2
-    outputs = outputs_without_neighbours(geometry, features, labels, torch.from_numpy(fitted), 0.3, 3)
-    np.testing.assert_allclose(outputs, expected, atol=1e-4)

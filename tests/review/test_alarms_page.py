@@ -11,7 +11,7 @@ from dfc import Guard
 from dfc.review.page import ImageRoots
 from tests.support import dfc, picture, save, write_classes, write_noise
 
-DIAGNOSES = ("may be frozen", "whole batch has shifted", "Only part of the batch", "may have failed", "foreign ones")
+DIAGNOSES = ("may be frozen", "source has changed", "Only part of the batch", "may have failed", "foreign ones")
 
 
 @pytest.fixture(scope="module")

@@ -148,7 +148,7 @@ def test_a_mistyped_flag_of_a_command_without_a_trainer_gets_a_suggestion(capsys
 
 @pytest.mark.parametrize(("model", "data"), [("Plain", None), (None, "Folders"), ("Plain", "Folders")])
 @pytest.mark.slow
-def test_own_classes_through_to_test_and_a_guard_that_scores(program, model, data):
+def test_own_classes_through_to_test_and_a_guard_that_scores(program, model, data, strict_guards):
     shapes = program.shared / "shapes"
     flags = [f"--data.root={shapes}"] if data else ["--data.held_out_classes=[]"]
     fit_own(program, *flags, model=model and f"tests.runs.own.{model}", data=data and f"tests.runs.own.{data}")

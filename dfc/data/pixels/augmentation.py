@@ -81,7 +81,7 @@ class FlipZoomVary(FlipZoom):
     def __call__(self, images: Tensor, aspects: Tensor, size: int) -> Tensor:
         random = np.random.default_rng(int(torch.randint(2**62, ())))
         pictures = map(Image.fromarray, images.permute(0, 2, 3, 1).cpu().numpy())
-        changed = torch.from_numpy(np.stack([varied(picture, TOLERANCES, random) for picture in pictures]))
+        changed = torch.from_numpy(np.stack([np.asarray(varied(picture, TOLERANCES, random)) for picture in pictures]))
         return super().__call__(sent_to(changed.permute(0, 3, 1, 2).contiguous(), images.device), aspects, size)
 
 
