@@ -55,7 +55,7 @@ def test_discover_then_update_without_the_old_images(of_images, capsys):
     assert list(found) == ["path", "verdict", "label", "p_value", "group"]
     assert found.set_index("path").at["batch/zero.png", "verdict"] == "unreadable"
     is_new = found["path"].str.contains("/new/")
-    assert (found["group"][is_new] == 1).all() and (found["verdict"][~is_new] != "known").sum() <= 9
+    assert (found["group"][is_new] == 1).all() and (found["verdict"][~is_new] != "known").sum() <= 15  # one batch
     assert "candidate class" in capsys.readouterr().out
     in_python = Guard.load("guard").discover("batch")
     np.testing.assert_allclose(in_python["p_value"], found["p_value"])

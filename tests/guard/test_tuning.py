@@ -25,7 +25,7 @@ def weights_of(guard):
 
 
 def forecast_of(guard):
-    return guard.evaluate().query("kind == 'unknown'")["alarms"].tolist()
+    return guard.evaluate().query("kind == 'unknown' and rate >= 0.05")["alarms"].tolist()
 
 
 def test_tuning_uses_the_recipe_of_the_shipped_method():

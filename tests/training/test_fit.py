@@ -126,7 +126,7 @@ def test_the_saved_config_and_the_checkpoint_both_repeat_the_run(program, finish
 
 
 @pytest.mark.slow
-def test_no_image_passes_a_network_twice(program, monkeypatch):
+def test_no_image_passes_a_network_twice(program, monkeypatch, strict_guards):
     seen, forward = {"test_vit": 0, "test_resnet": 0}, Backbone.normalise
 
     def counting(network, images):
