@@ -85,7 +85,7 @@ def main(argv: list[str]) -> int:
     discover.add_argument("--out", type=Path, default=Path("discovery"), help="a folder (default: discovery)")
     discover.add_argument("--false-discovery-rate", type=float, default=0.1, help="default: 0.1")
     update.add_argument("images", nargs="?", help="labelled, as for fit; or the labels.csv that a review page saves")
-    update.add_argument("--reject", type=Path, nargs="+", metavar="IMAGES", help="catch more images like these")
+    update.add_argument("--reject", type=_named_path, nargs="+", metavar="IMAGES", help="catch more images like these")
     add_reading_options(update)
     update.add_argument("--junk", choices=("alarm", "genuine"), help="`genuine` learns foreign images too")
     labelled = "images or videos of known classes; the labels of class folders, or of a table, are used"
@@ -96,6 +96,13 @@ def main(argv: list[str]) -> int:
     check_inputs(arguments)
     arguments.run(arguments)
     return 0
+
+
+def _named_path(text: str) -> Path:
+    """An unset shell variable would otherwise stand for the current folder."""
+    if not text:
+        raise argparse.ArgumentTypeError("it needs a path, and this one is empty")
+    return Path(text)
 
 
 def _fit(arguments: argparse.Namespace) -> None:
