@@ -24,7 +24,8 @@ NAMES = {
 def main(log: str, out: str) -> None:
     means = pd.read_json(log, lines=True).groupby("table")[list(NAMES)].mean().rename(columns=NAMES).T
     means = means.rename(columns={"Strict": "--tolerate none", "Tolerant": "The default"})
-    axes = means.plot.bar(figsize=(9, 3.2), color=["#b84f00", "#0072b2"], rot=25, width=0.8)
+    axes = means.plot.bar(figsize=(9, 3.2), color=["#b84f00", "#0072b2"], width=0.8)
+    plt.xticks(rotation=25, ha="right")
     for bars in axes.containers:
         axes.bar_label(bars, fmt="%.0f", fontsize=8)
     axes.axhline(5, color="black", linestyle="--", linewidth=0.8, zorder=0)
