@@ -146,7 +146,8 @@ def _differences(runs: pd.DataFrame, pairs: pd.DataFrame) -> Iterator[Difference
         for dataset in sorted(datasets):
             for entry in _differing(configs[dataset, variant], configs[dataset, baseline]):
                 found.setdefault(entry, []).append(label("dataset", dataset))
-        for (key, own, theirs), where in sorted(found.items()):
+        # Those that both sides have come first, since they can make a comparison unfair.
+        for (key, own, theirs), where in sorted(found.items(), key=lambda item: (NOT_SET in item[0], item[0])):
             setting = key if len(where) == len(datasets) else f"{key} (on {', '.join(where)})"
             yield Difference(_title(variant, baseline), setting, own, theirs)
 
