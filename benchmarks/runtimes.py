@@ -21,8 +21,8 @@ from dfc.data.pixels.preprocessing import Preprocessing
 from dfc.data.readers.user_data import read_user_data
 from dfc.data.sources.catalogue import DATASETS
 from dfc.features.encoder import DomainEncoder
+from dfc.features.onnx_session import open_session
 from dfc.networks import dinov2, graphs
-from dfc.onnx_session import open_session
 
 _IMAGES, _TIMED = 600, 128
 Work = Callable[[], object]

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import dfc.models
-from dfc.configs import flatten
+from dfc.runs.configs import flatten
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 NOT_TRAINED = CONFIGS / "method/external.yaml"

@@ -14,7 +14,7 @@ from dfc.data.images import texts
 from dfc.data.manifest import BLANK, JUNK, NO_FLAG, are_junk
 from dfc.errors import DfcError
 from dfc.guard.build import rebuild
-from dfc.guard.diagnosis import Seen, are_too_many, has_shifted
+from dfc.guard.diagnosis import Change, Seen, are_too_many, diagnose
 from dfc.guard.inputs import Encoded
 from dfc.guard.junk import JunkChoice, can_pay_for, count_fixed_alarms, log_flags, settle_junk
 from dfc.guard.screening import without_learnt
@@ -25,7 +25,7 @@ from dfc.ood.conformal import check_enough, images_needed
 from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
 from dfc.ood.remoteness import OTHER_DOMAIN, Foreign
-from dfc.ood.scenes import one_of_each
+from dfc.ood.scenes import find_scenes, one_of_each
 from dfc.ood.shift import LEVEL
 from dfc.prepare.checks.foreign import flag_foreign
 
@@ -69,15 +69,13 @@ def calibrate(state: GuardState, batch: Encoded, rate: float, junk: JunkChoice) 
 
 
 def _of_known_classes(state: GuardState, batch: Encoded) -> Encoded:
-    """Labels that name no class are set aside. Beside labels that do, they mark images that must not be accepted."""
+    """A guard with one class or none has no use for labels. For any other, they tell what must not be accepted."""
     is_known = np.isin(batch.found.labels, state.classes)
-    if not is_known.any():
+    if not is_known.any() and (len(state.classes) < 2 or batch.found.classes == [NO_CLASS]):
         return batch.labelled([NO_CLASS] * len(batch))
-    log.info(
-        f"These images have labels, of {len(set(batch.found.labels[is_known])):,} known class(es), which are used."
-    )
-    reason = "have no label of a known class, while the others do. `dfc guard update` teaches new classes"
-    return batch.without(~is_known, reason)
+    batch = batch.without(~is_known, "have no label of a known class. `dfc guard update` teaches new classes")
+    log.info(f"These images have labels, of {len(batch.found.classes):,} known class(es), which are used.")
+    return batch
 
 
 def _labels_of(state: GuardState, batch: Encoded) -> Tensor | None:
@@ -134,7 +132,11 @@ def _check_is_same_domain(state: GuardState, batch: Encoded) -> None:
 
 def _scenes_to_learn(state: GuardState, batch: Encoded, rate: float, junk_share: float) -> np.ndarray:
     """[N] all false if too few would be. Scenes are drawn blindly, so those that calibrate are a fair sample."""
-    firsts = np.random.RandomState(0).permutation(one_of_each(batch.manifest.scenes))
+    scenes, random = batch.manifest.scenes, np.random.RandomState(0)
+    # A class that was seen on one visit passes for many scenes beside its own images, but not beside the others.
+    visits = find_scenes(batch.frozen, np.zeros(len(batch)), scenes) if batch.manifest.has_related else scenes
+    firsts = random.permutation(one_of_each(scenes))
+    firsts = firsts[random.permutation(len(batch))[visits[firsts]].argsort(kind="stable")]
     # So many give a whole number of alarming ranks, which leaves none of the rate unused.
     ranks = max(1, math.floor(rate * (_CALIBRATING_SHARE * len(firsts) + 1)))
     count = max(images_needed(rate), math.ceil(round(ranks / rate, 6)) - 1)
@@ -145,8 +147,8 @@ def _scenes_to_learn(state: GuardState, batch: Encoded, rate: float, junk_share:
         labels = (state.scorer.examine(batch.features).labels if labels is None else labels)[firsts]
         for label in torch.nonzero(labels.bincount() >= images_needed(rate))[:, 0]:
             count = max(count, 1 + int(torch.nonzero(labels == label)[images_needed(rate) - 1]))
-    learnt = firsts[count:] if len(firsts) - count >= _FEWEST_LEARNT else firsts[:0]
-    return np.isin(batch.manifest.scenes, batch.manifest.scenes[learnt])
+    is_learnt = ~np.isin(visits, visits[firsts[:count]])
+    return is_learnt & (len(set(scenes[is_learnt])) >= _FEWEST_LEARNT)
 
 
 def _is_changed(state: GuardState, batch: Encoded) -> bool:
@@ -158,7 +160,7 @@ def _is_changed(state: GuardState, batch: Encoded) -> bool:
     alarms = int((state.scorer.rank(scored) <= state.false_alarm_rate).sum())
     has_more_alarms = are_too_many(state, alarms, len(images), state.false_alarm_rate)
     seen = Seen(state.scorer.frozen(images), scored.labels, scored.scores)
-    if has_shifted(state, seen, has_more_alarms=has_more_alarms):
+    if diagnose(state, seen, has_more_alarms=has_more_alarms) is Change.SHIFT:
         return True
     if images.labels is None or state.calibration.labels is None:
         return images.labels is not None and has_more_alarms

@@ -58,7 +58,7 @@ class Command(LightningCLI):
     def __init__(self, name: str, flags: layering.Flags, base: Settings | None = None) -> None:
         self.name, self.flags = name, flags
         self._left_out: set[str] = set()
-        saved = base and layering.Flag("--config", base.text, base.values)
+        saved = None if base is None else layering.Flag("--config", base.text, base.values)
         self._layers = with_presets(flags, is_fit=name == "fit", saved=saved)
         logging.getLogger("lightning.fabric.utilities.seed").setLevel(logging.WARNING)
         super().__init__(
@@ -122,9 +122,10 @@ class Command(LightningCLI):
     # What follows is called by LightningCLI.
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        layers = sorted(self._layers, key=lambda flag: flag.name == "--print_config")  # a later config sets it off
+        # These two act on what stands before them, and expect nothing after.
+        layers = sorted(self._layers, key=lambda flag: flag.name.endswith(("--print_config", ".help")))
         try:
-            self.config = parser.parse_args(layering.join_flags(layers))
+            self.config = parser.parse_args(layering.join_flags(list(map(layering.without_recipes, layers))))
         except ArgumentError as error:
             raise explain(str(error), layers, parser) from error
         self._check()

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from dfc.configs import RECIPE_SECTIONS, parse_yaml, plain_key, plain_settings, read_yaml
+from dfc.common.locations import find_config
 from dfc.errors import DfcError
-from dfc.locations import find_config
+from dfc.runs.configs import RECIPE_SECTIONS, parse_yaml, plain_key, plain_settings, read_yaml
 
 _CLASS_SECTIONS = ("model", "data")
 _PLAIN_SECTIONS = ("trainer", "ood", "wandb")
@@ -45,6 +45,14 @@ def split_flags(arguments: Sequence[str]) -> Flags:
 def join_flags(flags: Flags) -> list[str]:
     """Back into arguments."""
     return [flag.name if flag.value is None else f"{flag.name}={flag.value}" for flag in flags]
+
+
+def without_recipes(flag: Flag) -> Flag:
+    """The layer as the parser takes it."""
+    if not flag.recipes:
+        return flag
+    content = {key: value for key, value in read_yaml(Path(str(flag.value))).items() if key not in RECIPE_SECTIONS}
+    return flag._replace(value=yaml.safe_dump(content, sort_keys=False))
 
 
 def layer_of(values: Mapping[str, Any]) -> Flag:
@@ -97,8 +105,7 @@ def _config_flag(name: str) -> Flag:
         if not isinstance(content.get(section, {}), dict | str if section == "recipe" else dict):
             raise DfcError(f"In {name}, `{section}` must hold indented `key: value` lines, not {content[section]!r}.")
     recipes = {section: content.pop(section) for section in RECIPE_SECTIONS if section in content}
-    value = yaml.safe_dump(content, sort_keys=False) if recipes else str(path)
-    return Flag("--config", value, _spelt_out(plain_settings(content), path.parent), recipes, name)
+    return Flag("--config", str(path), _spelt_out(plain_settings(content), path.parent), recipes, name)
 
 
 def _spelt_out(sets: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -5,13 +5,13 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from dfc.configs import flatten
 from dfc.errors import DfcError
 from dfc.experiments.report.comparisons import comparison
 from dfc.experiments.report.formats import to_markdown
 from dfc.experiments.report.labels import ALL, ALL_EACH_OWN, TEACHER_DATASETS
 from dfc.experiments.report.model_tables import ABLATIONS
 from dfc.experiments.sweep.grid import Grid
+from dfc.runs.configs import flatten
 from tests.studies import INSURE, PACS, cell, far_fpr, load_study, tables
 
 

@@ -9,9 +9,9 @@ from lightning.pytorch import Trainer
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
-from dfc.configs import read_yaml
 from dfc.data.batch import Batch
 from dfc.models import InsureModule
+from dfc.runs.configs import read_yaml
 
 CLASSES, DOMAINS, NOISE = 4, 3, 25
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from dfc.csv_cells import from_cell
+from dfc.common.csv_cells import from_cell
+from dfc.common.files import check_exists
 from dfc.data.collection import Collection
 from dfc.data.images import texts
 from dfc.data.readers.class_names import first_multi_label
@@ -18,7 +19,6 @@ from dfc.data.readers.records import Record, has_header, read_records, read_text
 from dfc.data.readers.split_names import SPLIT_NAMES
 from dfc.data.readers.table_files import FOLDER_ID, locate_files, remembered_folder
 from dfc.errors import DfcError
-from dfc.files import check_exists
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def read_csv(
     rows = _read_rows(table, group_column)
     folders = {key: remembered_folder(key) for key in {row.folder_id for row in rows if image_root is None}}
     rows = [row._replace(file=folders.get(row.folder_id, "") + row.file) if row.file else row for row in rows]
-    if flat_label is not None and all(row.folder_id and not row.label for row in rows):  # the audit of a flat folder
+    if flat_label is not None and rows and not any(row.label for row in rows):  # as the audit of a flat folder saves
         found = _collect(table, [row._replace(label="images") for row in rows], image_root)
         return replace(found, labels=texts([flat_label] * len(found.labels)))
     return _collect(table, rows, image_root)
