@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -157,7 +158,7 @@ def under_shifts(draw: Draw, outsiders: int, tolerate: tuple[str, ...]) -> Figur
     frames = [camera_faults(draw.tested.images.open(row)) for row in fixed_sample(len(draw.tested.labels), FAULTY)]
     for name, own in zip(("black", "very dark", "very noisy", "defocused"), zip(*frames, strict=True), strict=True):
         figures[name] = 100 * np.mean([verdict.is_alarm for verdict in guard(own)])
-    return figures | {"other domains": np.mean([alarms(guard, images) for images in outside])}
+    return figures | {"other domains": fmean(alarms(guard, images) for images in outside)}
 
 
 def with_rejects(draw: Draw, outsiders: int) -> Figures:
@@ -177,7 +178,7 @@ def with_rejects(draw: Draw, outsiders: int) -> Figures:
         "caught after": alarms(mixed, later),
         "false alarms before": alarms(guard, known),
         "false alarms after": alarms(mixed, known),
-        "other domains after": np.mean([alarms(mixed, images) for images in outside]),
+        "other domains after": fmean(alarms(mixed, images) for images in outside),
         "one class before": alarms(guard, unknown[same]),
         "one class after": alarms(of_one, unknown[same]),
         "the others before": alarms(guard, unknown[others]),

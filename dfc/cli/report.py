@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
     add("--baseline", metavar="METHOD", help="what the other methods are compared with (default: ce_resnet, or erm)")
     add("--detectors", nargs="+", default=[], metavar="NAME", help="show only these (default: all that the runs have)")
     chosen = f"print only these, of {', '.join(METRICS)} (default for the comparison: fpr95 accuracy)"
-    add("--metrics", nargs="+", default=[], choices=METRICS, metavar="NAME", help=chosen)
+    add("--metrics", nargs="+", default=[], choices=list(METRICS), metavar="NAME", help=chosen)
     add("--no-published", action="store_true", help="leave the papers' figures out of the tables and the charts")
     args = parser.parse_args(argv)
     found = find_runs(args.runs)

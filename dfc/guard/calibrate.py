@@ -51,7 +51,7 @@ def calibrate(state: GuardState, batch: Encoded, rate: float, junk: JunkChoice) 
     ordinary = batch.take(np.flatnonzero(~is_junk))
 
     is_learnt, is_changed = _scenes_to_learn(state, ordinary, rate, is_junk.mean()), _is_changed(state, ordinary)
-    moves = is_changed and is_learnt.any() and state.scorer.can_learn
+    moves = is_changed and bool(is_learnt.any()) and state.scorer.can_learn
     _log_plan(state, ordinary, is_changed=is_changed, moves=moves)
     if moves:
         state = _with_site(state, ordinary.take(np.flatnonzero(is_learnt & (ordinary.manifest.flags == NO_FLAG))))

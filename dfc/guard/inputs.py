@@ -183,8 +183,7 @@ def read_any(state: GuardState, given: Any, labels: Any, groups: Any, reading: M
         return Encoded.of_rows(given, labels, groups, state.gallery.features.shape[1], state.classes)
     if labels is not None or groups is not None:
         raise DfcError("`labels` and `groups` are for rows of features. Give images in folders of classes, or a table.")
-    paths = [given] if isinstance(given, str | Path) else given if isinstance(given, list | tuple) else []
-    paths = [Path(path).expanduser() for path in paths if isinstance(path, str | Path)]
+    paths = _paths_among(given)
     if not any(reading.values()) and not any(map(_is_table, paths)):
         return _labelled_by_folder(read_unlabelled(state, given), paths, state.classes)
     if len(paths) != 1:
@@ -194,8 +193,7 @@ def read_any(state: GuardState, given: Any, labels: Any, groups: Any, reading: M
 
 def read_rejected(state: GuardState, given: Any, image_root: str | Path | None) -> Encoded:
     """All the images, whatever their labels; but of a review page's table, only those that are marked as rejected."""
-    paths = given if isinstance(given, list | tuple) else [given]
-    has_table = any(isinstance(path, str | Path) and _is_table(Path(path).expanduser()) for path in paths)
+    has_table = any(map(_is_table, _paths_among(given)))
     batch = read_any(state, given, None, None, {"image_root": image_root if has_table else None})
     is_marked = batch.found.labels == REJECT
     is_named = np.isin(batch.found.labels, state.classes)
@@ -204,6 +202,11 @@ def read_rejected(state: GuardState, given: Any, image_root: str | Path | None) 
     if has_table and is_named.any():
         raise DfcError("This table gives some images known classes. To learn those, give it without --reject.")
     return batch
+
+
+def _paths_among(given: Any) -> list[Path]:
+    items = given if isinstance(given, list | tuple) else [given]
+    return [Path(item).expanduser() for item in items if isinstance(item, str | Path)]
 
 
 def _is_table(path: Path) -> bool:
