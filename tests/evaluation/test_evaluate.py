@@ -180,7 +180,7 @@ def test_a_detector_that_cannot_be_imported_is_named(program, run, capsys):
 
 
 @pytest.mark.slow
-def test_a_named_run_is_evaluated_again_and_never_retrained(program, passes, capsys):
+def test_a_named_run_is_evaluated_again_and_never_retrained(program, passes, capsys, strict_guards):
     flags = program.flags("--run_name=r", "--ood.save_guard=false")
     dfc("fit", *flags)
     run = Path("runs/r")
@@ -203,7 +203,7 @@ def test_a_sweep_is_evaluated_again_and_never_retrained(program, capsys):
     sweep = ["sweep", "--seeds", "0", *program.flags()]
     dfc(*sweep)
     (run,) = Path("runs").glob("[!.]*")
-    checkpoint = (run / "checkpoints/last.ckpt").stat().st_mtime_ns
+    checkpoint = (run / "checkpoints/best.ckpt").stat().st_mtime_ns
     Path("guards.yaml").write_text("ood: {save_guard: true, percentiles: [98]}")
     for more, is_done in ((["--config=guards.yaml"], False), (["--config=guards.yaml"], True), ([], False)):
         capsys.readouterr()
@@ -212,7 +212,7 @@ def test_a_sweep_is_evaluated_again_and_never_retrained(program, capsys):
         assert ("1 already finished" in said) == is_done and ("does not ask for percentile 98," in said) == (not more)
         assert ("df98_knn" in table(run, "scores")) == bool(more) and (run / "guard").is_dir()
     assert (
-        list(Path("runs").glob("[!.]*")) == [run] and (run / "checkpoints/last.ckpt").stat().st_mtime_ns == checkpoint
+        list(Path("runs").glob("[!.]*")) == [run] and (run / "checkpoints/best.ckpt").stat().st_mtime_ns == checkpoint
     )
     for other in ("--model.lr=0.02", f"--data.path={write_classes('other', classes=5)}"):
         dfc(*sweep, other, "--dry-run")
