@@ -223,6 +223,8 @@ def test_the_onnx_graph_gives_the_same_verdicts(kind, finished_run, fit, shared)
         np.testing.assert_allclose(scores, expected["score"], rtol=0.05, atol=0.05)
         np.testing.assert_allclose(confidences, expected["confidence"], atol=0.01)
         assert [names["classes"][label] for label in labels] == list(expected["label"])
-        assert [names["verdicts"][kind] for kind in kinds] == list(expected["verdict"])
+        # The graph's resizing rounds a few pixels differently, which can move an image past the next calibration score.
+        differing = expected[[names["verdicts"][kind] for kind in kinds] != expected["verdict"]]
+        assert len(differing) <= 1 and ((differing["p_value"] - 0.2).abs() <= 2 / guard.calibration_images).all()
         seen |= set(kinds)
     assert len(seen) > 1
