@@ -24,7 +24,7 @@ from dfc.ood import kernel
 from dfc.ood.conformal import check_enough, images_needed
 from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
-from dfc.ood.remoteness import OTHER_DOMAIN, Foreign
+from dfc.ood.remoteness import FEWEST_OF_A_CLASS, OTHER_DOMAIN, Foreign
 from dfc.ood.scenes import find_scenes, one_of_each
 from dfc.ood.shift import LEVEL
 from dfc.prepare.checks.foreign import flag_foreign
@@ -109,7 +109,12 @@ def _flagged(state: GuardState, batch: Encoded) -> Encoded:
     rows = np.flatnonzero(manifest.flags == NO_FLAG)
     if len(rows):
         remoteness = state.scorer.examine(batch.features[rows]).remoteness
-        manifest = flag_foreign(manifest, rows, Foreign.of(remoteness / remoteness.quantile(_ORDINARY).clamp(min=1)))
+        ordinary = remoteness.quantile(_ORDINARY).clamp(min=1).repeat(len(rows))
+        if (labels := _labels_of(state, batch)) is not None:  # it may move one class much farther than another
+            for label in torch.nonzero(labels[rows].bincount() >= FEWEST_OF_A_CLASS)[:, 0]:
+                own = labels[rows] == label
+                ordinary[own] = ordinary[own].maximum(remoteness[own].quantile(_ORDINARY))
+        manifest = flag_foreign(manifest, rows, Foreign.of(remoteness / ordinary))
     return replace(batch, manifest=manifest)
 
 

@@ -119,7 +119,7 @@ def moved(data, labels, seed, **options):
     elsewhere, random = data[:-1].copy(), np.random.default_rng(seed)
     for label in np.unique(labels):
         elsewhere[labels[:-1] == label] = random.permuted(elsewhere[labels[:-1] == label], axis=0)
-    guard = plain(elsewhere + 2 if data.ndim == 2 else elsewhere // 2, labels[:-1], seed, **options)
+    guard = plain(elsewhere + 2 if data.ndim == 2 else data[:-1, ::-1, ::-1], labels[:-1], seed, **options)
     return guard.calibrate(*_given(data, labels), **options)
 
 
