@@ -41,7 +41,7 @@ def test_the_mean_false_alarm_rate_is_the_promised_one(kind, sources, seeds):
                 assert "--junk genuine" in str(error) and name == "dark"
                 guard, refusals = kind(*data, seed, junk="genuine"), refusals + 1
             rates[name].append(alarms(guard, source.draw(random)[0]))
-    assert refusals <= 1
+    assert refusals <= 1 + (kind is kinds.moved)  # which judges its images twice
     # One guard's rate varies with its calibration set, and its measurement with the test images.
     error = np.sqrt(RATE * (1 - RATE) * (1 / 48 + 1 / 240) / seeds)
     assert np.mean(list(rates.values())) <= RATE + 2 * error / np.sqrt(len(sources))
