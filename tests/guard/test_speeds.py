@@ -163,7 +163,10 @@ def test_what_is_no_exported_guard_is_refused(fast, refused):
     Path("flipped.onnx").write_bytes(content)
     described = {entry.key: entry.value for entry in model.metadata_props}
     assert json.loads(described["format_version"]) == 3
-    assert " ".join(described) == "verdicts classes false_alarm_rate views format_version min_confidence blank_rule lowest_rate sha256"
+    assert (
+        " ".join(described)
+        == "verdicts classes false_alarm_rate views format_version min_confidence blank_rule lowest_rate sha256"
+    )
     del model.metadata_props[:]
     onnx.save(model, "other.onnx")
     for name, cause in {"short": "cannot open it", "flipped": "damaged", "other": "some other ONNX model"}.items():
