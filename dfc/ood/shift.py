@@ -1,6 +1,7 @@
 """Whether most images of a batch have moved away from the calibration images."""
 
 import math
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -86,13 +87,19 @@ def _direction(calibration: Sample, batch: Sample) -> Tensor:
 def _rank_sum(calibration: Sample, batch: Sample) -> tuple[float, float]:
     """2 · AUROC − 1 of the scores within labels, and the same in standard deviations (van Elteren's test).
 
-    In the first, a label counts no more for being common in the batch: a new class fills one, and a shift moves all.
+    The first is the lesser of its mean over the images and over the labels. A new class may fill most of either, but a
+    shift moves both.
     """
-    excess = variance = weighed = weights = 0.0
-    for label in batch.labels.unique():
+    excess = variance = 0.0
+    shares, by_image, by_label = [], [], []
+    for label in batch.labels[torch.isin(batch.labels, calibration.labels)].unique():
         usual, new = calibration.scores[calibration.labels == label], batch.scores[batch.labels == label]
         pairs, ranks = len(usual) * len(new), len(usual) + len(new) + 1
-        lead, weight = (new[:, None] - usual).sign().sum().item(), len(usual) * min(len(new), _ENOUGH_OF_A_LABEL)
+        lead = (new[:, None] - usual).sign().sum().item()
         excess, variance = excess + lead / ranks, variance + pairs / ranks / 3
-        weighed, weights = weighed + weight * lead / max(1, pairs), weights + weight
-    return (weighed / weights, excess / math.sqrt(variance)) if weights else (0.0, 0.0)
+        shares.append(lead / pairs)
+        by_image.append(len(new))
+        by_label.append(len(usual) * min(len(new), _ENOUGH_OF_A_LABEL))
+    if not shares:
+        return 0.0, 0.0
+    return min(fmean(shares, by_image), fmean(shares, by_label)), excess / math.sqrt(variance)

@@ -10,7 +10,7 @@ from selenium.webdriver import Keys
 
 import dfc as package
 from tests.browser import SAVED
-from tests.support import dfc, picture, save, write_classes
+from tests.support import alarms, dfc, picture, save, write_classes
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow]
 NASTY = "<img src=x onerror=document.title=1>\"'&"
@@ -99,8 +99,8 @@ def test_a_flat_folder_is_cleaned_fitted_and_taught_from_its_pages(browser, prog
     assert "Accept all" in browser.open("verdicts.html", 390)
     browser.find(".whole .class")[0].click()
     assert len(browser.save()) == 30
-    fresh = picture(4, np.random.default_rng(9))
-    assert guard(fresh).is_alarm and not guard.update(SAVED)(fresh).is_alarm
+    fresh = [picture(4, np.random.default_rng(seed)) for seed in range(9, 49)]
+    assert alarms(guard, fresh) == 1 and alarms(guard.update(SAVED), fresh) < 0.3
 
 
 def test_images_that_share_a_scene_are_named_and_each_can_be_left_out(guard, browser):
