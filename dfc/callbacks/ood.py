@@ -94,8 +94,8 @@ class OODEvaluation(EvaluationSettings, Callback):
             detectors' thresholds in shift.csv.
         save_features: Store the features in the run folder, so that evaluating again needs no network.
         filter_precision: float16 computes the filter's features faster on a GPU. They are cached separately.
-        shifts: Also test on the known images under these changes: jpeg, blur, light, zoom, noise, webp, resize and
-            vignette. The results are in shift.csv.
+        shifts: Also test on the known images under these changes: jpeg, blur, light, zoom, noise, webp, resize,
+            vignette, haze, tilt and denoise. The results are in shift.csv.
         shifted_folders: Also test on images of the known classes from other sites, by name. Each is a folder of
             classes, or a table or list of labelled images.
 
