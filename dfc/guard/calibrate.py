@@ -16,7 +16,7 @@ from dfc.errors import DfcError
 from dfc.guard.build import rebuild
 from dfc.guard.diagnosis import Change, Seen, are_too_many, diagnose
 from dfc.guard.inputs import Encoded
-from dfc.guard.junk import JunkChoice, can_pay_for, count_fixed_alarms, log_flags, settle_junk
+from dfc.guard.junk import JunkChoice, can_pay_for, count_fixed_alarms, junk_shares, log_flags, settle_junk
 from dfc.guard.screening import without_learnt
 from dfc.guard.state import GIVEN_LABELS, NO_CLASS, OWN_LABELS, GuardState
 from dfc.guard.update import MANY_ALARMS, share_of_alarms, with_examples
@@ -50,17 +50,20 @@ def calibrate(state: GuardState, batch: Encoded, rate: float, junk: JunkChoice) 
     log_flags(batch.manifest, (BLANK, JUNK), "and count as alarms")
     ordinary = batch.take(np.flatnonzero(~is_junk))
 
-    is_learnt, is_changed = _scenes_to_learn(state, ordinary, rate, is_junk.mean()), _is_changed(state, ordinary)
-    moves = is_changed and bool(is_learnt.any()) and state.scorer.can_learn
+    is_changed, is_learnt = _is_changed(state, ordinary), np.zeros(len(ordinary), dtype=bool)
+    if is_changed and state.scorer.can_learn:
+        is_learnt = _scenes_to_learn(state, ordinary, rate, is_junk.mean())
+    moves = bool(is_learnt.any())
     _log_plan(state, ordinary, is_changed=is_changed, moves=moves)
     if moves:
         state = _with_site(state, ordinary.take(np.flatnonzero(is_learnt & (ordinary.manifest.flags == NO_FLAG))))
-    calibration = _one_of_each(state, ordinary.take(np.flatnonzero(~is_learnt)) if moves else ordinary)
+    calibration = _one_of_each(state, ordinary.take(np.flatnonzero(~is_learnt)))
+    labels = _labels_of(state, batch)
     state = replace(
         state,
         calibration=calibration,
         fixed_alarms=count_fixed_alarms(is_junk.mean(), len(calibration), seed=0),
-        junk_shares=_junk_shares(state, batch, is_junk),
+        junk_shares=[] if labels is None else junk_shares(labels.numpy(), is_junk, len(state.classes)),
         false_alarm_rate=rate,
         uncovered=0.0,
         blank_rule=state.blank_rule if state.accepts_blanks else rule,
@@ -85,13 +88,6 @@ def _labels_of(state: GuardState, batch: Encoded) -> Tensor | None:
 
 def _one_of_each(state: GuardState, batch: Encoded) -> Features:
     return replace(batch.features, labels=_labels_of(state, batch))[one_of_each(batch.manifest.scenes)]
-
-
-def _junk_shares(state: GuardState, batch: Encoded, is_junk: np.ndarray) -> list[float]:
-    if (labels := _labels_of(state, batch)) is None:
-        return []
-    junk, sizes = (own.bincount(minlength=len(state.classes)) for own in (labels[is_junk], labels))
-    return (junk / (1 + sizes)).tolist()
 
 
 def _check_scenes(batch: Encoded, rate: float) -> None:

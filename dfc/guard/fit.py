@@ -21,7 +21,7 @@ from dfc.guard.blank import BlankRule
 from dfc.guard.build import fit_vote_weights, rebuild
 from dfc.guard.gallery import Gallery
 from dfc.guard.inputs import Encoded, describe_left_out
-from dfc.guard.junk import JunkChoice, as_genuine, can_pay_for, count_fixed_alarms, log_flags, settle_junk
+from dfc.guard.junk import JunkChoice, as_genuine, can_pay_for, count_fixed_alarms, junk_shares, log_flags, settle_junk
 from dfc.guard.own_classifier import classes_by_output
 from dfc.guard.rejects import REJECT
 from dfc.guard.scorer import Scorer
@@ -263,8 +263,7 @@ def _junk_shares(pooled: list[Part], classes: int) -> list[float]:
     if any(part.listing.labels is None for part in pooled):
         return []
     labels = np.concatenate([np.asarray(part.listing.labels) for part in pooled])
-    junk = labels[are_junk(np.concatenate([part.flags for part in pooled]))]
-    return [np.count_nonzero(junk == label) / (1 + np.count_nonzero(labels == label)) for label in range(classes)]
+    return junk_shares(labels, are_junk(np.concatenate([part.flags for part in pooled])), classes)
 
 
 def _check_classes(train: Features, classes: list[str]) -> None:

@@ -46,6 +46,12 @@ def can_pay_for(share: float, calibrating: int, rate: float, seed: int) -> bool:
     return not fixed or (1 + fixed) / (1 + fixed + calibrating) <= rate
 
 
+def junk_shares(labels: np.ndarray, is_junk: np.ndarray, classes: int) -> list[float]:
+    """Of each class's images."""
+    junk, sizes = (np.bincount(own, minlength=classes)[:classes] for own in (labels[is_junk], labels))
+    return (junk / (1 + sizes)).tolist()
+
+
 def settle_junk(
     images: Encoded, prepared: Callable[[Encoded], Encoded], choice: JunkChoice, rate: float, seed: int
 ) -> tuple[Encoded, BlankRule]:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from dfc.data.collection import fixed_sample
-from dfc.data.images import texts
 from dfc.data.manifest import BLANK, NO_FLAG
 from dfc.errors import DfcError
 from dfc.features.sets import ImageSet
@@ -121,11 +120,11 @@ def with_todays_blank_rule(state: GuardState) -> GuardState:
 
 
 def _fit_to_learn(state: GuardState, batch: Encoded, junk: JunkChoice) -> Encoded:
-    calibration, manifest = state.calibration_features(), batch.manifest
+    calibration = state.calibration_features()
     if not state.classes and batch.found.classes != [NO_CLASS]:
         log.warning("This guard is a domain filter. It learns to accept these images, and not their labels.")
-        manifest = replace(manifest, collection=replace(batch.found, labels=texts([NO_CLASS] * len(batch))))
-    batch = replace(batch, manifest=manifest if state.accepts_blanks else flag_blanks(manifest))
+        batch = batch.labelled([NO_CLASS] * len(batch))
+    batch = replace(batch, manifest=batch.manifest if state.accepts_blanks else flag_blanks(batch.manifest))
     batch = batch.without(batch.manifest.flags != NO_FLAG, "are blank, and a guard never learns those")
     # A calibration image that was learnt would score too low, and the rate would no longer hold.
     features, calibrating = state.scorer.frozen(batch.features), state.scorer.frozen(calibration)

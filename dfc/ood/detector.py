@@ -89,6 +89,10 @@ class SweptDetector(Detector):
         self.default, self.candidates = default, list(candidates)
         self.register_buffer("setting", torch.tensor(default, dtype=torch.float64))
 
+    def fit(self, train: Features, val: Features) -> None:
+        """Go back to the default setting, which is all that a detector with no other state needs."""
+        self.choose(self.default)
+
     def sweep(self, batch: Features, settings: Sequence[float]) -> Tensor:
         """[len(settings), N]."""
         raise NotImplementedError

@@ -21,9 +21,6 @@ class ASH(SweptDetector):
     def __init__(self) -> None:
         super().__init__(90, PERCENTILES)
 
-    def fit(self, train: Features, val: Features) -> None:
-        self.choose(self.default)
-
     def sweep(self, batch: Features, settings: Sequence[float]) -> Tensor:
         features, (weight, bias) = batch.features, head_of(batch)
         # A stable order, since ReLU leaves many ties at 0, which topk would break differently on each device.

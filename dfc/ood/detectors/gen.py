@@ -21,9 +21,6 @@ class GEN(SweptDetector):
     def __init__(self) -> None:
         super().__init__(_GRID.index((0.1, 100)), range(len(_GRID)))
 
-    def fit(self, train: Features, val: Features) -> None:
-        self.choose(self.default)
-
     def sweep(self, batch: Features, settings: Sequence[float]) -> Tensor:
         shares = required(batch.logits, "logits").double().softmax(dim=1).sort(dim=1, descending=True).values
         rest = 1 - shares

@@ -17,9 +17,6 @@ class Scale(SweptDetector):
     def __init__(self) -> None:
         super().__init__(85, PERCENTILES)
 
-    def fit(self, train: Features, val: Features) -> None:
-        self.choose(self.default)
-
     def sweep(self, batch: Features, settings: Sequence[float]) -> Tensor:
         features, (weight, bias) = batch.features, head_of(batch)
         sums = features.double().sort(dim=1, descending=True).values.cumsum(dim=1)  # [N, D] of the largest entries
