@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dfc.ood import kernel
-from dfc.ood.geometry import leading_directions
+from dfc.ood.geometry import leading_directions, spread_of
 from dfc.ood.matmul import product
 from dfc.ood.precision import full_precision
 
@@ -24,6 +24,7 @@ _CANDIDATES = 8  # neighbours that an image may be linked to
 _SAMPLE, _RANK = 1000, 20  # an image's spacing is its distance to the 20th nearest of a sample: 2% of a large set
 _MOST_WHITENED = 2048
 _CELL, _PROBES = 512, 8
+_ALIGNMENT_STEPS = 3
 # Expected numbers of chance neighbours. The first marks near-copies, and links are made up to the second. The third
 # tells whether a class is full of repeats, and in such a class links are made up to the fourth.
 _NEAR_COPY, _CERTAIN, _LIKELY, _POSSIBLE = 1e-5, 0.003, 0.1, 0.7
@@ -81,11 +82,27 @@ def subjects_among(features: Tensor) -> np.ndarray | None:
 
 
 def related_to(features: Tensor, known: Tensor, known_classes: np.ndarray) -> np.ndarray:
-    """[N] whether each image shows the subject of a `known` one. A few such links are put down to chance."""
-    if len(features) + len(known) < _FEWEST_IMAGES:
+    """[N] whether each image shows the subject of a `known` one, as it was or after a change common to these images."""
+    if len(features) + len(known) < _FEWEST_IMAGES or not len(known):
         return np.zeros(len(features), dtype=bool)
-    classes = np.concatenate([np.zeros(len(features), dtype=int), 1 + np.unique(known_classes, return_inverse=True)[1]])
-    links = _candidate_links(torch.cat([features, known]).float().cpu(), classes)
+    features, known = features.float().cpu(), known.float().cpu()
+    classes = np.unique(known_classes, return_inverse=True)[1]
+    as_given = _linked_to(features, known, classes)
+    if len(features) < _FEWEST_IMAGES:
+        return as_given
+    return as_given | _linked_to(features - _common_step(features, known, classes), known, classes)
+
+
+def one_of_each(scenes: np.ndarray) -> np.ndarray:
+    """Sorted rows: one image of each scene, as if drawn at random. The images of a scene are one draw, not many."""
+    shuffled = np.random.RandomState(0).permutation(len(scenes))
+    return np.sort(shuffled[np.unique(scenes[shuffled], return_index=True)[1]])
+
+
+def _linked_to(features: Tensor, known: Tensor, known_classes: np.ndarray) -> np.ndarray:
+    """A few links are put down to chance."""
+    classes = np.concatenate([np.zeros(len(features), dtype=int), 1 + known_classes])
+    links = _candidate_links(torch.cat([features, known]), classes)
     ends = np.sort(links.ends, axis=1)
     is_across = (ends[:, 0] < len(features)) & (ends[:, 1] >= len(features))
     chance = np.full(len(features), np.inf)
@@ -94,10 +111,22 @@ def related_to(features: Tensor, known: Tensor, known_classes: np.ndarray) -> np
     return is_related & (is_related.mean() > _STRAY_LINKS)
 
 
-def one_of_each(scenes: np.ndarray) -> np.ndarray:
-    """Sorted rows: one image of each scene, as if drawn at random. The images of a scene are one draw, not many."""
-    shuffled = np.random.RandomState(0).permutation(len(scenes))
-    return np.sort(shuffled[np.unique(scenes[shuffled], return_index=True)[1]])
+@full_precision(torch.device("cpu"))
+def _common_step(features: Tensor, known: Tensor, known_classes: np.ndarray) -> Tensor:
+    """[D] the mean offset from the nearest class's mean, by iterative closest points (Besl and McKay 1992).
+
+    Offsets from single known images would move a few new subjects right onto those.
+    """
+    labels, spread = torch.from_numpy(known_classes), spread_of(known)
+    sums = known.new_zeros(int(labels.max()) + 1, known.shape[1]).index_add_(0, labels, known)
+    centre = known.mean(dim=0)
+    means = (sums / labels.bincount()[:, None] - centre) / spread
+    points = (features[_sample(len(features), _SAMPLE)] - centre) / spread
+    step = points.mean(dim=0)  # which also holds any difference in the mix of classes
+    for _ in range(_ALIGNMENT_STEPS):
+        nearest = kernel.distances_between(points - step, means).argmin(dim=1)
+        step = (points - means[nearest]).mean(dim=0)
+    return step * spread
 
 
 @full_precision(torch.device("cpu"))

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 import dfc as package
 from dfc import DfcError, Guard
-from tests.support import alarms, dfc, picture, save, write_classes
+from tests.support import alarms, blobs, dfc, picture, save, write_classes
 
 WIDTH, CLASSES, NEW = 32, 4, 9
 RANDOM = np.random.default_rng(0)
@@ -117,6 +117,18 @@ def test_the_scenes_of_a_site_stay_on_one_side(guard, draw):
         assert moved.calibration_images == 39
         rates.append(alarms(moved, draw(cycle(400), COMMON)))
     assert np.mean(rates) < 0.085
+
+
+def test_learnt_subjects_under_other_light_neither_set_the_rate_nor_test_it():
+    rates = []
+    for seed in range(6):
+        random = np.random.default_rng(seed)
+        rows, labels = blobs(random, [120] * 3, 7)
+        guard = Guard.fit_features(rows, labels, false_alarm_rate=0.1, seed=seed)
+        again = rows + 2 + 0.1 * random.normal(size=rows.shape)
+        assert guard.evaluate(again, labels).iloc[0]["images"] <= guard.calibration_images  # they were never learnt
+        rates.append(alarms(guard.calibrate(again, labels), blobs(random, [120] * 3, 7)[0] + 2))
+    assert np.mean(rates) < 0.15  # two standard errors above the rate
 
 
 def test_class_folders_and_tables_give_their_labels(program, capsys):

@@ -75,6 +75,15 @@ def test_new_frames_of_known_subjects_are_told_from_new_subjects():
     assert not related_to(torch.tensor(frames_of(new, 1, seed=3)), known, labels).any()
 
 
+@pytest.mark.parametrize(("count", "frames"), [(1, 20), (2, 10), (12, 1), (60, 1)])
+def test_a_common_step_does_not_make_new_subjects_known_ones(count, frames):
+    old, labels = subjects(200)
+    known = torch.tensor(frames_of(old, 1))
+    for seed in range(1, 6):
+        new = subjects(count, seed=seed)[0]
+        assert not related_to(torch.tensor(frames_of(new, frames, seed=seed)) + 3, known, labels).any()
+
+
 def test_chance_links_do_not_chain_large_given_groups():
     rows, labels = subjects(3000, width=12)
     assert len(set(find_scenes(torch.tensor(rows), labels, np.arange(3000) // 100))) == 30
