@@ -9,7 +9,9 @@ from dfc.ood.surprise import Surprise
 
 REJECT = "dfc:reject"  # the label with which a review page's table marks them
 
-_USUAL_WEIGHT = 0.25
+# A few rejects are a small class, whose outputs are small too, so the score counts theirs several times. The usual
+# score keeps up the catch of what was never rejected. Both weights were chosen on Blood, Seedlings and PACS.
+_REJECTS_WEIGHT, _USUAL_WEIGHT = 3.0, 0.75
 _MOST_LANDMARKS = 2048
 _PLAIN_LEAD = 0.5  # a rejected image has nearly 1, and a known one nearly −1
 
@@ -43,17 +45,21 @@ class Rejects(StatefulModule):
     def fit_scales(self, val: Tensor, scores: Tensor) -> None:
         """From known images that were not learnt, with their usual scores."""
         if len(self.examples):
-            self.of_leads.fit(self.leads(val))
+            self.of_leads.fit(_leads(self.detector.outputs(val), _REJECTS_WEIGHT))
             self.of_scores.fit(scores)
 
     def leads(self, features: Tensor) -> Tensor:
         """[N]."""
-        outputs = self.detector.outputs(features)
-        return outputs[:, -1] - outputs[:, :-1].amax(dim=1)
+        return _leads(self.detector.outputs(features))
 
     def forward(self, features: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
         """What takes the place of the usual `scores`, and which images are plainly like the rejected ones."""
         if not len(self.examples):
             return scores, torch.zeros_like(scores, dtype=torch.bool)
-        leads = self.leads(features)
-        return self.of_leads(leads) + _USUAL_WEIGHT * self.of_scores(scores), leads > _PLAIN_LEAD
+        outputs = self.detector.outputs(features)
+        combined = self.of_leads(_leads(outputs, _REJECTS_WEIGHT)) + _USUAL_WEIGHT * self.of_scores(scores)
+        return combined, _leads(outputs) > _PLAIN_LEAD
+
+
+def _leads(outputs: Tensor, weight: float = 1.0) -> Tensor:
+    return weight * outputs[:, -1] - outputs[:, :-1].amax(dim=1)
