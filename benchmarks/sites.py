@@ -39,7 +39,8 @@ def moved(first: Collection, later: Collection, seed: int, *, groups_first: bool
 
     def figures(own: Guard) -> Figures:
         measured = measure(own, read(own, tested), read(own, unknown), [])
-        return {name: measured[name] for name in ("accuracy", "false alarms", "caught", "AUROC")}
+        shown = ("accuracy", "false alarms", "caught", "AUROC", "forecast")
+        return {name: measured[name] for name in shown if name in measured}
 
     with tempfile.TemporaryDirectory() as scratch:
         listing = listing_of(batch, scratch)

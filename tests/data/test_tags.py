@@ -1,5 +1,6 @@
 """One picture gives the same pixels however a file declares it, and a model that ignored tags goes on doing so."""
 
+import zlib
 from pathlib import Path
 
 import av
@@ -317,6 +318,21 @@ def test_an_hdr_heic_has_ordinary_colours():
     codes = {"color_primaries": 9, "transfer_characteristics": 18, "matrix_coefficients": 0}
     pillow_heif.from_pillow(stored).save("a.heic", quality=-1, chroma=444, **codes)
     assert mean_error(read_image(Path("a.heic"))) < 2
+
+
+@pytest.mark.parametrize("transfer", [16, 18], ids=["PQ", "HLG"])
+@pytest.mark.parametrize("name", ["8.png", "16.png", "10.avif"])
+def test_an_hdr_png_or_avif_has_ordinary_colours(name, transfer):
+    bits = int(Path(name).stem)
+    stored = np.rint((2**bits - 1) * as_hdr(MUTED, transfer)).astype(np.uint8 if bits == 8 else np.uint16)
+    if name.endswith("avif"):
+        content = imagecodecs.avif_encode(stored, 100, bitspersample=bits, primaries=9, transfer=transfer)
+    else:
+        plain, chunk = imagecodecs.png_encode(stored), b"cICP" + bytes([9, transfer, 0, 1])
+        content = plain[:33] + (4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) + plain[33:]  # after IHDR
+    Path(name).write_bytes(content)
+    assert mean_error(read_image(Path(name))) < 2.5
+    assert mean_error(read_image(Path(name), mapping=UNMAPPED_WITHOUT_TAGS)) > 10
 
 
 @pytest.mark.parametrize("mirror", [False, True])

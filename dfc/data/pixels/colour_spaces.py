@@ -33,6 +33,18 @@ def needs_conversion(image: Image.Image | Raster) -> bool:
     return _conversion_of(image) is not None
 
 
+def differs_from_srgb(codes: ColourCodes) -> bool:
+    """Whether they stand for wide colours or HDR."""
+    return codes.primaries in _TO_SRGB or codes.transfer in (_PQ, _HLG)
+
+
+def declared_as(codes: ColourCodes, image: Image.Image) -> Image.Image:
+    """The same image, marked as a HEIC is. An ICC profile beside the codes is only for viewers that lack HDR."""
+    image.info.pop("icc_profile", None)
+    image.info["nclx_profile"] = {"color_primaries": codes.primaries, "transfer_characteristics": codes.transfer}
+    return image
+
+
 def to_srgb(image: Pixels) -> Pixels:
     """With its transparency. A profile that is damaged, or is for other bands, is ignored, as viewers ignore it."""
     if (convert := _conversion_of(image)) is None:
@@ -81,7 +93,7 @@ def _raster_in_srgb(raster: Raster, convert: Conversion) -> Raster:
 def _conversion(space: ColourSpace, mode: str) -> Conversion | None:
     """From 8-bit images of that mode to RGB. None if there is nothing to do."""
     if isinstance(space, ColourCodes):
-        if space.primaries not in _TO_SRGB and space.transfer not in (_PQ, _HLG):
+        if not differs_from_srgb(space):
             return None
         table = _lookup_table(space)
         return lambda image: image.convert("RGB").filter(table)

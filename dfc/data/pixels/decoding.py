@@ -64,6 +64,8 @@ def decode(
                 return decoded if every_bit or isinstance(decoded, Image.Image) else _top_8_bits(decoded)
             image = formats.open_heic(file) if kind == "HEIC" else Image.open(file)
             check_size(*image.size)
+            if tags and (codes := formats.colour_codes(image, file)) and colour_spaces.differs_from_srgb(codes):
+                return colour_spaces.declared_as(codes, _load(image, file, draft_side))
             return (every_bit and formats.read_deep_colour(image, file)) or _load(image, file, draft_side)
     except UnreadableImage:
         raise

@@ -1,17 +1,24 @@
 """Which format a file has, and the pictures that Pillow alone cannot read whole."""
 
 import importlib
+import re
 from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
 
-from dfc.data.pixels.raster import Raster, Tags, UnreadableImage
+from dfc.data.pixels.raster import ColourCodes, Raster, Tags, UnreadableImage
 
 HEADER_BYTES = 132
 SIXTEEN_BITS = Tags(bits=16, is_inverted=False)
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+# The length and the name of the chunk or box, and then the primaries and the transfer function.
+_COLOUR_CODES = {
+    "PNG": re.compile(rb"\0\0\0\x04cICP(.)(.)", re.DOTALL),
+    "AVIF": re.compile(rb"\0\0\0\x13colrnclx\0(.)\0(.)", re.DOTALL),
+}
+_METADATA_BYTES = 1 << 16
 
 
 def format_of(header: bytes) -> str | None:
@@ -26,6 +33,15 @@ def format_of(header: bytes) -> str | None:
 def open_heic(file: BinaryIO) -> Image.Image:
     """Not yet decoded, as from `Image.open`."""
     return library("pillow_heif", "HEIC").HeifImageFile(file)
+
+
+def colour_codes(image: Image.Image, file: BinaryIO) -> ColourCodes | None:
+    """Those of a colour PNG or AVIF, which Pillow does not report."""
+    if image.format not in _COLOUR_CODES or image.mode not in ("RGB", "RGBA"):
+        return None
+    file.seek(0)
+    found = _COLOUR_CODES[image.format].search(file.read(_METADATA_BYTES))
+    return ColourCodes(*map(ord, found.groups())) if found else None
 
 
 def read_deep_colour(image: Any, file: BinaryIO) -> Raster | None:

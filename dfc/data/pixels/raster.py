@@ -34,7 +34,7 @@ class Tags(NamedTuple):
 
 
 class ColourCodes(NamedTuple):
-    """A colour space by its numbers in ITU-T H.273, as video and HEIC give it."""
+    """A colour space by its numbers in ITU-T H.273, as video, HEIC, AVIF and PNG give it."""
 
     primaries: int
     transfer: int
