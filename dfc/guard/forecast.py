@@ -29,6 +29,7 @@ class Trial(NamedTuple):
     classes: Tensor  # those that were left out
     unknown: Labelled  # their learnt images
     calibration: Labelled | None  # the other classes' calibration images, if those have labels
+    tested: Labelled  # their images from the source that the guard now serves
 
 
 class _LeftOut(NamedTuple):
@@ -108,10 +109,13 @@ def _left_out_before(earlier: EvaluationResult) -> _LeftOut:
 def _without(
     classes: Tensor, state: GuardState, train: Features, val: Features, judged: Features | None
 ) -> Trial | None:
+    def own(part: Features) -> Features:
+        return part[torch.isin(required(part.labels, "labels"), classes)]
+
     def others(part: Features) -> Features:
         return part[~torch.isin(required(part.labels, "labels"), classes)]
 
-    unknown, train, val = train[torch.isin(required(train.labels, "labels"), classes)], others(train), others(val)
+    unknown, train, val = own(train), others(train), others(val)
     if min(len(train), len(val)) < 2 or not len(unknown):
         return None
     detector, rejects, surprise = Layered(), Rejects.of(state.scorer.rejects.examples), Surprise()
@@ -127,7 +131,12 @@ def _without(
         return Labelled(scored, required(images.labels, "labels"))
 
     has_calibration = judged is not None and len(others(judged)) > 1
-    return Trial(classes, examine(unknown), examine(others(judged)) if judged and has_calibration else None)
+    of_learnt = examine(unknown)
+    if judged is None or not has_calibration:
+        return Trial(classes, of_learnt, None, of_learnt)
+    # A guard that has moved has also learnt an earlier site, whose images would be caught more or less easily.
+    tested = examine(own(judged)) if state.site else of_learnt
+    return Trial(classes, of_learnt, examine(others(judged)), tested)
 
 
 def _decide(trial: Trial, state: GuardState, held_out: Labelled) -> _LeftOut:
@@ -145,5 +154,5 @@ def _decide(trial: Trial, state: GuardState, held_out: Labelled) -> _LeftOut:
     scores = scorer.calibration[scorer.calibration.isfinite()].sort().values
     places = torch.linspace(0, len(scores) - 1, len(state.calibration_features())).round().long()
     scorer.calibration = with_fixed_alarms(scores[places], state.fixed_alarms)
-    scored = scorer.allowances(within_limit(trial.unknown).scored)
-    return _LeftOut(trial.unknown.labels, scored.is_foreign, scorer.rank(scored))
+    scored = scorer.allowances(within_limit(trial.tested).scored)
+    return _LeftOut(trial.tested.labels, scored.is_foreign, scorer.rank(scored))

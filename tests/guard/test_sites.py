@@ -101,6 +101,19 @@ def test_labels_mend_the_accuracy_and_the_cards_interval_holds_it(draw):
     assert sum(are_held) >= 8
 
 
+def test_the_forecast_is_for_the_new_site_where_the_classes_are_harder_to_tell(guard, draw):
+    nearer = COMMON - 3.5 * np.eye(WIDTH)
+    moved = guard.calibrate(draw(cycle(400), nearer), cycle(400))
+    forecast = moved.evaluate().query("kind == 'unknown' and rate == 0.05")["alarms"].iloc[0] / 100
+    assert forecast == pytest.approx(alarms(moved, draw([NEW] * 500, nearer)), abs=0.15)
+
+
+def test_a_site_that_lacks_a_class_has_a_forecast_from_the_others(guard, draw):
+    labels = np.arange(300) % 3
+    table = guard.calibrate(draw(labels, COMMON), labels).evaluate().query("kind == 'unknown' and rate == 0.05")
+    assert list(table["class"]) == ["(all)", "0", "1", "2"] and table["alarms"].iloc[0] > 50
+
+
 def test_with_no_change_or_few_images_only_the_threshold_moves(guard, draw):
     probe = draw(cycle(20))
     for batch in (draw(cycle(200)), draw(cycle(24), COMMON)):
