@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from dfc.guard.verdicts import Verdict
     from dfc.review.audit_page import audit
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["DfcError", "ExportedGuard", "Guard", "Run", "Verdict", "audit", "ood"]
 
 # Otherwise ONNX Runtime reports its use to Microsoft, from a thread that makes forked processes hang when they exit.
