@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from collections import Counter
@@ -10,9 +11,14 @@ import timm
 import torch
 from safetensors.torch import save_file
 
+from dfc.data.cache import keep_latest
 from tests.fake_cuda import fake_cuda
 from tests.support import Program, write_classes, write_noise
 from tests.wandb_server import logged_in
+
+# These test how images are decoded and encoded, so they start from an empty cache.
+WITH_OWN_CACHE = {"cli", "data", "datamodules", "features", "networks", "released"}
+WITH_OWN_CACHE |= {"test_check", "test_cost", "test_pixel_mapping", "test_precision", "test_speeds"}
 
 
 def pytest_addoption(parser):
@@ -37,6 +43,12 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip("no CUDA device, and a faked one will not do"))
 
 
+def pytest_collection_finish():
+    # Otherwise every full collection walks the millions of objects that the libraries made on import.
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _device(request):
     is_faked = request.node.get_closest_marker("gpu") and not torch.cuda.is_available()
@@ -59,6 +71,20 @@ def _isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(autouse=True)
+def _shared_cache(request, tmp_path, tmp_path_factory):
+    """Most quick tests share their decoded pixels and frozen features, as a user's runs do."""
+    is_listed = WITH_OWN_CACHE & {request.path.parent.name, request.path.stem}
+    if is_listed or "passes" in request.fixturenames or request.node.get_closest_marker("slow"):
+        return
+    cache = tmp_path_factory.getbasetemp() / "shared_cache"
+    cache.mkdir(exist_ok=True)
+    keep_latest(cache.rglob("*"), 60)  # it is kept small, since every write lists all of it
+    for lock in cache.rglob("*.lock"):
+        lock.unlink()
+    (tmp_path / "cache").symlink_to(cache)
 
 
 @pytest.fixture(scope="session")

@@ -78,11 +78,12 @@ def cautions(state: GuardState) -> list[str]:
     """Of classes whose calibration images raise clearly more than their share of the false alarms."""
     if state.forecast is None or len(state.classes) < 2:
         return []
-    rate, findings = state.false_alarm_rate, []
-    for _, row in state.forecast.table([rate]).query("kind == 'known'").iloc[1:].iterrows():
-        alarms = round(row["images"] * row["alarms"] / 100)
-        if row["alarms"] > 200 * rate and stats.binom.sf(alarms - 1, row["images"], rate) < _SIGNIFICANCE:
-            findings.append(f"{row['class']} ({alarms} alarms among {row['images']} calibration images)")
+    result, rate, findings = state.forecast, state.false_alarm_rate, []
+    for label, name in sorted(enumerate(result.names), key=lambda pair: pair[1]):
+        p_values = result.p_values[result.is_known & (result.classes == label)]
+        alarms, images = int((p_values <= rate).sum()), len(p_values)
+        if alarms > 2 * rate * images and stats.binom.sf(alarms - 1, images, rate) < _SIGNIFICANCE:
+            findings.append(f"{name} ({alarms} alarms among {images} calibration images)")
     if not findings:
         return []
     caution = f"These classes may get far more false alarms than {100 * rate:g}%: {_some(findings)}. Add images."

@@ -1,10 +1,11 @@
 """Building a timm model without its head, and checking the weights that timm loads into it."""
 
+import json
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import timm
@@ -54,16 +55,15 @@ def build(name: str, image_size: int, file: WeightsFile | None, architecture: di
     create = _creator(name, image_size, architecture)
     if file is None:
         return create()
-    outline = _outline(create)
-    expected = outline.state_dict()
+    kind, expected = _outline(name, image_size, json.dumps(architecture))
     try:
         state = file.tensors_for({*expected, dinov2.PUBLISHER_KEY})
         if dinov2.is_publisher_layout(state):
             state = dinov2.to_timm_layout(state, image_size)
         # timm would resample these to fit, and so pass a ViT-B/16 off as a ViT-B/32.
         patches = [key for key in expected if key.endswith("patch_embed.proj.weight") and key in state]
-        check_match(file.path, name, {}, misshapen=[key for key in patches if state[key].shape != expected[key].shape])
-        with _before_loading(type(outline), partial(_check, file, name)):
+        check_match(file.path, name, {}, misshapen=[key for key in patches if state[key].shape != expected[key]])
+        with _before_loading(kind, partial(_check, file, name)):
             return create(pretrained=True, pretrained_cfg_overlay={"state_dict": state, "custom_load": False})
     except (RuntimeError, LookupError, ValueError, AssertionError) as error:  # from a renaming of foreign keys
         raise DfcError(f"The weights in {file.path} do not fit {name}: {str(error)[:300]}") from error
@@ -87,14 +87,17 @@ def _creator(name: str, image_size: int, architecture: dict[str, Any] | None) ->
     return partial(timm.create_model, model, num_classes=0, **options)
 
 
-def _outline(create: Callable[..., nn.Module]) -> nn.Module:
-    """The model, for its tensors' names and shapes alone."""
+@lru_cache(maxsize=8)
+def _outline(name: str, image_size: int, architecture: str) -> tuple[type[nn.Module], dict[str, torch.Size]]:
+    """The model's class, and the shape of each of its tensors. `architecture` is JSON, so that it can be a key."""
+    create = _creator(name, image_size, json.loads(architecture))
     with torch.random.fork_rng(devices=[]):  # a seeded run draws the numbers of one model, not of two
         try:
             with torch.device("meta"):
-                return create()
+                model = create()
         except RuntimeError:  # some models read a tensor's values while they are built
-            return create()
+            model = create()
+    return type(model), {key: tensor.shape for key, tensor in model.state_dict().items()}
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """YAML configs, and their keys in the dotted form that flags use."""
 
+import copy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,12 @@ def _refuse_repeats(node: yaml.Node, prefix: str, lines: dict[str, int]) -> None
 
 def parse_yaml(text: str | bytes) -> Any:
     """Plain values. It raises YAMLError, for a repeated key too."""
+    return copy.deepcopy(_parsed(text))
+
+
+@lru_cache(maxsize=128)
+def _parsed(text: str | bytes) -> Any:
+    """A command reads the same few configs many times, and PyYAML is slow."""
     return yaml.load(text, _Loader)
 
 

@@ -13,7 +13,7 @@ import yaml
 
 from dfc.common.locations import find_config
 from dfc.errors import DfcError
-from dfc.runs.configs import RECIPE_SECTIONS, plain_settings, read_yaml
+from dfc.runs.configs import RECIPE_SECTIONS, parse_yaml, plain_settings, read_yaml
 from dfc.runs.contents import contents_of, sliced_digest_of
 from dfc.runs.record import RunRecord
 
@@ -106,7 +106,7 @@ class Settings:
     @cached_property
     def config(self) -> dict[str, Any]:
         """The parsed form, not to be changed."""
-        return yaml.safe_load(self.text)
+        return parse_yaml(self.text)
 
     @cached_property
     def values(self) -> dict[str, Any]:

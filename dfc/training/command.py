@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -18,6 +17,7 @@ from dfc.callbacks.ood import OODEvaluation
 from dfc.errors import DfcError
 from dfc.evaluation.flags import make_paths_absolute
 from dfc.models.base import ClassifierModule
+from dfc.runs.configs import parse_yaml
 from dfc.runs.contents import contents_of
 from dfc.runs.settings import ADDED, Settings
 from dfc.training import layering
@@ -73,13 +73,15 @@ class Command(LightningCLI):
 
     def settings(self) -> Settings:
         """What is saved as config.yaml."""
-        dumped = yaml.safe_load(self.parser.dump(self.config.clone(), skip_unset=False))
+        dumped = parse_yaml(self.parser.dump(self.config.clone(), skip_unset=False))
         for key in self._left_out:
             section, _, name = key.partition(".")
             del dumped[section]["init_args"][name]
         config = {key: value for key, value in dumped.items() if key not in _ONE_TIME_KEYS}
-        values = Settings.of(config).values
-        kept = Settings.of(config | {"method": values["method"]})
+        kept = Settings.of(config)
+        values = kept.values
+        if values["method"] != config["method"]:
+            kept = Settings.of(config | {"method": values["method"]})
         return replace(kept, given=frozenset(layering.given_values(self.flags)), contents=contents_of(values))
 
     def continue_as(self, earlier: Settings) -> None:
