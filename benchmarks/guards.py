@@ -178,6 +178,7 @@ def with_rejects(draw: Draw, outsiders: int) -> Figures:
         "caught after": alarms(mixed, later),
         "false alarms before": alarms(guard, known),
         "false alarms after": alarms(mixed, known),
+        "other domains before": fmean(alarms(guard, images) for images in outside),
         "other domains after": fmean(alarms(mixed, images) for images in outside),
         "one class before": alarms(guard, unknown[same]),
         "one class after": alarms(of_one, unknown[same]),
