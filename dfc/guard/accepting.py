@@ -88,8 +88,8 @@ class Acceptance:
         if self.min_confidence is not None:
             step = f"use --min-confidence {self.min_confidence:g}" if self.min_confidence else "no threshold is needed"
             return (
-                f"For at most {limit} wrong, {step}. It accepts {self._in_words(self.min_confidence)}. That holds with "
-                "95% confidence, as long as the mix of images stays as it is here."
+                f"For at most {limit} wrong, {step}. It accepts {self._in_words(self.min_confidence)}. The limit holds "
+                "with 95% confidence, by a one-sided test, while the mix of images stays as it is here."
             )
         if self.more_scenes is None:
             return (

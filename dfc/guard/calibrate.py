@@ -181,10 +181,17 @@ def _log_plan(state: GuardState, batch: Encoded, *, is_changed: bool, moves: boo
         log.warning(f"The source has changed, but {cause}, so only the threshold moves. It may then catch little.")
     else:
         log.info("No change of source is common to these images, so only the threshold moves.")
-    if share > max(MANY_ALARMS, 5 * state.false_alarm_rate) and _labels_of(state, batch) is None:
+    if _labels_of(state, batch) is not None:
+        return
+    if share > max(MANY_ALARMS, 5 * state.false_alarm_rate):
         log.warning(
             f"{share:.0%} of these images are alarms to the present guard, and the new one will accept images like "
             "them, so make sure that they are of known classes."
+        )
+    elif not is_changed:
+        log.warning(
+            "These images have no labels, so all are taken to be of known classes. The new guard will accept any new "
+            "class among them, so check them first with `dfc guard discover`."
         )
 
 

@@ -134,7 +134,9 @@ def _summary(judged: list[Judged], groups: list[int], scenes: int, rate: float, 
             f"{found:,} of {scored:,} images are new to the guard: {grouped if len(sizes) else 'they form no group'}.",
             f"On average, at most {100 * rate:g}% of what is found is of a known class after all.",
         ]
-    return [*lines, f"They show {scenes:,} distinct scene(s), and each counts once."] if scenes < scored else lines
+    if scenes < scored:
+        lines.append(f"The batch shows {scenes:,} distinct scene(s), and each counts once.")
+    return lines
 
 
 def _doubts(state: GuardState, passed: list[Verdict], has_found: bool) -> list[str]:

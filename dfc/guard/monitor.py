@@ -154,6 +154,8 @@ class Monitor:
         if chance < LEVEL or not diagnosis:  # a count that looks normal must not seem to deny a diagnosis
             p = "< 1e-09" if chance < 1e-9 else f"= {chance:.2g}"
             count += f": {'more' if chance < LEVEL else 'no more'} than chance explains (p {p})"
+        if not diagnosis and self._scene_alarms > 2 * self.rate * self.scenes and self.scenes >= FEWEST_IMAGES:
+            diagnosis = [f"That test needs p < {LEVEL:g}. `dfc guard discover` is more sensitive to a new class."]
         scenes = f"The readable images show {self.scenes:,} distinct scene(s), and the statistics count each once."
         return [f"{count}.", *([scenes] if self.scenes < self.scored else []), *diagnosis]
 

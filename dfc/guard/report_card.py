@@ -55,15 +55,15 @@ def _without_labels(state: GuardState) -> list[str]:
     learnt = "It has learnt this site with its own labels, right or wrong. " if state.site == OWN_LABELS else ""
     return [
         "Accuracy and catches are not known for these calibration images, which have no labels.",
-        f"  {learnt}After a change of source many accepted labels may be wrong, and labels are the only way to know or "
-        "mend that. Give `dfc guard calibrate` images in folders of their classes, or a table.",
+        f"  {learnt}If the source has changed, many accepted labels may be wrong, and labels are the only way to "
+        "know or mend that. Give `dfc guard calibrate` images in folders of their classes, or a table.",
     ]
 
 
 def _what_it_has_learnt(state: GuardState) -> list[str]:
     lines = [f"Tolerates small changes of: {', '.join(state.tolerates)}."] if state.tolerates else []
     if count := len(state.scorer.rejects.examples):
-        lines.append(f"It catches more images like the {count:,} rejected ones, which no forecast counts.")
+        lines.append(f"It catches more images like the {count:,} rejected ones than of other kinds.")
     return lines
 
 
@@ -112,9 +112,12 @@ def _false_alarms(state: GuardState) -> str:
 def _of_fixed_alarms(state: GuardState) -> list[str]:
     if not (count := int(state.scorer.calibration.isposinf().sum())):
         return []
+    line = f"  {count:,} of those count as alarms at any threshold, which leaves less of the rate for catching."
+    if state.junk_shares and not any(state.junk_shares):
+        return [f"{line} They stand for classes with too few scenes to calibrate on."]
     return [
-        f"  {count:,} of those count as alarms at any threshold. They stand for junk, or for classes with too few "
-        "scenes to calibrate on, and leave less of the rate for catching."
+        f"{line} They stand for the images that were listed as blank or foreign, and for any class with too few scenes "
+        "to calibrate on. Remove any real junk among those images, and add `--junk genuine` if others remain."
     ]
 
 
@@ -138,15 +141,15 @@ def _of_rare_classes(state: GuardState) -> list[str]:
     promised, lines = {state.classes[label] for label in state.scorer.promised_classes}, []
     if held := [name for name in state.taught if name in promised]:
         lines.append(
-            f"  It also holds for {_some(held)}, if the taught images were typical. Those that the guard mistakes for "
-            "another class or domain may raise more alarms."
+            f"  The rate also holds for {_some(held)}, if the taught images were typical. Those that the guard "
+            "mistakes for another class or domain may raise more alarms."
         )
     rare = {name for name, is_rare in zip(state.classes, state.is_rare, strict=False) if is_rare}
     named = set(state.taught) if state.per_class else rare
     if others := [name for name in state.classes if name in named - promised]:
         lines.append(
-            f"  It cannot be promised for {_some(others)}, with few distinct images. The guard is more lenient with "
-            "images that get such a label, at some cost in catches. Add more with `dfc guard update`."
+            f"  The rate cannot be promised for {_some(others)}, with few distinct images. The guard is more lenient "
+            "with images that get such a label, at some cost in catches. Add more with `dfc guard update`."
         )
     return lines
 
@@ -166,7 +169,9 @@ def _each_alone(result: EvaluationResult, accuracy: float) -> list[str]:
 def _forecast(state: GuardState, unknown: pd.DataFrame, accuracy: float) -> list[str]:
     caught, by_class, has_classifier = unknown["alarms"].iloc[0], unknown.iloc[1:], state.scorer.has_classifier
     is_sizeable = by_class["images"] >= _FEWEST_LEFT_OUT
-    each = by_class.loc[is_sizeable, "alarms"] if is_sizeable.sum() > 1 else by_class["alarms"]
+    each = by_class.loc[is_sizeable, "alarms"]
+    if len(each) < 2 or not each.min() <= caught <= each.max():  # the small classes then matter
+        each = by_class["alarms"]
     source = "known classes left out in turn" + (", for the frozen network alone" if has_classifier else "")
     if state.is_tuned:
         return [
@@ -180,7 +185,8 @@ def _forecast(state: GuardState, unknown: pd.DataFrame, accuracy: float) -> list
     if len(state.classes) == 2:
         lines.append("  With two classes that is a rough guide, since a single one was left to learn from.")
     if caught < _POOR_CATCH:
-        remedies = ["`dfc guard update --reject`, once you have examples of what it misses"]
+        remedies = ["settling the listed junk"] if state.fixed_alarms and any(state.junk_shares) else []
+        remedies.append("`dfc guard update --reject`, once you have examples of what it misses")
         frozen = None if state.encoders is None else state.encoders.roles["domain"]
         if frozen is not None and "layers" in frozen.offers:
             remedies.append("`dfc guard fit --tune`, which helps on some datasets")
@@ -193,7 +199,8 @@ def _forecast(state: GuardState, unknown: pd.DataFrame, accuracy: float) -> list
         if len(state.gallery.labels) < _ENOUGH_IMAGES * len(state.classes):
             remedies.append("more images of each class")
         remedies.append("a higher false-alarm rate")
-        lines.append(f"  That is poor: most will pass as known. What may help: {'; '.join(remedies)}.")
+        passing = "most that are unlike the rejected ones" if len(state.scorer.rejects.examples) else "most"
+        lines.append(f"  That is poor: {passing} will pass as known. What may help: {'; '.join(remedies)}.")
     return lines
 
 

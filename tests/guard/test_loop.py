@@ -63,7 +63,7 @@ def test_discover_then_update_without_the_old_images(of_images, capsys):
     shutil.rmtree("known")
     found[is_new].assign(label="cyan")[["path", "label"]].to_csv("labels.csv", index=False)
     dfc("guard", "update", "guard", "labels.csv", "--out=taught")
-    assert "It also holds for cyan" in capsys.readouterr().out
+    assert "rate also holds for cyan" in capsys.readouterr().out
     taught = Guard.load("taught")
     later = pd.DataFrame(taught(write_class("later", 4, 60, seed=3)))
     assert (
@@ -83,7 +83,7 @@ def test_a_runs_guard_learns_a_class_that_its_classifier_lacks(finished_run, sha
     assert (later["label"] == "class4").mean() > 0.9 and alarms(taught, shared / "noise") > 0.8
     assert [verdict.label for verdict in taught(old)] == [verdict.label for verdict in before(old)]
     write_class("more/class5", 5, 25, seed=7)
-    assert "It also holds for class4, class5" in taught.update("more").report_card
+    assert "rate also holds for class4, class5" in taught.update("more").report_card
 
 
 @pytest.mark.slow
@@ -106,7 +106,7 @@ def test_a_mislabelled_example_does_not_blind_the_guard(of_rows, draw):
 def test_what_an_update_cannot_promise_it_says(of_rows, draw):
     few = of_rows.update(draw([5] * 6), ["rare"] * 6)
     assert "cannot be promised for rare, with few" in few.report_card
-    assert "It also holds for rare" in few.update(draw([5] * 13), ["rare"] * 13).report_card
+    assert "rate also holds for rare" in few.update(draw([5] * 13), ["rare"] * 13).report_card
     one_patient = of_rows.update(draw([5] * 30), ["rare"] * 30, groups=[1] * 30)
     assert "cannot be promised for rare" in one_patient.report_card
     assert "cannot be promised for rare" in few.calibrate(draw(cycle(90))).report_card

@@ -1,5 +1,6 @@
 """Noticing that the source has changed, and moving a guard there."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -112,6 +113,15 @@ def test_a_site_that_lacks_a_class_has_a_forecast_from_the_others(guard, draw):
     labels = np.arange(300) % 3
     table = guard.calibrate(draw(labels, COMMON), labels).evaluate().query("kind == 'unknown' and rate == 0.05")
     assert list(table["class"]) == ["(all)", "0", "1", "2"] and table["alarms"].iloc[0] > 50
+
+
+def test_the_forecast_lies_within_its_range_although_a_site_has_few_images_of_each_class(guard, draw):
+    nearer = COMMON - 3.5 * np.eye(WIDTH) * (np.arange(WIDTH) < 2)
+    for _ in range(6):
+        labels = np.repeat(np.arange(CLASSES), [45, 45, 15, 15])
+        card = guard.calibrate(draw(labels, nearer), labels).report_card
+        middle, low, high = map(int, re.search(r"about (\d+)% of unknown.*from (\d+)% to (\d+)%", card).groups())
+        assert low <= middle <= high
 
 
 def test_with_no_change_or_few_images_only_the_threshold_moves(guard, draw):

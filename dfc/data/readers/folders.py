@@ -46,7 +46,10 @@ def read_class_folders(root: Path, *, flat_label: str | None = None, nested: boo
     if flat_label is not None and len(set(labels.values())) < 2:
         labels, splits = {file: flat_label for file in listed if not labels or file not in untagged}, None
     if not labels:
-        raise DfcError(f"{root} has images but no class folders. Put each class in a folder of its own.")
+        raise DfcError(
+            f"{root} has images but no class folders. Put each class in a folder of its own, and give the folder that "
+            "holds those, even if there is only one."
+        )
     given = [splits[file] for file in labels] if splits else None
     collection = read_files(root, list(labels), list(labels.values()), given)
     unlabelled = {as_text(file): "it has no label" for file in sorted(untagged - labels.keys())}

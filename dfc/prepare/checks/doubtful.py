@@ -20,5 +20,6 @@ def flag_doubtful(manifest: Manifest, rows: np.ndarray, margins: Tensor, likelie
     if len(order):
         names, labels = manifest.collection.images.names[rows], manifest.collection.labels[rows]
         lines = [f"{names[one]} looks like {likelier[one]}, not {labels[one]}" for one in order[:_MOST_NAMED]]
-        log.warning("\n  ".join(["Some labels are doubtful; `dfc data audit` lists them all. The worst are:", *lines]))
+        finding = f"{len(order):,} label(s) are doubtful. `dfc data audit` makes a fuller check. The worst are:"
+        log.warning("\n  ".join([finding, *lines]))
     return manifest.flagging(rows[order], DOUBTFUL)
