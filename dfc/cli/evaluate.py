@@ -26,6 +26,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--data.image_root", metavar="DIR", help="where the images of a CSV or a list are now")
     ours, theirs = _split(argv)
     arguments = parser.parse_args(ours)
+    _refuse_spaced_lists(argv, arguments.runs)
 
     from dfc.evaluation.flags import with_flags
     from dfc.experiments.evaluating import evaluate_again, trained_runs
@@ -49,6 +50,15 @@ def main(argv: list[str]) -> int:
     if failed:
         raise DfcError(f"{failed} of {len(folders)} runs could not be evaluated, and keep their earlier results.")
     return 0
+
+
+def _refuse_spaced_lists(argv: list[str], runs: list[Path]) -> None:
+    """Other commands take lists with spaces, but here a second value would pass for a folder of runs."""
+    for flag, value, word in zip(argv, argv[1:], argv[2:], strict=False):
+        if flag.startswith("--ood.") and "=" not in flag and Path(word) in runs[1:] and not Path(word).exists():
+            raise DfcError(
+                f"{word} is not a folder. If it belongs to {flag}, write a list: {flag} '[{value}, {word}]'."
+            )
 
 
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:

@@ -88,6 +88,7 @@ def main(argv: list[str]) -> int:
         from dfc.experiments.sweep.estimate import estimate
 
         sys.stdout.flush()  # which holds the commands alone, as a script
+        print("# Timing each network for an estimate, which can take minutes", file=sys.stderr, flush=True)
         for line in estimate(untrained, may_use_gpu=args.gpus_per_job > 0).lines():
             print(f"# {line}", file=sys.stderr)
     if not args.dry_run and (upload := upload_command({job.folder.parent for job in fits})):

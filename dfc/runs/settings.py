@@ -259,8 +259,8 @@ def refuse_conflicts(conflicts: Mapping[str, Difference], source: object) -> Non
 def dropping_notice(rows: Iterable[str]) -> str:
     """For a repeated command, whose own `--ood.*` settings replace those that `dfc evaluate` has added."""
     return (
-        f"This command does not ask for {', '.join(dict.fromkeys(rows))}, so those rows are removed from the results. "
-        "They are kept in earlier/, and you can add them again with `dfc evaluate`."
+        f"This command does not ask for {', '.join(dict.fromkeys(rows))}, so running it removes those rows from the "
+        "results. They are kept in earlier/, and you can add them again with `dfc evaluate`."
     )
 
 

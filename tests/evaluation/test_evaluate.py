@@ -147,6 +147,7 @@ def test_a_changed_table_is_refused_until_it_is_written_again(run, refused):
 
 def test_a_failed_or_killed_evaluation_loses_nothing(finished_run, run, refused, monkeypatch):
     assert "Did you mean knn?" in refused("evaluate", run, "--ood.detectors=[knnn]")
+    assert "--ood.shifts '[blur, jpeg]'" in refused("evaluate", run, "--ood.shifts", "blur", "jpeg")
     assert record(run) == record(finished_run) and not (run / "earlier").exists()
 
     def fail(*_):

@@ -62,8 +62,10 @@ def test_a_study_of_one_method_answers_for_its_detectors(add_run, runs):
     for seed in range(3):
         add_run(seed=seed, fpr={"knn": (60, 30), "df_knn": (60, 3), "layered": (10, 30)})
     [found] = answers(runs)
-    assert re.search(r"out-of-domain FPR@95 against KNN, with DF \+ KNN \(−2\d", found.lines["Better"])
-    assert re.search(r"^out-of-domain FPR@95 against the strongest baseline, with Layered \(\+", found.lines["Worse"])
+    assert re.search(r"out-of-domain FPR@95, compared with KNN, for DF \+ KNN \(−2\d", found.lines["Better"])
+    assert re.search(
+        r"^out-of-domain FPR@95, compared with the strongest baseline, for Layered \(\+", found.lines["Worse"]
+    )
 
 
 def test_the_comparison_lists_every_setting_in_which_its_sides_differ(add_run, runs):

@@ -68,7 +68,7 @@ def _of_detectors(study: Study, strongest: Table | None) -> Iterator[Finding]:
         changes.append(overall.assign(rival="the strongest baseline"))
     for variant, rows in pd.concat(changes).assign(metric="fpr95", shift="").groupby("variant"):
         figures = [
-            _Figure(f"{_measure(row)} against {row['rival']}, with", label("detector", row["detector"]), row)
+            _Figure(f"{_measure(row)}, compared with {row['rival']}, for", label("detector", row["detector"]), row)
             for row in rows.to_dict("records")
         ]
         datasets = sorted(set(study.results["task"][study.results["variant"] == variant]))

@@ -24,5 +24,7 @@ def find_runs(roots: Sequence[Path]) -> Found:
     finished = {run: name for run, name in names.items() if run.finished}
     unfinished = [name for run, name in names.items() if run not in finished]
     if not finished:
-        raise DfcError(f"No finished run below {', '.join(map(str, roots))} ({len(unfinished)} unfinished).")
+        message = f"No finished run below {', '.join(map(str, roots))} ({len(unfinished)} unfinished)."
+        remedy = f" Resume one, such as {unfinished[0]}, with `dfc fit --resume FOLDER`." if unfinished else ""
+        raise DfcError(message + remedy)
     return Found(finished, unfinished)

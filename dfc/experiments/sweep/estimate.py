@@ -75,7 +75,7 @@ class Estimate:
         images, seconds, cache_bytes = map(sum, zip(*self.cached.values(), strict=True))
         gpu = self.device.type == "cuda" and torch.cuda.get_device_name(self.device)
         return [
-            f"Estimate for the {self.jobs} job(s) that train:",
+            f"Estimate for {self.jobs} of the {self.jobs + self.left_out.total()} job(s) that train:",
             f"  images: {self.trained_images:,.0f} pass through training; the datasets and sets hold {images:,}",
             f"  disk:   {_gigabytes(self.run_bytes)} in run folders, and up to {_gigabytes(cache_bytes)} of cache",
             f"  time:   {_figure((self.seconds + seconds) / 3600)} hours for the networks, one job at a time on "
