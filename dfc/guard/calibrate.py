@@ -171,7 +171,6 @@ def _is_changed(state: GuardState, batch: Encoded) -> bool:
 
 
 def _log_plan(state: GuardState, batch: Encoded, *, is_changed: bool, moves: bool) -> None:
-    share = share_of_alarms(state, batch.features)
     if moves:
         log.info("The source has changed. The guard learns a part of these images, and calibrates on the others.")
     elif is_changed:
@@ -183,6 +182,7 @@ def _log_plan(state: GuardState, batch: Encoded, *, is_changed: bool, moves: boo
         log.info("No change of source is common to these images, so only the threshold moves.")
     if _labels_of(state, batch) is not None:
         return
+    share = share_of_alarms(state, batch.features)
     if share > max(MANY_ALARMS, 5 * state.false_alarm_rate):
         log.warning(
             f"{share:.0%} of these images are alarms to the present guard, and the new one will accept images like "

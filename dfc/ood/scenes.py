@@ -113,7 +113,7 @@ def _linked_to(features: Tensor, known: Tensor, known_classes: np.ndarray) -> np
 
 @full_precision(torch.device("cpu"))
 def _common_step(features: Tensor, known: Tensor, known_classes: np.ndarray) -> Tensor:
-    """[D] the mean offset from the nearest class's mean, by iterative closest points (Besl and McKay 1992).
+    """[D] the mean offset from the nearest class's mean, found by assigning and moving in turn.
 
     Offsets from single known images would move a few new subjects right onto those.
     """
