@@ -20,18 +20,18 @@ from dfc.guard.junk import JunkChoice, can_pay_for, count_fixed_alarms, junk_sha
 from dfc.guard.screening import without_learnt
 from dfc.guard.state import GIVEN_LABELS, NO_CLASS, OWN_LABELS, GuardState
 from dfc.guard.update import MANY_ALARMS, share_of_alarms, with_examples
+from dfc.guard.vetting import ORDINARY, check_is_same_domain, find_strangers, too_many_strangers
 from dfc.ood import kernel
 from dfc.ood.conformal import check_enough, images_needed
 from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
-from dfc.ood.remoteness import FEWEST_OF_A_CLASS, OTHER_DOMAIN, Foreign
+from dfc.ood.remoteness import FEWEST_OF_A_CLASS, Foreign
 from dfc.ood.scenes import find_scenes, one_of_each
 from dfc.ood.shift import LEVEL
 from dfc.prepare.checks.foreign import flag_foreign
 
 log = logging.getLogger(__name__)
 
-_ORDINARY = 0.25  # this quantile of a batch stands for its ordinary images, even if most of it is junk
 _CALIBRATING_SHARE = 0.4  # of the scenes, at most, unless the rate needs more
 _FEWEST_LEARNT = 10  # scenes
 _UNSURE_SHARE = 0.2  # of a batch that the guard labels itself, which is not learnt
@@ -44,13 +44,18 @@ def calibrate(state: GuardState, batch: Encoded, rate: float, junk: JunkChoice) 
     batch = without_learnt(state, _of_known_classes(state, batch)).grouped(state.groups_scenes)
     _check_scenes(batch, rate)
     if junk != "genuine" and _labels_of(state, batch) is None:
-        _check_is_same_domain(state, batch)
+        check_is_same_domain(state, batch)
     batch, rule = settle_junk(batch, partial(_flagged, state), junk, rate, seed=0)
     is_junk = are_junk(batch.manifest.flags)
     log_flags(batch.manifest, (BLANK, JUNK), "and count as alarms")
     ordinary = batch.take(np.flatnonzero(~is_junk))
 
-    is_changed, is_learnt = _is_changed(state, ordinary), np.zeros(len(ordinary), dtype=bool)
+    change = _change_in(state, ordinary)
+    if _labels_of(state, batch) is None and len(strangers := find_strangers(state, ordinary, change, rate)):
+        if junk != "genuine":
+            raise too_many_strangers(ordinary, strangers)
+        change = Change.SHIFT  # of a part, which is better learnt than let in by a higher threshold
+    is_changed, is_learnt = change is Change.SHIFT, np.zeros(len(ordinary), dtype=bool)
     if is_changed and state.scorer.can_learn:
         is_learnt = _scenes_to_learn(state, ordinary, rate, is_junk.mean())
     moves = bool(is_learnt.any())
@@ -105,30 +110,13 @@ def _flagged(state: GuardState, batch: Encoded) -> Encoded:
     rows = np.flatnonzero(manifest.flags == NO_FLAG)
     if len(rows):
         remoteness = state.scorer.examine(batch.features[rows]).remoteness
-        ordinary = remoteness.quantile(_ORDINARY).clamp(min=1).repeat(len(rows))
+        ordinary = remoteness.quantile(ORDINARY).clamp(min=1).repeat(len(rows))
         if (labels := _labels_of(state, batch)) is not None:  # it may move one class much farther than another
             for label in torch.nonzero(labels[rows].bincount() >= FEWEST_OF_A_CLASS)[:, 0]:
                 own = labels[rows] == label
-                ordinary[own] = ordinary[own].maximum(remoteness[own].quantile(_ORDINARY))
+                ordinary[own] = ordinary[own].maximum(remoteness[own].quantile(ORDINARY))
         manifest = flag_foreign(manifest, rows, Foreign.of(remoteness / ordinary))
     return replace(batch, manifest=manifest)
-
-
-def _check_is_same_domain(state: GuardState, batch: Encoded) -> None:
-    """Refuse a batch that is foreign as a whole, even once the images of each label are moved onto that class."""
-    scored, learnt = state.scorer.examine(batch.features), state.learnt
-    if scored.remoteness.quantile(_ORDINARY) <= OTHER_DOMAIN or are_junk(batch.manifest.flags).mean() > 0.5:
-        return
-    features = state.scorer.frozen(batch.features).clone()
-    for label in scored.labels.unique():
-        own = scored.labels == label
-        features[own] += learnt.features[learnt.labels == label].mean(dim=0) - features[own].mean(dim=0)
-    if state.scorer.examine_frozen(features).remoteness.median() > OTHER_DOMAIN:
-        raise DfcError(
-            "These images are unlike those that the guard knows, and no shift of the whole batch explains it. "
-            "Calibrating on them would make it accept foreign images. If they are of its classes, give their labels. "
-            "If they are something else that you mean to guard, fit anew."
-        )
 
 
 def _scenes_to_learn(state: GuardState, batch: Encoded, rate: float, junk_share: float) -> np.ndarray:
@@ -152,22 +140,24 @@ def _scenes_to_learn(state: GuardState, batch: Encoded, rate: float, junk_share:
     return is_learnt & (len(set(scenes[is_learnt])) >= _FEWEST_LEARNT)
 
 
-def _is_changed(state: GuardState, batch: Encoded) -> bool:
-    """Whether the source has shifted. Labels also show a change that only some classes feel, or only the accuracy."""
+def _change_in(state: GuardState, batch: Encoded) -> Change:
+    """The diagnosis. Labels also show a shift that only some classes feel, or only the accuracy."""
     if state.calibration is None:
-        return False
+        return Change.NONE
     images = _one_of_each(state, batch)
     scored = state.scorer.examine(images)
     alarms = int((state.scorer.rank(scored) <= state.false_alarm_rate).sum())
     has_more_alarms = are_too_many(state, alarms, len(images), state.false_alarm_rate)
     seen = Seen(state.scorer.frozen(images), scored.labels, scored.scores)
-    if diagnose(state, seen, has_more_alarms=has_more_alarms) is Change.SHIFT:
-        return True
-    if images.labels is None or state.calibration.labels is None:
-        return images.labels is not None and has_more_alarms
-    before, now = state.scored_calibration.labels == state.calibration.labels, scored.labels == images.labels
-    table = [[int(is_right.sum()), int((~is_right).sum())] for is_right in (before, now)]
-    return has_more_alarms or stats.fisher_exact(table, alternative="greater").pvalue < LEVEL
+    change = diagnose(state, seen, has_more_alarms=has_more_alarms)
+    if images.labels is None:
+        return change
+    is_less_accurate = False
+    if state.calibration.labels is not None:
+        before, now = state.scored_calibration.labels == state.calibration.labels, scored.labels == images.labels
+        table = [[int(is_right.sum()), int((~is_right).sum())] for is_right in (before, now)]
+        is_less_accurate = stats.fisher_exact(table, alternative="greater").pvalue < LEVEL
+    return Change.SHIFT if has_more_alarms or is_less_accurate else change
 
 
 def _log_plan(state: GuardState, batch: Encoded, *, is_changed: bool, moves: bool) -> None:
@@ -187,11 +177,6 @@ def _log_plan(state: GuardState, batch: Encoded, *, is_changed: bool, moves: boo
         log.warning(
             f"{share:.0%} of these images are alarms to the present guard, and the new one will accept images like "
             "them, so make sure that they are of known classes."
-        )
-    elif not is_changed:
-        log.warning(
-            "These images have no labels, so all are taken to be of known classes. The new guard will accept any new "
-            "class among them, so check them first with `dfc guard discover`."
         )
 
 

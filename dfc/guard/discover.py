@@ -1,7 +1,7 @@
 """A batch judged together: which of its images are new, and which of those belong together."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dfc.data.readers.listing import as_text
 from dfc.errors import DfcError
-from dfc.guard.diagnosis import SHIFTED, Change
+from dfc.guard.diagnosis import SHIFTED, Change, Seen
 from dfc.guard.monitor import Monitor, is_beyond_calibration
 from dfc.guard.score import Judged, stacked, with_progress
 from dfc.guard.screening import are_seen
@@ -47,6 +47,15 @@ class Discovery:
         return pd.DataFrame(rows, columns=list(COLUMNS)).astype({"p_value": float, "group": "Int64"})
 
 
+class Finds(NamedTuple):
+    """What a search of a batch gives. Each scene is judged by its first image."""
+
+    scene_of: np.ndarray  # for each image
+    firsts: np.ndarray  # this and the others for each scene
+    p: Tensor
+    is_found: Tensor
+
+
 def discover(state: GuardState, inputs: Any, rate: float) -> Discovery:
     """On average, at most `rate` of the scenes that are found are of known classes."""
     if not 0 < rate < 1:
@@ -64,18 +73,18 @@ def discover(state: GuardState, inputs: Any, rate: float) -> Discovery:
         )
 
     is_slight = monitor.change is Change.SLIGHT
-    features = state.scorer.frozen(stacked([judged[row].spaces for row in readable]))
+    verdicts, places = [judged[row].verdict for row in readable], {name: n for n, name in enumerate(state.classes)}
+    seen = Seen(
+        state.scorer.frozen(stacked([judged[row].spaces for row in readable])),
+        torch.tensor([places.get(verdict.label or "", 0) for verdict in verdicts]),
+        torch.tensor([verdict.score for verdict in verdicts], dtype=torch.float64),
+    )
     scenes = np.array([judged[row].scene for row in readable])
-    with full_precision(features.device):
-        if state.groups_scenes:  # related images would give each other away, as those of a new class do
-            labels = np.array([str(judged[row].verdict.label) for row in readable])
-            scenes = find_scenes(features, labels, scenes, generous=True)
-        _, firsts, scene_of = np.unique(scenes, return_index=True, return_inverse=True)
-        shown = [judged[readable[first]].verdict for first in firsts]
-        p, is_tested = _p_values(state, features[firsts], shown, singly=is_slight)
-        is_found, scene_groups = torch.zeros_like(is_tested), torch.full((len(shown),), NO_GROUP)
-        is_found[is_tested] = discoveries(p[is_tested], calibration_images, rate)
-        scene_groups[is_found] = groups_among(state, features[firsts][is_found])
+    is_comparable = ~torch.tensor([is_beyond_calibration(state, verdict) for verdict in verdicts])
+    with full_precision(seen.features.device):
+        scene_of, firsts, p, is_found = search(state, seen, scenes, is_comparable, rate, singly=is_slight)
+        scene_groups = torch.full((len(firsts),), NO_GROUP)
+        scene_groups[is_found] = groups_among(state, seen.features[firsts][is_found])
     passed = []
     for row, scene in zip(readable, scene_of.tolist(), strict=True):
         one, groups[row] = judged[row], int(scene_groups[scene])
@@ -83,7 +92,7 @@ def discover(state: GuardState, inputs: Any, rate: float) -> Discovery:
         verdict = replace(one.verdict, verdict=KINDS[is_alarm * (1 + one.is_foreign)], p_value=p[scene].item())
         judged[row] = one._replace(verdict=verdict, scene=scene)
         passed += [] if is_alarm else [one.verdict]
-    lines = [*_summary(judged, groups, len(shown), rate, calibration_images), *_doubts(state, passed, any(is_found))]
+    lines = [*_summary(judged, groups, len(firsts), rate, calibration_images), *_doubts(state, passed, any(is_found))]
     return Discovery(
         judged, groups, [*lines, *([_SLIGHT] if is_slight else []), *monitor.tally.faults()], monitor.tally
     )
@@ -95,21 +104,28 @@ def groups_among(state: GuardState, features: Tensor) -> Tensor:
     return candidate_groups(geometry.directions(known.features), known.labels, geometry.directions(features))
 
 
-def _p_values(state: GuardState, features: Tensor, shown: list[Verdict], *, singly: bool) -> tuple[Tensor, Tensor]:
-    """Of each scene, and whether it was tested. Judged together, images would give away even a tolerated change."""
-    calibration, usual = state.calibration_features(), state.scored_calibration.scores
+def search(
+    state: GuardState, seen: Seen, scenes: np.ndarray, is_comparable: Tensor, rate: float, *, singly: bool
+) -> Finds:
+    """Test the scenes that can be compared with the calibration images, at a false discovery `rate`.
+
+    Judged together, images would give away even a tolerated change, so after one they are judged `singly`.
+    """
+    if state.groups_scenes:  # related images would give each other away, as those of a new class do
+        scenes = find_scenes(seen.features, seen.labels.numpy(), scenes, generous=True)
+    _, firsts, scene_of = np.unique(scenes, return_index=True, return_inverse=True)
+    features, calibration, usual = seen.features[firsts], state.calibration_features(), state.scored_calibration.scores
     calibrating, known = state.scorer.frozen(calibration), state.learnt.take(state.learnt.one_of_each_scene())
     # A calibration image that came again would make its own twin look like a new class.
-    is_tested = ~torch.from_numpy(
-        are_seen(features, calibrating, calibration.labels, groups_scenes=state.groups_scenes)
-    )
-    is_tested &= ~torch.tensor([is_beyond_calibration(state, verdict) for verdict in shown])
-    alone = torch.cat([usual, usual.new_tensor([verdict.score for verdict in shown])[is_tested]])
+    is_twin = are_seen(features, calibrating, calibration.labels, groups_scenes=state.groups_scenes)
+    is_tested = is_comparable[firsts] & ~torch.from_numpy(is_twin)
+    alone = torch.cat([usual, seen.scores[firsts][is_tested].to(usual.dtype)])
     pool = torch.cat([calibrating, features[is_tested]])
     scores = alone if singly else batch_scores(state.scorer.geometry, known.features, known.labels, pool, alone)
-    p = torch.ones(len(shown), dtype=torch.float64)
+    p, is_found = torch.ones(len(firsts), dtype=torch.float64), torch.zeros_like(is_tested)
     p[is_tested] = p_values(scores[: len(usual)], scores[len(usual) :])
-    return p, is_tested
+    is_found[is_tested] = discoveries(p[is_tested], len(usual), rate)
+    return Finds(scene_of, firsts, p, is_found)
 
 
 def _summary(judged: list[Judged], groups: list[int], scenes: int, rate: float, calibrating: int) -> list[str]:

@@ -480,13 +480,14 @@ class Guard:
             group_column: As in `fit`.
             group_pattern: As in `fit`.
             group_near_duplicates: As in `fit`. By default as the guard was fitted.
-            junk: As in `fit`.
+            junk: As in `fit`. "genuine" also states that images without labels are all of known classes.
 
         Returns:
             A new guard.
 
         Raises:
-            DfcError: If there are too few scenes, if junk would use the rate up, or if the whole batch is foreign.
+            DfcError: If there are too few scenes, or if junk would use the rate up. Without labels, also if the whole
+                batch is foreign, or if a part of it seems to be of a new class.
 
         Example:
             guard.calibrate("new_camera").save("site_guard")

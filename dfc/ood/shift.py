@@ -66,6 +66,17 @@ def shift_along(calibration: Sample, batch: Sample, witness: Tensor) -> Shift:
     return Shift(share, _chance(deviation), _rank_sum(calibration, batch)[0])
 
 
+def kept_variation(known: Tensor, batch: Tensor) -> float:
+    """How much of a batch's variation runs along the directions in which the known images vary; about 1 for those.
+
+    Both are points less their class's mean. A shift moves images and leaves that share, whereas another domain varies
+    in ways of its own. Half of the known images give the directions, and the other half the usual share.
+    """
+    directions, usual = known[::2], known[1::2]
+    usual_share, share = ((own @ directions.T).square().sum() / own.square().sum() for own in (usual, batch))
+    return (share / usual_share).nan_to_num(1).item()
+
+
 def level_of_test(number: int) -> float:
     """For the tests 1, 2, 3, ... of one stream. The levels add up to LEVEL, however many tests there are."""
     return LEVEL / (number * (number + 1))

@@ -132,6 +132,57 @@ def test_with_no_change_or_few_images_only_the_threshold_moves(guard, draw):
         assert [one.score for one in moved(probe)] == [one.score for one in guard(probe)]
 
 
+@pytest.mark.parametrize("new", [[NEW] * 60, [NEW] * 20, range(8, 32)], ids=["a class", "a rare class", "a mixed bag"])
+def test_a_batch_with_unknown_classes_is_refused_and_they_are_named(guard, draw, new):
+    with pytest.raises(DfcError, match=r"(?s)a new class or from a second source.*--junk genuine") as refusal:
+        guard.calibrate(draw([*cycle(150), *new]))
+    named = list(map(int, re.findall(r"^  \D*(\d+)$", str(refusal.value), re.MULTILINE)))
+    assert len(named) == 10 and np.mean(np.array(named) >= 150) >= 0.8
+
+
+def test_known_classes_pass_in_any_mix_with_heavy_tails_and_related_images():
+    for seed in range(8):
+        random = np.random.default_rng(seed)
+
+        def draw(labels, random=random):
+            noise = random.normal(size=(len(labels), WIDTH)) * random.lognormal(0, 0.2, (len(labels), 1))
+            return 3 * np.eye(WIDTH)[labels] + noise
+
+        guard = Guard.fit_features(draw(cycle(500)), cycle(500), seed=seed)
+        bursts = np.repeat(draw(cycle(40)), 6, axis=0) + 0.2 * random.normal(size=(240, WIDTH))
+        for batch in (draw([0] * 300), draw([1] * 200 + [*cycle(60)]), draw(cycle(20)), bursts):
+            assert alarms(guard.calibrate(batch), batch) <= 0.08
+
+
+def test_a_taught_class_is_no_stranger(guard, draw):
+    taught = guard.update(draw([NEW] * 8), [NEW] * 8)
+    assert alarms(taught.calibrate(draw([*cycle(120), *[NEW] * 80])), draw([NEW] * 200)) < 0.2
+
+
+@pytest.mark.parametrize("word", [{"junk": "genuine"}, {"labels": cycle(200)}], ids=["genuine", "labels"])
+def test_a_second_camera_is_learnt_on_the_users_word(guard, draw, word):
+    batch = np.r_[draw(cycle(120)), draw(cycle(80), 0.8 * COMMON)]
+    with pytest.raises(DfcError, match="second source"):
+        guard.calibrate(batch)
+    moved = guard.calibrate(batch, **word)
+    assert alarms(moved, draw(cycle(400), 0.8 * COMMON)) < 0.15 and alarms(moved, draw([NEW] * 200)) > 0.7
+
+
+@pytest.mark.parametrize("has_classes", [True, False])
+def test_a_narrower_domain_is_no_shift_although_it_is_as_far_as_one(has_classes):
+    random, half = np.random.default_rng(0), np.arange(128) < 64
+    ours, theirs = random.normal(size=(8, 128)), 0.6 * random.normal(size=(8, 128))
+
+    def draw(count, directions, step=0):
+        means = 10 * np.eye(128)[cycle(count)] * has_classes
+        return means + random.normal(size=(count, 8)) @ directions + random.normal(size=(count, 128)) + step * half
+
+    guard = Guard.fit_features(draw(500, ours), cycle(500) if has_classes else None)
+    assert alarms(guard.calibrate(draw(200, ours, step=10)), draw(400, ours, step=10)) < 0.12
+    with pytest.raises(DfcError, match="no shift of the whole batch explains it"):
+        guard.calibrate(draw(200, theirs, step=10))
+
+
 def test_the_scenes_of_a_site_stay_on_one_side(guard, draw):
     rates = []
     for _ in range(8):
