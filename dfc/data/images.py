@@ -67,6 +67,11 @@ class Images(ABC):
         """[N] the digests, but others for files that their tags change, since those have two readings."""
         return self.digests
 
+    @property
+    def are_changed_by_tags(self) -> bool:
+        """Whether any of them is read otherwise than its stored values are."""
+        return bool((self.cache_keys != self.digests).any())
+
     def choose_mapping(
         self, bands: Sequence[int] | None = None, value_range: Sequence[float] | None = None
     ) -> PixelMapping | None:

@@ -106,6 +106,7 @@ def _data_variant(data: ImageDataModule) -> dict[str, Any]:
         "near_duplicates": data.splits.has_related,
         "whole_images": data.shows_whole,
         "mapped": is_mapped(data.mapping),  # not its range, which follows the seed's training images
+        "tags": data.splits.collection.images.are_changed_by_tags,  # runs of dfc 0.2 saw other pixels in those files
     }
     return {key: value for key, value in variant.items() if value}
 

@@ -272,6 +272,19 @@ def test_a_large_dicom_file_is_refused_from_its_header(frames, size, cause):
     assert peak_megabytes_to_refuse(path, cause) < 10
 
 
+def test_a_deflated_dicom_file_is_read_or_refused_without_holding_it(monkeypatch):
+    def deflated(name, **changes):
+        scan = pydicom.dcmread(dicom(RGB, "RGB", 8, **changes))
+        scan.file_meta.TransferSyntaxUID = pydicom.uid.DeflatedExplicitVRLittleEndian
+        scan.save_as(name)
+        return Path(name)
+
+    assert (np.asarray(read_image(deflated("small.dcm"))) == RGB).all()
+    large = deflated("large.dcm", PixelData=bytes(30_000_000))
+    monkeypatch.setattr("dfc.data.pixels.dicom.MAX_BYTES", 20_000_000)
+    assert peak_megabytes_to_refuse(large, "past the limit") < 15
+
+
 def ome(sizes, planes, own="a"):
     start = f'<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="{own}"><Image ID="Image:0">'
     pixels = f'<Pixels DimensionOrder="XYCZT" Type="uint8" SizeX="48" SizeY="32" {sizes}>{planes}</Pixels>'

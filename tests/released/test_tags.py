@@ -61,3 +61,8 @@ def test_a_stored_run_goes_on_ignoring_tags(program):
         "--ood.enabled=false",
     )
     assert record(tested)["follows_tags"] is False and record(tested)["pixel_mapping"] is None
+
+
+def test_a_run_on_tagged_files_is_not_averaged_with_those_that_ignored_the_tags(program, finished_run):
+    run = program.fit(f"--data.path={tagged_folder()}", "--data.held_out_classes=[]", "--ood.enabled=false")
+    assert record(run)["data_variant"].get("tags") and "tags" not in record(finished_run)["data_variant"]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import zlib
 from dataclasses import replace
 from typing import Any, BinaryIO
 
@@ -21,12 +22,15 @@ from dfc.data.pixels.raster import (
 
 # Their numbers are measurements or counts, which mean the same in however many bits they are stored.
 _MEASURING_MODALITIES = ("CT", "MR", "PT", "NM", "RTDOSE")
+_META_GROUP = 2  # of the elements that describe the file, which are never compressed
 _NO_IMAGE = "a DICOM file with no image in it"
 
 
 def read_dicom(file: BinaryIO, *, tags: bool = True) -> Raster:
     """In the scanner's units. Without `tags`, for a mapping that does not follow them."""
     pydicom = library("pydicom", "DICOM")
+    _check_inflated_size(file, pydicom)
+    file.seek(0)
     _check_header(pydicom.dcmread(file, stop_before_pixels=True, defer_size="1 MB"))
     if file.seek(0, os.SEEK_END) > MAX_BYTES:
         raise UnreadableImage(TOO_LARGE)
@@ -40,6 +44,18 @@ def read_dicom(file: BinaryIO, *, tags: bool = True) -> Raster:
     else:
         raster = _in_units(np.atleast_3d(values), scan, pydicom.pixels)
     return replace(raster, colour_space=scan.get("ICCProfile"), depends_on_tags=True)
+
+
+def _check_inflated_size(file: BinaryIO, pydicom: Any) -> None:
+    """A deflated file hides its header too, and pydicom inflates all of it at once to read that."""
+    pydicom.filereader.read_preamble(file, force=False)
+    meta = pydicom.filereader.read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != _META_GROUP)
+    if meta.get("TransferSyntaxUID") != pydicom.uid.DeflatedExplicitVRLittleEndian:
+        return
+    inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+    while not inflater.eof and (chunk := file.read(4096)):  # which inflates to 4 MB at most
+        if (size := size + len(inflater.decompress(chunk))) > MAX_BYTES:
+            raise UnreadableImage(TOO_LARGE)
 
 
 def _check_header(scan: Any) -> None:
