@@ -10,6 +10,7 @@ sets come from DFC_DATA. `--show` chooses the table:
     related     the rate of strict guards on related images, beside independent ones
     small       what it costs a strict guard to protect a small class and a taught one
     discover    what a strict guard discovers of one new class, on the images as they are and on augmented copies
+    vetting     which batches without labels `calibrate` refuses
     recipes     ways of tuning, on equal splits
     tuned       `--tune` beside the frozen network, with `discover` and `update` on both
 """
@@ -40,6 +41,8 @@ from dfc.data.sources.ood_sets import load_ood_set
 from dfc.data.splits.stratified import choose_held_out, split_collection
 from dfc.features.indexed import read_features
 from dfc.features.sets import ImageSet
+from dfc.guard.calibrate import calibrate
+from dfc.guard.inputs import Encoded
 from dfc.ood import Features
 from dfc.ood.features import required
 from dfc.ood.metrics import auroc, fpr95
@@ -161,6 +164,32 @@ def under_shifts(draw: Draw, outsiders: int, tolerate: tuple[str, ...]) -> Figur
     return figures | {"other domains": fmean(alarms(guard, images) for images in outside)}
 
 
+def refusals(draw: Draw, outsiders: int) -> Figures:
+    """A new class is two sevenths of its batch, if it has so many images."""
+    guard, tested, unknown = draw.fit(), draw.tested, draw.unknown
+
+    def is_refused(*parts: Features) -> bool:
+        spaces = {name: torch.cat([part.spaces[name] for part in parts]) for name in parts[0].spaces}
+        batch = replace(Encoded.of_rows(spaces["domain"]), features=Features.of(spaces))
+        try:
+            calibrate(guard.state, batch, guard.false_alarm_rate, "alarm")
+        except DfcError as error:
+            return "--junk genuine" in str(error)  # and not for too few scenes
+        return False
+
+    known, new, sample = read(guard, tested), read(guard, unknown), tested.sample(SHIFTED)
+    changed = (replace(sample, images=ChangedImages.shifted(sample.images, name)) for name in ("light", "jpeg", "blur"))
+    size, are_of_one = round(0.4 * len(known)), [tested.labels == name for name in tested.classes[:3]]
+    batches = {
+        "known": [[known]],
+        "mostly one known class": [[known[is_own], known[~is_own][::5]] for is_own in are_of_one],
+        "slightly changed": [[read(guard, images)] for images in changed],
+        "with a new class": [[known, new[unknown.labels == name][:size]] for name in unknown.classes],
+        "another domain": [[images] for images in read_outside(guard, outsiders)],
+    }
+    return {name: 100 * fmean(is_refused(*parts) for parts in own) for name, own in batches.items()}
+
+
 def with_rejects(draw: Draw, outsiders: int) -> Figures:
     """Unknown images are drawn at random to be rejected: from all held-out classes, and then from one alone."""
     guard = draw.fit()
@@ -278,6 +307,8 @@ def measure_folder(folder: Path, arguments: argparse.Namespace) -> Iterator[tupl
         with tempfile.TemporaryDirectory() as scratch:
             copies = augmented_copies(whole, Path(scratch))
             yield from (("Copies", folder.name, discovered(Draw.of(copies, seed))) for seed in arguments.seeds)
+    elif arguments.show == "vetting":
+        yield from (("Refused", folder.name, refusals(draw, arguments.outside)) for draw in draws)
     elif arguments.show == "recipes":
         for draw, (name, (augmentation, dropout)) in product(draws, _RECIPES.items()):
             with patch.multiple("dfc.training.tuning", AUGMENTATION=augmentation, PATCH_DROPOUT=dropout):
@@ -306,7 +337,7 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument(
         "--show",
-        choices=("untrained", "shifts", "rejects", "related", "small", "discover", "recipes", "tuned"),
+        choices=("untrained", "shifts", "rejects", "related", "small", "discover", "vetting", "recipes", "tuned"),
         default="untrained",
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=range(DRAWS), help="one for each draw")

@@ -1,6 +1,7 @@
 """`dfc`, `lightning` and `python -m dfc`. A command's libraries are imported only when it is called."""
 
 import codecs
+import gc
 import importlib
 import importlib.util
 import io
@@ -8,6 +9,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 import dfc
 from dfc.common.job import run_as_rank
@@ -46,8 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(command: str, arguments: list[str]) -> int:
     try:
         if command in _TRAINER_COMMANDS:
-            return importlib.import_module("dfc.cli.trainer").main(command, arguments)
-        return importlib.import_module(f"dfc.cli.{command}").main(arguments)
+            return _imported("dfc.cli.trainer").main(command, arguments)
+        return _imported(f"dfc.cli.{command}").main(arguments)
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise SystemExit(2) from None  # as argparse ends
@@ -65,6 +67,18 @@ def _run(command: str, arguments: list[str]) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _imported(name: str) -> ModuleType:
+    """With the garbage collector paused, which would spend a fifth of the start on objects that all last."""
+    if name in sys.modules or "torch" in sys.modules:  # a program that calls `main` keeps its own collector
+        return importlib.import_module(name)
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _answer_without_command(command: str) -> int:

@@ -165,6 +165,9 @@ def test_a_command_takes_or_refuses_an_odd_value_for_every_flag(program, finishe
     flags = flags_of(command, monkeypatch)
     if line.startswith(("guard fit", "data audit")):
         command += [f"--{name.replace('_', '-')}={value}" for name, value in program.filter.items()]
+    if line.startswith("sweep"):  # each value that is taken has the networks timed
+        command += ["--model.backbone=test_resnet", "--data.image_size=32"]
+        command += [f"--ood.{name}={value}" for name, value in program.filter.items()]
     assert not (found := faults(command, flags, capsys)), "\n".join(found)
 
 
