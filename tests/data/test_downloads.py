@@ -216,6 +216,7 @@ def test_a_dataset_that_kaggle_mounts_is_copied(monkeypatch):
     assert len(DATASETS["yoga"].load().images) == len(list(mount.rglob("*.png"))) == 12
 
 
+@pytest.mark.slow
 def test_a_set_that_failed_to_arrive_is_added_when_the_command_is_repeated(serve, program, capsys):
     server, flags = serve("texture"), program.flags("--ood.sets=[texture]", "--run_name=r", "--ood.save_guard=false")
     server.refusals = [404, 404]
@@ -228,6 +229,7 @@ def test_a_set_that_failed_to_arrive_is_added_when_the_command_is_repeated(serve
     assert "has already finished" in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_up_a_run_again_once_its_missing_set_is_there(program, shared, capsys):
     flags = program.flags("--ood.sets=[texture]", "--ood.save_guard=false")
 

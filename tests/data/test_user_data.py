@@ -43,6 +43,7 @@ def write_odd(path, pixels, number):
     return file
 
 
+@pytest.mark.slow
 def test_a_folder_with_every_oddity_equals_its_clean_twin(program, capsys):
     random, odd_root = np.random.default_rng(0), Path("odd/My Data/My Data")
     for split, spelled, each in [("train", "TRAIN", 24), ("test", "Test", 4)]:

@@ -29,6 +29,7 @@ def test_labels_are_spelt_by_one_rule(misspelt, program, capsys):
     assert "210 images in 3 classes" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_run_that_was_trained_on_two_spellings_keeps_both(misspelt, program, monkeypatch):
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr("dfc.datamodules.base.spelt_alike", lambda collection, _: collection)

@@ -49,6 +49,7 @@ def prepared(program, data):
     return data.serving(data.make_manifest(partial(evaluation(program).frozen_network, torch.device("cpu"))))
 
 
+@pytest.mark.slow
 def test_fit_keeps_them_together_and_so_does_its_checkpoint_alone(program):
     run = program.fit("--data.path=x", "--data.held_out_classes=[]")
     splits = table(run, "splits")
@@ -58,6 +59,7 @@ def test_fit_keeps_them_together_and_so_does_its_checkpoint_alone(program):
     assert table(program.test(Path("alone")), "splits").equals(splits)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_was_split_by_pixels_alone_keeps_those_splits(program):
     run = program.fit("--data.path=x", "--data.held_out_classes=[]", "--ood.enabled=false")
     Path("alone/checkpoints").mkdir(parents=True)

@@ -220,6 +220,7 @@ def test_a_sweep_is_evaluated_again_and_never_retrained(program, capsys):
         assert run.name not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_more_rows_do_not_split_seeds(program, run):
     program.fit("--trainer.max_epochs=3", "--seed_everything=1", "--ood.detectors=[knn]")
     study = load_study([Path("runs")])

@@ -121,6 +121,7 @@ def test_mistakes_are_refused_before_training(program, refused, flag, cause):
     assert not list(Path().glob("runs/*/checkpoints"))
 
 
+@pytest.mark.slow
 def test_each_target_domains_unknown_classes_meet_its_own_known_images(program):
     run = program.fit("--data.source_domains=[day, dusk]", *MULTI_SOURCE, dataset="domain_folder", method="erm")
     results, shift = (table(run, name).query("detector == 'energy'") for name in ("results", "shift"))

@@ -36,6 +36,7 @@ def words(drawing):
     return " ".join(" ".join(ElementTree.fromstring(drawing).itertext()).split())
 
 
+@pytest.mark.slow
 def test_the_first_lines_say_where_a_method_is_better_worse_or_unclear(add_run, runs):
     for dataset, seed in product(("colon", "eurosat"), range(4)):
         theirs = add_run(dataset, seed=seed, fpr=LEVELS)
@@ -68,6 +69,7 @@ def test_a_study_of_one_method_answers_for_its_detectors(add_run, runs):
     )
 
 
+@pytest.mark.slow
 def test_the_comparison_lists_every_setting_in_which_its_sides_differ(add_run, runs):
     shared = {"trainer": {"max_epochs": 2}, "data": {"image_size": 64}}
     for dataset, rate in {"colon": 0.003, "eurosat": 0.1}.items():
@@ -161,6 +163,7 @@ def test_unknown_classes_in_the_target_are_compared_over_the_targets(add_run, ru
     assert cell(table, dataset="pacs", detector="knn", metric="false_alarms", shift="target")["members"] == 2
 
 
+@pytest.mark.slow
 def test_datasets_that_share_no_seed_are_printed_one_by_one(add_run, runs):
     for method, (seed, dataset) in product(("ce_resnet", "tgt"), enumerate(("colon", "eurosat"))):
         add_run(dataset, method, seed, fpr=LEVELS)
@@ -169,6 +172,7 @@ def test_datasets_that_share_no_seed_are_printed_one_by_one(add_run, runs):
     assert "accuracy on Colon for the test images" in answers(runs)[0].lines["Unclear"]
 
 
+@pytest.mark.slow
 def test_a_method_and_its_baseline_share_a_chart_and_a_detector_keeps_its_colour(add_run, runs):
     levels = {"ce_resnet": {"msp": (5, 50), "vim": (50, 5)}, "tgt": {"msp": (50, 50), "vim": (5, 5)}}
     for method, fpr in levels.items():
@@ -187,6 +191,7 @@ def test_a_method_and_its_baseline_share_a_chart_and_a_detector_keeps_its_colour
     )
 
 
+@pytest.mark.slow
 def test_published_marks_carry_their_source_or_are_left_out(add_run, runs):
     add_run(fpr={"knn": (60, 30)}, sets=("adjacent",))
     chart = "eurosat-ce_resnet-seeds-in_domain"

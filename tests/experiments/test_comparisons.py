@@ -60,6 +60,7 @@ def test_a_name_means_the_same_on_every_dataset(add_run, runs, lengths, suffixes
     assert names(runs) == ["ce_resnet" + (f" (max_epochs={length})" if length else "") for length in suffixes]
 
 
+@pytest.mark.slow
 def test_a_setting_in_one_methods_name_is_in_the_others_too(add_run, runs):
     for method, length in [("ce_resnet", 300), ("ce_resnet", 510), ("tgt", 510), ("supcon", 510)]:
         add_run(method=method, config={"trainer": {"max_epochs": length}})
@@ -78,6 +79,7 @@ def test_runs_that_no_name_tells_apart_are_still_never_averaged(add_run, runs):
     assert "/b/long" in " ".join(load_study([runs]).notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ablation", ABLATIONS, ids=lambda ablation: ablation.name)
 def test_each_ablations_grid_fills_its_table(ablation, add_pacs, add_run, runs):
     grid = Grid.read(ablation.name)
@@ -93,6 +95,7 @@ def test_each_ablations_grid_fills_its_table(ablation, add_pacs, add_run, runs):
     assert all(cells[-1].note == "no interval, 1 target" for _, cells in pane.rows[1:])
 
 
+@pytest.mark.slow
 def test_an_ablation_the_spread_and_the_gains(add_pacs, runs):
     def sweep(**options):
         return np.array([[add_pacs([name], seed, **options)[0] for name in PACS] for seed in range(3)])
@@ -150,6 +153,7 @@ def test_a_users_detector_is_compared_behind_the_filter_too_and_never_with_itsel
     assert set(zip(compared["detector"], compared["baseline"], strict=True)) == {("own", "knn"), ("df_own", "knn")}
 
 
+@pytest.mark.slow
 def test_every_method_is_paired_with_the_baseline_on_the_seeds_that_tested_the_same_images(add_run, runs):
     methods, datasets = ("ce_resnet", "tgt", "mine"), ("colon", "eurosat")
     folders = {m: [[add_run(name, m, seed) for seed in range(3)] for name in datasets] for m in methods}
@@ -186,6 +190,7 @@ def test_the_variant_that_validates_best_is_marked_whatever_it_tests_at(add_run,
         assert "70.0†" in to_markdown(found[name]) and "† marks" in to_markdown(found[name])
 
 
+@pytest.mark.slow
 def test_the_teachers_published_means_stand_only_beside_their_own_datasets(add_run, runs):
     for datasets, quoted in [(TEACHER_DATASETS[:6], np.nan), (TEACHER_DATASETS[6:], 15.65)]:
         for name in datasets:

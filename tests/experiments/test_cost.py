@@ -11,6 +11,7 @@ from dfc.models import CrossEntropyModule
 from tests.support import dfc, table
 
 
+@pytest.mark.slow
 def test_a_dry_run_foresees_a_jobs_images_and_disk_and_the_job_keeps_its_weights_once(
     program, capsys, monkeypatch, refused
 ):

@@ -31,6 +31,7 @@ def write(runs, *options):
     return out
 
 
+@pytest.mark.slow
 def test_the_page_is_self_contained_and_agrees_with_the_tables(add_run, runs):
     for seed in range(2):
         add_run(seed=seed, images=30)
@@ -49,6 +50,7 @@ def test_the_page_is_self_contained_and_agrees_with_the_tables(add_run, runs):
     assert rf"{mean} $\pm${sd} (31.3)" in (out / "summary.tex").read_text()
 
 
+@pytest.mark.slow
 def test_a_tables_own_file_warns_of_its_published_figures_and_the_report_gives_the_budget(add_run, runs):
     budget = {"model": {"backbone": "resnet18"}, "trainer": {"max_epochs": 2, "max_steps": -1}}
     add_run(config={"quick": True} | budget)
@@ -60,6 +62,7 @@ def test_a_tables_own_file_warns_of_its_published_figures_and_the_report_gives_t
         assert "CE ResNet: resnet18, 2 epoch(s)." in text and text.count("quick preset") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_users_names_stay_text(add_run, runs):
     add_run(
@@ -78,6 +81,7 @@ def test_users_names_stay_text(add_run, runs):
         assert not any(cell.startswith("=") for row in csv.reader(path.read_text().splitlines()) for cell in row)
 
 
+@pytest.mark.slow
 def test_runs_without_ood_results_replace_an_earlier_report(add_run, runs):
     earlier = add_run()
     (write(runs) / "mine.csv").write_text("old")
@@ -87,6 +91,7 @@ def test_runs_without_ood_results_replace_an_earlier_report(add_run, runs):
     assert kept == {"index", "report", "runs", "per_seed", "domainbed", "test_sets", "mine"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["summary.tex", "index.html", "report.md", "runs.csv"])
 @pytest.mark.parametrize("over_a_report", [False, True])
 def test_a_users_file_is_never_replaced(add_run, runs, name, over_a_report):
@@ -100,6 +105,7 @@ def test_a_users_file_is_never_replaced(add_run, runs, name, over_a_report):
     assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
 
 
+@pytest.mark.slow
 def test_a_users_file_with_a_tables_name_is_never_deleted(add_run, runs):
     add_run()
     (write(runs) / "domainbed.tex").write_text("by hand")
@@ -119,6 +125,7 @@ def test_a_report_from_before_manifests_is_replaced(add_run, runs, lists_digests
     assert (out / "teacher.tex").exists() == lists_digests
 
 
+@pytest.mark.slow
 def test_figures_have_their_own_titles_and_show_the_winner_and_the_users_detector(add_run, runs):
     fpr = {"knn": (60, 30), "vim": (5, 40), "msp": (70, 70), "mine": (80, 80)}
     add_run(fpr=fpr, images=30, config={"ood": {"custom": {"mine": {}}}})
@@ -161,6 +168,7 @@ def test_captions_mention_only_what_the_study_has(add_run, runs):
     assert not re.search("Rock|Published|PT KNN|EuroSAT|†|INSURE", text) and "FPR@95 ↓" in text and "AUROC ↑" in text
 
 
+@pytest.mark.slow
 def test_the_markdown_says_how_its_figures_were_made(add_run, runs):
     add_run(
         config={"trainer": {"max_epochs": 2}}, versions={"dfc": "0.0.7"}, checkpoint_chosen_by="the lowest val/loss"
@@ -171,6 +179,7 @@ def test_the_markdown_says_how_its_figures_were_made(add_run, runs):
     assert "ce_resnet on eurosat has trainer.max_epochs 2, not 300." in text and "on colon has" not in text
 
 
+@pytest.mark.slow
 def test_every_built_in_detector_is_explained_unless_a_users_own_has_its_name(add_run, runs):
     assert [name for name in (*DEFAULT_NAMES, *DETECTORS) if not glossary([name], [])] == []
     add_run(fpr={"knn": (9, 9), "fused": (5, 5), "layered": (4, 4)}, config={"ood": {"custom": {"layered": {}}}})
@@ -199,6 +208,7 @@ def test_mistakes_are_answered_before_anything_slow_is_imported(add_run, argumen
     assert not imported & {"torch", "pandas", "numpy", "matplotlib", "scipy", "lightning"}
 
 
+@pytest.mark.slow
 def test_link_loops_are_entered_once(add_run, runs):
     add_run()
     for name in ("a", "b"):

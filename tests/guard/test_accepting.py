@@ -43,6 +43,7 @@ def test_the_tables_are_what_the_verdicts_add_up_to():
     assert list(pairs.values()) == sorted(pairs.values(), reverse=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [150, 3000])
 def test_a_named_threshold_seldom_breaks_the_limit(count):
     """Confidences are uniform and true, so above t a share (1 − t) / 2 is wrong: a limit of 10% needs t ≥ 0.8."""
@@ -64,6 +65,7 @@ def test_too_few_scenes_are_counted_and_a_hopeless_limit_is_called_that():
     assert "No threshold" in answer(500, [True] * 9 + [False]).lines()[1]
 
 
+@pytest.mark.slow
 def test_the_command_writes_both_tables_and_scores_with_the_threshold(program, refused, capsys):
     Guard.fit(write_classes("known", each=70), **program.filter).save("guard")
     write_classes("labelled", classes=4, each=30, seed=1)

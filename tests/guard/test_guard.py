@@ -28,6 +28,7 @@ def score(guard, *arguments):
     return pd.read_csv("verdicts.csv")
 
 
+@pytest.mark.slow
 def test_a_runs_guard_gives_the_scores_of_its_table(program, shared, strict_guards):
     finished_run = program.fit()
     scores, guard = table(finished_run, "scores"), Guard.load(finished_run / "guard", device="cpu")
@@ -49,6 +50,7 @@ def test_predict_uses_the_guard(program, method):
     assert (pd.read_csv("predictions.csv")["verdict"] == "out_of_domain").mean() > 0.9
 
 
+@pytest.mark.slow
 def test_class_folders_give_labels_and_a_flat_folder_a_filter(fit, shared):
     dfc(*fit(write_classes("known", each=60)))
     verdicts = score("guard", write_classes("fresh", each=20, seed=9), shared / "noise")
@@ -63,6 +65,7 @@ def test_class_folders_give_labels_and_a_flat_folder_a_filter(fit, shared):
     assert len(list(Path("guard").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_calibrating_on_a_new_site_restores_the_promise(fit, capsys):
     dfc(*fit(write_classes("known", each=60)))
     write_classes("site", each=100, seed=1, tint=25)
@@ -106,6 +109,7 @@ def test_names_stay_text_and_unreadable_files_get_a_row(fit, shared, monkeypatch
     assert nasty not in page and html.escape(nasty) in page and page.count("data:image/jpeg") == 2 + 2 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "pictures"), [([], 1), (["--thumbnails"], 5)])
 def test_a_guard_carries_training_pixels_only_on_request(fit, shared, options, pictures):
     dfc(*fit(write_classes("known", each=40), *options))

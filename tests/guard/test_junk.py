@@ -38,6 +38,7 @@ def test_a_blank_frame_is_nearly_constant_in_every_pixel():
     assert all(is_blank(Image.fromarray(pixels)) for pixels in (BLACK, BLACK + np.uint8([0, 0, 255]), flickering))
 
 
+@pytest.mark.slow
 def test_a_little_junk_is_listed_is_not_learnt_and_stays_an_alarm(program, caplog):
     known = write_classes("known", each=100)
     junk = [save(known / "class0/black.png", BLACK)]
@@ -52,6 +53,7 @@ def test_a_little_junk_is_listed_is_not_learnt_and_stays_an_alarm(program, caplo
     assert one.calibration_images == 154 and guard(BLACK).reason == "it is blank"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["fit", "calibrate"])
 def test_the_rate_pays_for_junk(step):
     rates = []
@@ -65,6 +67,7 @@ def test_the_rate_pays_for_junk(step):
     assert np.mean(rates) == pytest.approx(0.1, abs=0.02)  # unpaid, it would be 0.145
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.1, 1 / 3])
 def test_common_junk_is_refused_until_it_is_dropped_or_declared_genuine(share):
     random = np.random.default_rng(0)
@@ -92,6 +95,7 @@ def test_a_guard_that_accepts_junk_forecasts_how_little_it_catches():
     assert int(re.search(r"about (\d+)%", guard.report_card)[1]) < 25 and "That is poor" in guard.report_card
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0, 3])
 def test_many_dead_frames_are_refused_and_are_alarms_once_dropped(flags, refused, noise):
     def dead():
@@ -105,6 +109,7 @@ def test_many_dead_frames_are_refused_and_are_alarms_once_dropped(flags, refused
     assert alarms(Guard.load("guard"), [dead() for _ in range(20)]) == 1
 
 
+@pytest.mark.slow
 def test_blank_frames_pass_only_if_they_are_declared_genuine_and_are_too_many_to_pay_for(program):
     known = write_classes("known", each=80)
     save(known / "class0/black.png", BLACK)
@@ -143,6 +148,7 @@ def test_update_learns_a_remote_example_only_if_it_is_declared_genuine():
     assert guard.update(odd, [0], junk="genuine")(odd[0]).score < guard(odd[0]).score / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [lambda pixels: pixels // 16, lambda pixels: (pixels > 90) * np.uint8(255)],
@@ -159,6 +165,7 @@ def test_a_quarter_of_another_look_is_learnt(program, change):
     assert alarms(guard, source(300)) < 0.12 and guard(BLACK).is_alarm and alarms(guard, program.shared / "noise") > 0.9
 
 
+@pytest.mark.slow
 def test_a_heavy_tail_is_neither_refused_nor_trimmed():
     for seed in range(6):
         random = np.random.default_rng(seed)
@@ -177,6 +184,7 @@ def test_handwritten_digits_keep_their_rate():
     assert np.mean(rates) == pytest.approx(0.05, abs=0.008)  # which is 2.5 standard errors
 
 
+@pytest.mark.slow
 def test_a_run_stores_its_flags_and_its_guard_follows_them(program):
     known = write_classes("known", each=150)
     stray = Path(shutil.move(write_noise(Path("noise"), 1) / "000.png", known / "class1/stray.png"))

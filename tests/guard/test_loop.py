@@ -46,6 +46,7 @@ def write_class(folder, label, count, seed):
     return [save(Path(folder, f"{label}_{number:03}.png"), picture(label, random)) for number in range(count)]
 
 
+@pytest.mark.slow
 def test_discover_then_update_without_the_old_images(of_images, capsys):
     write_classes("batch", each=25, seed=1)
     write_class("batch/new", 4, 30, seed=2)
@@ -73,6 +74,7 @@ def test_discover_then_update_without_the_old_images(of_images, capsys):
     assert alarms(taught, write_classes("old", each=40, seed=4)) < 0.2  # it has 39 calibration images
 
 
+@pytest.mark.slow
 def test_a_runs_guard_learns_a_class_that_its_classifier_lacks(finished_run, shared):
     write_class("new/class4", 4, 30, seed=5)
     before = Guard.load(finished_run)
@@ -103,6 +105,7 @@ def test_a_mislabelled_example_does_not_blind_the_guard(of_rows, draw):
     assert alarms(taught, draw([9] * 200)) > alarms(of_rows, draw([9] * 200)) - 0.15
 
 
+@pytest.mark.slow
 def test_what_an_update_cannot_promise_it_says(of_rows, draw):
     few = of_rows.update(draw([5] * 6), ["rare"] * 6)
     assert "cannot be promised for rare, with few" in few.report_card
@@ -129,6 +132,7 @@ def test_an_update_never_learns_calibration_images_and_corrects_labels(draw, sai
         guard.calibrate(site).update(site, cycle(60))
 
 
+@pytest.mark.slow
 def test_a_batch_rich_in_a_taught_class_is_neither_new_nor_a_shift(of_rows, draw):
     taught, batch = of_rows.update(draw([5] * 30), ["rare"] * 30), draw([5] * 200 + [*cycle(30)])
     monitor = taught.monitor()
@@ -198,6 +202,7 @@ def test_empty_batches_and_batches_of_one(of_images, refused, capsys):
     assert "a class needs two or more" in refused("guard", "update", "guard", "single", "--out=new")
 
 
+@pytest.mark.slow
 def test_a_few_foreign_rows_are_told_from_a_shift_of_all(of_rows, draw):
     def summary_of(rows):
         monitor = of_rows.monitor()
@@ -213,6 +218,7 @@ def test_a_few_foreign_rows_are_told_from_a_shift_of_all(of_rows, draw):
     assert not site.has_shifted and site.drift_at is None
 
 
+@pytest.mark.slow
 def test_the_running_test_is_quiet_on_a_long_stream_and_then_notices(of_rows, draw, said):
     monitor = of_rows.monitor()
     monitor(draw(np.repeat(cycle(12), 500)))  # long runs of one class
@@ -223,6 +229,7 @@ def test_the_running_test_is_quiet_on_a_long_stream_and_then_notices(of_rows, dr
     assert f"By image {monitor.drift_at:,}" in said[-1] and f"By image {monitor.drift_at:,}" in monitor.summary
 
 
+@pytest.mark.slow
 def test_bursts_set_off_neither_test(of_rows, draw):
     random, outcomes = np.random.default_rng(1), []
     for _ in range(12):

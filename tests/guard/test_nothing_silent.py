@@ -46,6 +46,7 @@ def write_bursts(root, scenes, frames, seed):
     return root
 
 
+@pytest.mark.slow
 def test_bursts_count_once_in_fitting_and_in_calibrating(program):
     guard = Guard.fit(write_bursts("bursts", 120, 3, seed=0), **program.filter)
     assert guard.calibration_images == 42  # of 120 scenes, so that two ranks raise an alarm

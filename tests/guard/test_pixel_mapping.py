@@ -34,6 +34,7 @@ def scores(guard, images):
     return [verdict.score for verdict in guard(images)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

@@ -24,6 +24,7 @@ def cycle(count):
     return np.arange(count) % 3
 
 
+@pytest.mark.slow
 def test_a_mixed_bag_of_rejects_catches_more_like_them_and_costs_others_little(draw):
     before, after = [], []
     for seed in range(6):
@@ -60,6 +61,7 @@ def test_rejecting_the_guards_own_images_removes_them(draw):
         guard.update()
 
 
+@pytest.mark.slow
 def test_rejects_come_as_files_or_in_a_table(program, refused):
     Guard.fit(write_classes("known", each=70), **program.filter).save("guard")
     guard, random = Guard.load("guard"), np.random.default_rng(5)

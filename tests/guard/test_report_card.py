@@ -37,6 +37,7 @@ def overall(measured, kind, rate=0.05):
     return measured[(measured["kind"] == kind) & (measured["rate"] == rate)].iloc[0]
 
 
+@pytest.mark.slow
 def test_evaluate_agrees_with_scoring_each_image(fit, capsys):
     nasty = "=<b>new"
     dfc(*fit(write_classes("known", each=90)))
@@ -87,6 +88,7 @@ def test_evaluate_leaves_out_training_images_and_joins_a_misspelt_class(program,
     assert "read 'Class0' as 'class0'" in warnings.pop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("apart", [2.5, 5, 9])
 def test_the_forecast_follows_the_truth(apart):
     random = np.random.default_rng(0)
@@ -141,6 +143,7 @@ def test_the_rate_can_hold_for_each_class():
     assert (for_each.mean(axis=0)[:3] <= 10 + 2 * stats.sem(for_each)[:3]).all() and for_each[:, 3].mean() > 20
 
 
+@pytest.mark.slow
 def test_the_forecast_pays_for_a_rate_for_each_class():
     random = np.random.default_rng(0)
     known, new = blobs(random, [300] * 5, 4, [1, 1, 1, 1, 2]), blobs(random, [0] * 5 + [100] * 5, 4)
@@ -180,6 +183,7 @@ def test_a_new_class_and_a_wrong_kind_of_image_get_their_own_names():
     assert len(kinds[1]) > 190 and (kinds[1] == "out_of_domain").mean() > 0.9
 
 
+@pytest.mark.slow
 def test_a_poorly_trained_network_does_not_spoil_the_labels(program, capsys, shared):
     nothing_to_detect = ["--data.held_out_classes=[]", "--ood.folders=null", "--ood.tuning_set=null"]
     run = program.fit("--model.lr=1e-9", *nothing_to_detect)
@@ -197,6 +201,7 @@ def test_a_users_poor_classifier_keeps_its_labels_and_is_announced(program):
     assert "Accuracy: 33.3%" in guard.report_card and "needs none, and is more accurate" in guard.report_card
 
 
+@pytest.mark.slow
 def test_one_class_two_classes_a_flat_folder_and_classes_of_two_images(fit, capsys):
     assert "needs two classes or more" in Guard.fit_features(*blobs(np.random.default_rng(0), [100], 1)).report_card
     expected = {1: "needs two classes or more", 2: "a rough guide"}

@@ -50,6 +50,7 @@ def test_a_label_that_differs_in_case_spacing_or_zeros_joins_its_class(typed):
     assert guard.update(more, [typed] * 9).classes == ["007", "leaf rust"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_taught", [False, True])
 def test_most_images_of_a_small_class_are_accepted(is_taught):
     shares = []
@@ -84,6 +85,7 @@ def test_an_allowance_shelters_no_image_with_another_label_or_from_another_domai
     assert {verdict.verdict for verdict in guard(remote)} == {"out_of_domain"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_taught", [False, True])
 def test_a_stray_from_a_near_domain_in_a_tiny_class_does_not_let_that_domain_pass(is_taught):
     def other_domain(count):
@@ -99,6 +101,7 @@ def test_a_stray_from_a_near_domain_in_a_tiny_class_does_not_let_that_domain_pas
     assert alarms(guard.update(np.r_[other_domain(2), rows[:1] + 0.5], [0] * 3), other_domain(100)) >= 0.95
 
 
+@pytest.mark.slow
 def test_many_small_classes_leave_none_of_the_rate_unused():
     sizes, rates = [100] + [30] * 15, []
     for seed in range(8):
@@ -108,6 +111,7 @@ def test_many_small_classes_leave_none_of_the_rate_unused():
     assert np.mean(rates) == pytest.approx(0.1, abs=0.03)  # which is 2.7 standard errors
 
 
+@pytest.mark.slow
 def test_classes_with_few_visits_are_fitted_and_keep_the_rate_on_new_visits():
     def visits(random, counts):
         labels = np.repeat(np.arange(len(counts)), counts)
@@ -130,6 +134,7 @@ def part_on_a_fixture(random, label):
     return pixels
 
 
+@pytest.mark.slow
 def test_parts_on_one_fixture_stay_apart_if_they_repeat_and_are_otherwise_left_to_the_user(program):
     random = np.random.default_rng(0)
     for number in range(120):

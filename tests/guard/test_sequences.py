@@ -51,6 +51,7 @@ def save_and_load(guard, site):
     return loaded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_class", [False, True])
 def test_the_rate_holds_after_every_step_of_a_random_sequence(per_class):
     steps = [teach, add_examples, calibrate, calibrate_without_taught_classes, drift_and_calibrate, save_and_load]

@@ -67,6 +67,7 @@ def test_a_slight_change_of_the_whole_batch_is_no_discovery(guard, draw):
     assert (guard.discover(draw(cycle(300), step))["verdict"] != "known").mean() < 0.05
 
 
+@pytest.mark.slow
 def test_a_few_near_copies_of_known_subjects_are_no_discovery(guard, draw):
     shares = []
     for _ in range(8):
@@ -88,6 +89,7 @@ def test_moving_brings_the_catch_back(guard, draw, has_labels):
     assert words in moved.report_card and ("its own labels" in moved.report_card) != has_labels
 
 
+@pytest.mark.slow
 def test_labels_mend_the_accuracy_and_the_cards_interval_holds_it(draw):
     swapped = np.zeros((WIDTH, WIDTH))  # class 0 now looks much like class 1 did
     swapped[0, :2], swapped[0, 20] = (-6, 4), 3
@@ -115,6 +117,7 @@ def test_a_site_that_lacks_a_class_has_a_forecast_from_the_others(guard, draw):
     assert list(table["class"]) == ["(all)", "0", "1", "2"] and table["alarms"].iloc[0] > 50
 
 
+@pytest.mark.slow
 def test_the_forecast_lies_within_its_range_although_a_site_has_few_images_of_each_class(guard, draw):
     nearer = COMMON - 3.5 * np.eye(WIDTH) * (np.arange(WIDTH) < 2)
     for _ in range(6):
@@ -140,6 +143,7 @@ def test_a_batch_with_unknown_classes_is_refused_and_they_are_named(guard, draw,
     assert len(named) == 10 and np.mean(np.array(named) >= 150) >= 0.8
 
 
+@pytest.mark.slow
 def test_known_classes_pass_in_any_mix_with_heavy_tails_and_related_images():
     for seed in range(8):
         random = np.random.default_rng(seed)
@@ -183,6 +187,7 @@ def test_a_narrower_domain_is_no_shift_although_it_is_as_far_as_one(has_classes)
         guard.calibrate(draw(200, theirs, step=10))
 
 
+@pytest.mark.slow
 def test_the_scenes_of_a_site_stay_on_one_side(guard, draw):
     rates = []
     for _ in range(8):
@@ -193,6 +198,7 @@ def test_the_scenes_of_a_site_stay_on_one_side(guard, draw):
     assert np.mean(rates) < 0.085
 
 
+@pytest.mark.slow
 def test_learnt_subjects_under_other_light_neither_set_the_rate_nor_test_it():
     rates = []
     for seed in range(6):
@@ -205,6 +211,7 @@ def test_learnt_subjects_under_other_light_neither_set_the_rate_nor_test_it():
     assert np.mean(rates) < 0.15  # two standard errors above the rate
 
 
+@pytest.mark.slow
 def test_class_folders_and_tables_give_their_labels(program, capsys):
     Guard.fit(write_classes("known", each=70), tolerate="none", **program.filter).save("guard")
     write_classes("site", each=35, seed=1, tint=20, names=["class0", "Class 1", "class2", "cyan"])

@@ -28,6 +28,7 @@ def test_damping_is_the_inverse_square_root_of_the_changes_covariance():
     np.testing.assert_allclose(damping(torch.tensor(originals).float()), expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_dimmer_light_is_tolerated_by_default_and_caught_if_it_is_the_defect(program, shared, passes, capsys):
     known = write_classes("known", each=100)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in program.filter.items()]

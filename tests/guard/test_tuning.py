@@ -43,6 +43,7 @@ def test_tuning_uses_the_recipe_of_the_shipped_method():
     assert all(used.get(name, value) == value for name, value in shipped.items())
 
 
+@pytest.mark.slow
 def test_a_tuned_guard_is_one_plain_network_that_never_trained_on_its_calibration(program, monkeypatch, capsys):
     known, trained_on, losses = write_classes("known", classes=4, each=60), set(), LoraModule.losses
 

@@ -48,6 +48,7 @@ def assert_has_logits(expected):
     torch.testing.assert_close(Run("runs/r").features("test").logits, expected, atol=2e-3, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_state_dict_becomes_a_run_like_any_other(program, shared, trained):
     torch.save({"state_dict": {f"net.{key}": value for key, value in trained.state_dict().items()}}, "theirs.pth")
     dfc(*flags(program, *THEIRS))

@@ -130,6 +130,7 @@ def test_its_guard_needs_no_code_and_its_run_serves_as_a_filter(tuned, shared):
     assert guard(shared / "shapes/class1/000.png").label == "class1"
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_head_and_ends_as_an_unbroken_one(program, shared, refused, monkeypatch):
     flags = [*recipe(shared), "--trainer.callbacks+=tests.runs.plugins.Break", "--ood.enabled=false"]
     flags += ["--trainer.limit_train_batches=3", "--trainer.max_epochs=-1", "--trainer.max_steps=5"]

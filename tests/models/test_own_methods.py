@@ -43,6 +43,7 @@ def test_the_manual_shows_the_methods_that_are_tested():
         assert any(inspect.getsource(getattr(own_methods, name)) in block for block in blocks)
 
 
+@pytest.mark.slow
 def test_a_new_loss_trains_by_its_own_argument_and_its_guard_needs_no_code(program, shared):
     run = program.fit(f"{OWN}LogitNorm", "--model.temperature=1000", "--ood.detectors=[knn]")
     assert table(run, "metrics")["train/loss"].dropna().iloc[-1] == pytest.approx(np.log(4), abs=2e-3)
@@ -51,6 +52,7 @@ def test_a_new_loss_trains_by_its_own_argument_and_its_guard_needs_no_code(progr
     assert Guard.load(run)(shared / "shapes/class1/000.png").label == "class1"
 
 
+@pytest.mark.slow
 def test_a_new_network_gives_the_same_scores_from_its_checkpoint(cosine, program, shared):
     assert table(cosine, "accuracy")["accuracy"].min() > 80
     module = own_methods.Cosine.load_from_checkpoint(cosine / "checkpoints/best.ckpt").eval()
@@ -77,6 +79,7 @@ def test_detectors_use_a_head_only_if_it_makes_the_logits(cosine, program):
     assert {"react", "knn@pooled"} <= set(table(run, "scores"))
 
 
+@pytest.mark.slow
 def test_a_layer_swapped_in_dfcs_own_network_is_there_after_loading(program, shared):
     run = program.fit(f"{OWN}SwappedHead", "--ood.detectors=[knn]")
     module = own_methods.SwappedHead.load_from_checkpoint(run / "checkpoints/best.ckpt").eval()
@@ -88,6 +91,7 @@ def test_a_layer_swapped_in_dfcs_own_network_is_there_after_loading(program, sha
         Guard.load(run)
 
 
+@pytest.mark.slow
 def test_a_new_network_resumes_to_the_weights_of_an_unbroken_run(program, refused, monkeypatch):
     flags = [f"{OWN}Cosine", "--trainer.callbacks+=tests.runs.plugins.Break", "--trainer.max_epochs=2"]
     flags += ["--ood.enabled=false", "--trainer.limit_train_batches=3"]

@@ -42,6 +42,7 @@ def test_matrix_products_are_exact_whatever_the_process_has_set(products, older_
     assert not older_interface or torch.get_float32_matmul_precision() == "high"
 
 
+@pytest.mark.slow
 def test_detectors_are_fitted_and_scored_with_exact_products(program, products, monkeypatch):
     seen, distances = set(), Mahalanobis.class_distances
     monkeypatch.setattr(Mahalanobis, "class_distances", lambda *a: seen.add(products.fp32_precision) or distances(*a))
@@ -50,6 +51,7 @@ def test_detectors_are_fitted_and_scored_with_exact_products(program, products, 
     assert seen == {"ieee"}
 
 
+@pytest.mark.slow
 def test_a_guard_ignores_its_callers_autocast(program):
     def scores():
         guard = Guard.fit(program.shared / "shapes", device="cpu", **program.filter)

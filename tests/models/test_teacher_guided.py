@@ -74,6 +74,7 @@ def test_the_student_learns_from_its_teacher(taught):
     np.testing.assert_allclose(curves["train/loss"], weighted, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_teacher_shares_the_filters_cache(program, passes, strict_guards):
     run = program.fit("--ood.every_n_epochs=0", method="tgt")
     assert passes["test_vit"] == len(table(run, "splits")) + 37 + 23  # and the two out-of-domain folders
@@ -104,6 +105,7 @@ def test_the_score_scales_the_teachers_features_as_the_students_training_did(is_
     assert detector(train).abs().max() < 1e-3
 
 
+@pytest.mark.slow
 def test_a_run_from_before_the_layer_norm_loads_and_trains_on_as_it_began(program, taught):
     flags = ["--model.normalise_features=false", "--ood.enabled=false", "--trainer.limit_train_batches=1"]
     run = program.fit(*flags, method="tgt")

@@ -100,6 +100,7 @@ def test_its_features_are_computed_on_request():
     )
 
 
+@pytest.mark.slow
 def test_a_new_seed_joins_the_released_one():
     """This fails for a new option that is missing from `ADDED` in dfc/runs/settings.py."""
     dfc("fit", *store.FLAGS, "--seed_everything=1", "--run_name=new")

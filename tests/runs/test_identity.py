@@ -123,6 +123,7 @@ def test_the_commit_of_a_users_code_is_found_where_git_tracks_it(own_code):
     assert commits_of(values) == {"mine.Mine": git("rev-parse", "HEAD") + "-dirty"}
 
 
+@pytest.mark.slow
 def test_a_method_is_named_for_itself_and_its_edited_code_makes_another_run(program, own_code, refused, capsys):
     flags = program.flags(*BRIEF, "--model=mine.Mine")
     sweep = ["sweep", "--seeds", "0", "--dry-run", *flags]
@@ -137,6 +138,7 @@ def test_a_method_is_named_for_itself_and_its_edited_code_makes_another_run(prog
     assert len(set(methods())) == 2 and all(name.startswith("mine (class_path=mine.Mine@") for name in methods())
 
 
+@pytest.mark.slow
 def test_weights_count_by_their_bytes_and_not_by_their_place(program, refused):
     def fit(seed, file):
         return program.flags(*BRIEF, f"--model.weights={file}", "--model.pretrained=true", f"--seed_everything={seed}")
@@ -152,6 +154,7 @@ def test_weights_count_by_their_bytes_and_not_by_their_place(program, refused):
     assert first == copied != replaced and record(program.test(RUN))["settings"] == record(RUN)["settings"]
 
 
+@pytest.mark.slow
 def test_a_sweep_notices_other_ood_images_and_other_images_of_the_dataset(program, capsys):
     own = [f"--data.path={write_classes('own')}", "--data.held_out_classes=[]", "--ood.tuning_set=null"]
     flags = program.flags(*own, "--ood.folders={noise: noise}", "--ood.detectors=[knn]")
@@ -207,6 +210,7 @@ def test_new_images_change_no_split_in_resuming_testing_or_evaluating(program, r
     assert "other images" in refused("fit", "--resume", RUN)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_never_tested_on_images_that_may_have_trained_it(program, refused):
     run = program.fit(*BRIEF, f"--data.path={write_classes('own')}", "--data.held_out_classes=[]")
     loose = shutil.copy(run / "checkpoints/best.ckpt", "loose.ckpt")
@@ -217,6 +221,7 @@ def test_a_checkpoint_is_never_tested_on_images_that_may_have_trained_it(program
     assert "in its run's folder" in refused("test", "--ckpt_path", loose)
 
 
+@pytest.mark.slow
 def test_copies_of_the_datasets_images_are_in_no_ood_set_even_if_the_run_samples_it(program, refused):
     shutil.copytree(program.shared / "shapes", write_noise(Path("mixed"), 7, seed=3) / "old")
     flags = ["--ood.folders={mixed: mixed}", "--ood.tuning_set=null", "--ood.detectors=[knn]", "--ood.save_guard=false"]
@@ -227,6 +232,7 @@ def test_copies_of_the_datasets_images_are_in_no_ood_set_even_if_the_run_samples
     assert "copies of the dataset's own" in refused("evaluate", run, "--ood.folders={old: mixed/old}")
 
 
+@pytest.mark.slow
 def test_missing_sets_are_named_in_one_warning(program, capsys):
     program.fit("--ood.sets=[svhn, mnist, texture]", "--ood.detectors=[knn]", "--trainer.limit_train_batches=1")
     (warning,) = [line for line in capsys.readouterr().err.splitlines() if "not available" in line]
@@ -240,6 +246,7 @@ def test_ranks_go_on_with_the_sets_that_all_of_them_have(program, importable):
     assert Path("data/ood/late").is_dir() and record(RUN)["finished"] and record(RUN)["ood_sets"] == ["noise"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["write_settings", "write_results", "guard"])
 def test_after_a_kill_in_evaluate_the_next_command_leaves_a_guard_that_fits_the_config(run, refused, monkeypatch, step):
     def dying(source, target):

@@ -99,6 +99,7 @@ def test_a_later_list_of_callbacks_keeps_evaluation_and_checkpoints(program):
     assert Path("gradient-1.pt").exists() and (run / "checkpoints/best.ckpt").exists() and len(table(run, "results"))
 
 
+@pytest.mark.slow
 def test_curves_share_a_row_with_validation_and_skip_the_sanity_check(program):
     metrics = table(program.fit("--trainer.num_sanity_val_steps=2", "--ood.every_n_epochs=1"), "metrics")
     (row,) = metrics.dropna(subset="val_ood/in_domain/fpr95/df_knn").to_dict("records")
@@ -113,6 +114,7 @@ def test_a_log_file_shows_the_first_step_and_every_epoch(program, capsys):
         assert f"Epoch {epoch}: done, val/accuracy {accuracy:.4g}" in printed
 
 
+@pytest.mark.slow
 def test_evaluation_does_not_change_training(program, finished_run):
     plain = program.fit("--trainer.max_epochs=3", "--ood.enabled=false")
     torch.testing.assert_close(weights(plain), weights(finished_run), rtol=0, atol=0)
@@ -154,18 +156,21 @@ def test_a_checkpoint_loads_in_python_without_data(finished_run):
     assert module.classes == record(finished_run)["classes"] and module(torch.rand(2, 3, 32, 32)).logits.shape == (2, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("held_out", "has_card"), [("[class4]", False), ("[]", True)])
 def test_a_study_ends_with_its_results_and_another_run_with_its_guard(program, capsys, held_out, has_card):
     run = program.fit(f"--data.held_out_classes={held_out}", "--ood.detectors=[knn]")
     assert (run / "guard").exists() and ("The run's guard" in capsys.readouterr().out) == has_card
 
 
+@pytest.mark.slow
 def test_supcon_has_no_logit_detectors(program, capsys):
     run = program.fit(method="supcon")
     assert set(record(run)["not_applicable"]) == {"msp", "energy", "nci", "react", "df_react"}
     assert "not applicable" in capsys.readouterr().out and "fused" in set(table(run, "results")["detector"])
 
 
+@pytest.mark.slow
 def test_a_users_own_detector(program):
     custom = {
         "length": {"class_path": "tests.runs.plugins.Length"},
@@ -261,6 +266,7 @@ def test_checkpoints_that_cannot_be_used(finished_run, refused):
     assert "Upgrade" in refused("test", "--ckpt_path=newer.ckpt")
 
 
+@pytest.mark.slow
 def test_quick_fills_in_what_is_not_explicit(program):
     shutil.copy(Path(__file__).parents[2] / "configs/method/supcon.yaml", "recipe.yaml")
     flags = [flag for flag in program.flags() if not flag.startswith(("--data.batch", "--model.lr", "--model.warm"))]
@@ -283,6 +289,7 @@ def test_an_abbreviated_flag_is_refused_since_quick_would_override_it(program, f
         dfc("fit", *program.flags("--quick=true", flag))
 
 
+@pytest.mark.slow
 def test_other_out_of_domain_images_are_not_averaged_in(program):
     for seed, tuning in {1: "tuning", 2: "noise"}.items():
         shutil.rmtree("tuning", ignore_errors=True)
@@ -332,6 +339,7 @@ def test_a_damaged_tensor_in_a_checkpoint_is_refused(finished_run, refused):
     )
 
 
+@pytest.mark.slow
 def test_other_given_test_images_make_other_settings(program):
     files, keys = sorted((program.shared / "shapes").rglob("*.png")), set()
     for seed, tested in ((0, "00"), (1, "00"), (2, "01")):

@@ -39,6 +39,7 @@ def fit_own(program, *flags, model=None, data=None):
     dfc("fit", *classes, *kept, "--trainer.max_epochs=3", "--run_name=r", *flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["ce_resnet", "insure"])
 def test_optimizer_and_lr_scheduler_flags_replace_the_recipes(program, method):
     flags = ["--optimizer=RMSprop", "--optimizer.lr=0.004", "--lr_scheduler=StepLR", "--lr_scheduler.step_size=1"]
@@ -47,6 +48,7 @@ def test_optimizer_and_lr_scheduler_flags_replace_the_recipes(program, method):
     assert "square_avg" in checkpoint(run)["optimizer_states"][0]["state"][0]
 
 
+@pytest.mark.slow
 def test_an_optimizer_or_a_scheduler_may_be_given_alone(program, refused):
     plateau = ["--lr_scheduler=ReduceLROnPlateau", "--lr_scheduler.monitor=val/loss", "--lr_scheduler.patience=0"]
     run = program.fit(*BRIEF, *plateau, "--lr_scheduler.threshold=0.99", "--trainer.max_epochs=3")
@@ -72,6 +74,7 @@ def test_a_finished_run_can_be_extended(program, refused, again):
     assert "max_epochs: 3 now, 4 before" in refused("fit", "--resume", RUN, "--trainer.max_epochs=3")
 
 
+@pytest.mark.slow
 def test_an_extended_run_is_not_averaged_with_unbroken_ones(program):
     flags = ["--ood.enabled=false", "--trainer.max_epochs=-1", "--trainer.max_steps=7"]
     dfc("fit", *program.flags(*flags, "--trainer.max_steps=3", "--run_name=r"))
@@ -83,6 +86,7 @@ def test_an_extended_run_is_not_averaged_with_unbroken_ones(program):
     )
 
 
+@pytest.mark.slow
 def test_ckpt_path_last_finds_the_run_of_these_settings(program, refused, monkeypatch):
     flags = program.flags(*BRIEF, "--trainer.callbacks+=tests.runs.plugins.Break", "--trainer.max_epochs=2")
     monkeypatch.setenv("BREAK_AT", "epoch 1")
@@ -98,6 +102,7 @@ def test_ckpt_path_last_finds_the_run_of_these_settings(program, refused, monkey
     assert "no checkpoint of a run with these settings" in refused("fit", *flags, "--model.lr=0.5", "--ckpt_path=last")
 
 
+@pytest.mark.slow
 def test_a_model_checkpoints_monitor_chooses_what_is_tested(program):
     monitor = [
         "--trainer.callbacks+=ModelCheckpoint",
@@ -166,6 +171,7 @@ def test_own_classes_through_to_test_and_a_guard_that_scores(program, model, dat
     assert table(RUN, "scores").query("set == 'test'").equals(tested)
 
 
+@pytest.mark.slow
 def test_evaluation_sees_the_loaders_own_tensors_and_none_that_trained(program, monkeypatch):
     loaded, load = set(), ImageFolder.__getitem__
     step = own.Plain.training_step
@@ -186,6 +192,7 @@ def test_evaluation_sees_the_loaders_own_tensors_and_none_that_trained(program, 
     torch.testing.assert_close(test.logits.log_softmax(dim=1), expected, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_grey_tensors_with_numbered_classes_and_no_test_loader(program, refused, capsys):
     classes = {"model": "tests.runs.own.Plain", "data": "tests.runs.own.GreyTensors"}
     fit_own(program, "--model.classes=12", "--model.channels=1", **classes)
@@ -199,6 +206,7 @@ def test_grey_tensors_with_numbered_classes_and_no_test_loader(program, refused,
     assert "`mean` and `std`" in refused("fit", *flags, "--data.scale=3", "--ood.enabled=false")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_own_classes_in_an_own_trainer_spare_the_users_files(program):
     def fit():
@@ -215,6 +223,7 @@ def test_own_classes_in_an_own_trainer_spare_the_users_files(program):
     assert Guard.load("guard", allow=OWN)(program.shared / "shapes/class3/000.png").label == "class3"
 
 
+@pytest.mark.slow
 def test_a_finished_run_as_the_start_of_training_and_as_the_filter(program, finished_run, refused):
     flags = [
         flag for flag in program.flags() if not flag.startswith(("--model.backbone", "--model.pre", "--ood.filter_"))

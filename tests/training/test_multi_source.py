@@ -62,6 +62,7 @@ def test_the_average_is_kept_on_the_training_device(data):
     assert all(parameter.is_meta for parameter in averaging._average_model.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["erm", "erm_sma", "insure"])
 def test_the_weights_that_are_tested_are_those_validated(fit, program, method):
     averaging = [] if method == "erm" else ["--model.average_from_step=2"]
@@ -74,6 +75,7 @@ def test_the_weights_that_are_tested_are_those_validated(fit, program, method):
     assert table(program.test(run), "accuracy").equals(accuracy)
 
 
+@pytest.mark.slow
 def test_the_checkpoint_holds_the_learnt_mask_and_is_tested_with_either_kind(fit, program):
     flags = ["--data.target_domain=fog", "--data.held_out_classes=[class3]", "--ood.save_guard=false"]
     run = fit(
@@ -127,6 +129,7 @@ def test_a_single_source_has_no_domain_head_and_three_targets(fit):
     assert TERMS - logged == {"domain", "domain_sufficiency"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant",
     [
@@ -141,6 +144,7 @@ def test_each_variant_changes_the_run(fit, variant):
     assert np.isfinite(changed["train/loss"]).all() and not plain.equals(changed)
 
 
+@pytest.mark.slow
 def test_held_out_classes_bring_ood_evaluation_on_source_images(fit):
     run = fit("--data.target_domain=fog", "--data.held_out_classes=[class3]", "--ood.detectors+=mahalanobis@z_prime")
     scores, splits = table(run, "scores"), table(run, "splits").set_index("sample")["split"]

@@ -49,6 +49,7 @@ def test_the_guard_and_its_export_map_files_and_arrays(twins, shared):
         assert other.verdict == "unreadable" and "does not fit the pixel mapping" in other.reason
 
 
+@pytest.mark.slow
 def test_evaluating_again_maps_the_dataset_and_the_out_of_domain_sets(twins):
     run = Path(shutil.copytree(twins[1], "runs/copy"))
     shutil.rmtree(run / "features")

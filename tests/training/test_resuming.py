@@ -77,6 +77,7 @@ def test_a_break_straight_after_a_save_loses_no_logged_value(program, refused, m
     assert_same(RUN, program.fit(*BREAKABLE))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_in_another_memory_format(program, refused, monkeypatch):
     flags = [BREAKABLE[0], "--trainer.max_epochs=2", "--ood.enabled=false", "--trainer.limit_train_batches=2"]
     unbroken = program.fit(*flags)
@@ -88,6 +89,7 @@ def test_a_run_resumes_in_another_memory_format(program, refused, monkeypatch):
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_the_same_wandb_run(program, refused, monkeypatch):
     monkeypatch.setenv("BREAK_AT", "epoch 1")
     refused("fit", *program.flags(*BREAKABLE, "--run_name=broken", "--wandb.enabled=true", "--ood.enabled=false"))
@@ -112,6 +114,7 @@ def test_a_finished_run_is_not_passed_off_as_one_on_other_images(program, refuse
     assert "other images" in refused("fit", *flags, "--run_name=mine")
 
 
+@pytest.mark.slow
 def test_the_best_score_is_remembered(program, refused, monkeypatch):
     monkeypatch.setenv("BREAK_AT", "epoch 1")
     refused("fit", *program.flags(*BREAKABLE, "--run_name=broken"))
