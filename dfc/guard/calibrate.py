@@ -178,6 +178,8 @@ def _log_plan(state: GuardState, batch: Encoded, *, is_changed: bool, moves: boo
             f"{share:.0%} of these images are alarms to the present guard, and the new one will accept images like "
             "them, so make sure that they are of known classes."
         )
+    elif is_changed:
+        log.info("Without labels, a new class cannot be told from that change, so all count as known.")
 
 
 def _with_site(state: GuardState, batch: Encoded) -> GuardState:

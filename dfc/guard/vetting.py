@@ -83,11 +83,11 @@ def _are_too_many(finds: Finds, calibration_images: int, rate: float) -> bool:
 def too_many_strangers(batch: Encoded, rows: np.ndarray) -> DfcError:
     """The refusal, which names the first files."""
     finding = (
-        f"At least {len(rows):,} of these {len(batch):,} images differ from the guard's known ones, while the others "
-        "do not, as if they were of a new class or from a second source"
+        f"{len(rows):,} of these {len(batch):,} images, and perhaps more, stand out from the guard's known ones, as if "
+        "they were of a new class or from a second source"
     )
     remedy = (
         "Calibrating on them would make the guard accept their like. `discover` and `score` show them with `--html`. "
-        f"If they are new to it, take them out, or teach them with `dfc guard update`. {_IF_KNOWN}"
+        f"If they are new to it, take out all of their kind, or teach it with `dfc guard update`. {_IF_KNOWN}"
     )
     return DfcError(f"{list_names(finding, batch.found.images.names[rows])}\n{remedy}")
