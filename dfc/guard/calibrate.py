@@ -22,7 +22,7 @@ from dfc.guard.state import GIVEN_LABELS, NO_CLASS, OWN_LABELS, GuardState
 from dfc.guard.update import MANY_ALARMS, share_of_alarms, with_examples
 from dfc.guard.vetting import ORDINARY, check_is_same_domain, find_strangers, too_many_strangers
 from dfc.ood import kernel
-from dfc.ood.conformal import check_enough, images_needed
+from dfc.ood.conformal import check_enough, images_for_ranks, images_needed
 from dfc.ood.features import Features
 from dfc.ood.precision import full_precision
 from dfc.ood.remoteness import FEWEST_OF_A_CLASS, Foreign
@@ -128,7 +128,7 @@ def _scenes_to_learn(state: GuardState, batch: Encoded, rate: float, junk_share:
     firsts = firsts[random.permutation(len(batch))[visits[firsts]].argsort(kind="stable")]
     # So many give a whole number of alarming ranks, which leaves none of the rate unused.
     ranks = max(1, math.floor(rate * (_CALIBRATING_SHARE * len(firsts) + 1)))
-    count = max(images_needed(rate), math.ceil(round(ranks / rate, 6)) - 1)
+    count = max(images_needed(rate), images_for_ranks(ranks, rate))
     while count < len(firsts) and not can_pay_for(junk_share, count, rate, seed=0):
         count += 1
     if state.per_class:  # each class that could have a rate of its own keeps enough for that

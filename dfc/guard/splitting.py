@@ -14,7 +14,7 @@ from dfc.data.splits.stratified import split_scenes
 from dfc.errors import DfcError
 from dfc.guard.junk import can_pay_for
 from dfc.ood import kernel
-from dfc.ood.conformal import images_needed
+from dfc.ood.conformal import images_for_ranks, images_needed
 from dfc.ood.detectors.layered import Layered
 from dfc.ood.precision import full_precision
 
@@ -115,7 +115,7 @@ def _filling_the_rate(manifest: Manifest, most_share: float, rate: float, seed: 
     """
     count, spare = _calibrating(manifest), np.unique(manifest.scenes[manifest.indices("train")])
     ranks = round(rate * (count + 1), 6)
-    wanted = math.ceil(round(math.ceil(ranks) / rate, 6)) - 1
+    wanted = images_for_ranks(math.ceil(ranks), rate)
     if math.floor(ranks) >= (1 - _MOST_UNUSED) * ranks or wanted > most_share * len(set(manifest.scenes)):
         return manifest
     is_drawn = np.isin(manifest.scenes, np.random.RandomState(seed).permutation(spare)[: wanted - count])

@@ -44,6 +44,11 @@ def images_needed(rate: float) -> int:
     return count
 
 
+def images_for_ranks(ranks: int, rate: float) -> int:
+    """The fewest calibration images with which so many ranks raise an alarm. They waste the least of the rate."""
+    return math.ceil(round(ranks / rate, 6)) - 1
+
+
 def check_enough(calibration_images: int, rate: float) -> None:
     """Refuse a rate that so few calibration images cannot promise."""
     if calibration_images < images_needed(rate):
