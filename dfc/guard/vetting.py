@@ -18,6 +18,7 @@ from dfc.ood.shift import LEVEL, kept_variation
 
 ORDINARY = 0.25  # this quantile of a batch stands for its ordinary images, even if most of it is junk
 _DISCOVERY_RATE = 0.1  # as `discover` has by default, so that it shows the same images
+_LEAST_KEPT = 0.4  # of photographs' variation; sketches of their subjects keep a little more, and digits less
 _IF_KNOWN = "If they are of its classes, give their labels, or add `--junk genuine` (in Python the argument is `junk`)."
 
 
@@ -49,7 +50,7 @@ def _is_a_shift(state: GuardState, features: Tensor, labels: Tensor) -> bool:
     known = learnt.take(learnt.one_of_each_scene())
     known = known.take(choose_landmarks(known.labels, 2 * MOST_SCENES))
     usual, new = known.features - means[known.labels], residuals[fixed_sample(len(residuals), MOST_SCENES)]
-    return kept_variation(usual / scorer.geometry.spread, new / scorer.geometry.spread) >= 0.5
+    return kept_variation(usual / scorer.geometry.spread, new / scorer.geometry.spread) >= _LEAST_KEPT
 
 
 def find_strangers(state: GuardState, batch: Encoded, change: Change, rate: float) -> np.ndarray:
