@@ -200,7 +200,7 @@ def _self_labelled(state: GuardState, batch: Encoded) -> Encoded:
         is_kept = scorer.rejects.leads(features) <= 0
     if len(state.classes) < 2:
         return batch.labelled([(state.classes or [NO_CLASS])[0]] * len(batch)).take(np.flatnonzero(is_kept))
-    means = torch.stack([learnt.features[learnt.labels == label].mean(dim=0) for label in range(len(state.classes))])
+    means = learnt.class_means()
     # The first guess at the step takes the classes to be equally common. The guard's labels would be a worse start,
     # since a large change gives most images the same one.
     guessed = scorer.layered.outputs(features - features.mean(dim=0) + means.mean(dim=0)).argmax(dim=1)

@@ -48,6 +48,10 @@ class Examples(NamedTuple):
         pairs = self.scenes * (self.labels.max() + 1) + self.labels
         return torch.from_numpy(one_of_each(pairs.numpy()))
 
+    def class_means(self) -> Tensor:
+        """[classes, D]."""
+        return torch.stack([self.features[self.labels == label].mean(dim=0) for label in self.labels.unique()])
+
     def class_sizes(self) -> Tensor:
         """[classes] in scenes."""
         return self.labels[self.one_of_each_scene()].bincount()

@@ -41,7 +41,7 @@ def _is_a_shift(state: GuardState, features: Tensor, labels: Tensor) -> bool:
     Nearness alone would pass any domain that is narrower than the guard's, such as digits or X-rays.
     """
     scorer, learnt = state.scorer, state.learnt
-    means = torch.stack([learnt.features[learnt.labels == label].mean(dim=0) for label in learnt.labels.unique()])
+    means = learnt.class_means()
     residuals = features.clone()
     for label in labels.unique():
         residuals[labels == label] -= features[labels == label].mean(dim=0)
